@@ -1,0 +1,28 @@
+# A layer is the folder csrc/<name>, built as the static library meshfuse_<name>. A layer that needs
+# more than its *.cpp files says so in its own Layer.cmake.
+function(meshfuse_layer name)
+  cmake_parse_arguments(LAYER "" "" "USES" ${ARGN})
+  set(folder ${PROJECT_SOURCE_DIR}/csrc/${name})
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    add_library(meshfuse_${name} INTERFACE)
+    list(TRANSFORM LAYER_USES PREPEND meshfuse_)
+    target_link_libraries(meshfuse_${name} INTERFACE ${LAYER_USES})
+    return()
+  endif()
+  add_library(meshfuse_${name} STATIC ${sources})
+  target_include_directories(meshfuse_${name} PUBLIC ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/csrc)
+  list(TRANSFORM LAYER_USES PREPEND meshfuse_)
+  target_link_libraries(meshfuse_${name} PUBLIC ${LAYER_USES} fmt::fmt Threads::Threads)
+  include(${folder}/Layer.cmake OPTIONAL)
+  set_property(GLOBAL APPEND PROPERTY MESHFUSE_LAYERS meshfuse_${name})
+endfunction()
+
+# Defines `std::string_view meshfuse::embedded::<symbol>()` in `target`, returning the text of `file`.
+function(meshfuse_embed target symbol file)
+  file(READ ${file} text)
+  set(generated ${PROJECT_BINARY_DIR}/embedded/${symbol}.cpp)
+  configure_file(${PROJECT_SOURCE_DIR}/cmake/embedded.cpp.in ${generated} @ONLY)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${file})
+  target_sources(${target} PRIVATE ${generated})
+endfunction()

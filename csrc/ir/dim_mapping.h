@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace meshfuse::ir {
+
+/// How some dims of one operand become dims of the result. Sharding propagation and indexing (and
+/// through it the projection of extents) know ops only by these.
+struct DimLink {
+  enum class Kind : std::uint8_t {
+    Same,       ///< one dim to one dim, index for index
+    Regrouped,  ///< several dims to several, with the same row-major position
+    Resized,    ///< one to one: the operand's index is the result's * step + offset, where that is in range
+    Stretched,  ///< an operand dim of extent 1 that is always read at 0
+    Indexed,    ///< one to one, through the values of an index tensor
+    Reduced,    ///< an operand dim that is combined away, or a matmul's K
+    Fields,     ///< the dim that holds the fields of a reduction's state
+  };
+  Kind kind = Kind::Same;
+  std::vector<int> operand_dims;
+  std::vector<int> result_dims;
+  Expr offset;
+  int64_t step = 1;
+};
+
+/// Every dim of operand number `position` is in exactly one link. The operand does not vary along
+/// result dims that are in none.
+std::vector<DimLink> dim_links(const Graph& graph, TensorId result, int position);
+
+}  // namespace meshfuse::ir

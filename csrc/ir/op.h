@@ -1,0 +1,172 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "meshfuse/dtype.h"
+#include "symbolic/expr.h"
+
+// The primitive ops. Builders make promotion and broadcasting explicit, and spell composites out.
+namespace meshfuse::ir {
+
+// clang-format off
+enum class PointwiseKind : std::uint8_t {
+  Copy, Cast, Neg, Abs, Sign, Floor, Ceil, Round, Trunc, Exp, Exp2, Expm1, Log, Log2, Log1p, Sqrt, Rsqrt,
+  Reciprocal, Sin, Cos, Tanh, Erf, Sigmoid, Relu, Silu, Gelu, IsNan, BitwiseNot,
+  Add, Sub, Mul, Div, FloorDivide, Remainder, Fmod, Pow, Maximum, Minimum,
+  Eq, Ne, Lt, Le, Gt, Ge, BitwiseAnd, BitwiseOr, BitwiseXor,
+  Where, Fma,
+};
+// clang-format on
+
+/// A reduction is a state with init, combine and finish. The op yields the state; ordinary ops on
+/// its fields finish it.
+enum class ReduceKind : std::uint8_t {
+  Sum,
+  Max,        ///< keeps NaN
+  Min,        ///< keeps NaN
+  ArgMax,     ///< i64 fields: an opaque key, and the first row-major global position among the reduced dims
+  Moments,    ///< fields: count, mean, and the sum of squared distances from the mean
+  LogSumExp,  ///< fields: the maximum m, and the sum of exp(x - m), which is 0 where m is -inf
+};
+
+enum class CommunicationKind : std::uint8_t {
+  AllGather,
+  ReduceScatter,
+  AllReduce,
+  AllToAll,
+  Broadcast,
+  Exchange
+};
+
+/// `Graph::inputs[position]`.
+struct Input {
+  int position = 0;
+  bool operator==(const Input&) const = default;
+};
+
+/// A number known when the program is built.
+struct Constant {
+  Number value;
+  bool operator==(const Constant& other) const;  ///< by bits, so that NaN is itself and -0 is not 0
+};
+
+/// The run-time number `Graph::scalars[position]`.
+struct ScalarParameter {
+  int position = 0;
+  bool operator==(const ScalarParameter&) const = default;
+};
+
+/// A size used as an i64 number.
+struct SizeValue {
+  Expr size;
+  bool operator==(const SizeValue&) const = default;
+};
+
+/// Each operand is a number or has the result's shape. Apart from a Cast's operand and a Where's
+/// condition, all have one compute type, which the op works in; the result is rounded once to its
+/// dtype. Logical ops are the bitwise ones on bool.
+struct Pointwise {
+  PointwiseKind kind = PointwiseKind::Copy;
+  bool approximate = false;  ///< part of an op or composite whose result is 16 bits or narrower
+  bool operator==(const Pointwise&) const = default;
+};
+
+/// The i64 values 0, 1, 2, ... of a rank-1 result.
+struct Iota {
+  bool operator==(const Iota&) const = default;
+};
+
+/// Uniform f32 values from Philox. Operands: seed and stream, i64 of rank 0.
+struct Random {
+  bool operator==(const Random&) const = default;
+};
+
+/// Operand dim i becomes result dim `result_dims[i]` (ascending), stretched if its extent is the
+/// constant 1. The result is repeated along all other dims. The operand may be a number.
+struct Broadcast {
+  std::vector<int> result_dims;
+  bool operator==(const Broadcast&) const = default;
+};
+
+struct Reshape {
+  bool operator==(const Reshape&) const = default;
+};
+
+/// Result dim i is operand dim `dims[i]`.
+struct Permute {
+  std::vector<int> dims;
+  bool operator==(const Permute&) const = default;
+};
+
+/// Result index i reads `start + i * step`, always in range.
+struct Slice {
+  int dim = 0;
+  Expr start;
+  int64_t step = 1;
+  bool operator==(const Slice&) const = default;
+};
+
+/// Operands of one dtype, end to end. A pad is a Concat with broadcast numbers.
+struct Concat {
+  int dim = 0;
+  bool operator==(const Concat&) const = default;
+};
+
+/// Operands: x, and an i64 index of the result's shape, which is x's outside `dim`. Where `dim` of
+/// x is sharded, a device yields zero for the elements it lacks, so the result is partial.
+struct Gather {
+  int dim = 0;
+  bool operator==(const Gather&) const = default;
+};
+
+/// Operands: x, an i64 index, and a source of the index's shape, which is x's outside `dim`. The
+/// dtype is f32, f64, i32 or i64. A device adds the source elements it holds to the targets it holds.
+struct ScatterAdd {
+  int dim = 0;
+  bool operator==(const ScatterAdd&) const = default;
+};
+
+/// Each device reduces what it holds. The operand is f32, f64, i32 or i64. The result has the kept
+/// dims and then, for a state of several fields, a dim of `field_count(kind)` that is never sharded.
+struct Reduce {
+  ReduceKind kind = ReduceKind::Sum;
+  std::vector<int> dims;       ///< ascending; may be empty
+  bool merges_states = false;  ///< the operand holds states, with their dim of fields if there are several
+  bool per_block = false;      ///< the result has one more, leading, dim: a state for each block of threads
+  bool operator==(const Reduce&) const = default;
+};
+
+/// Operands: a [batch..., M, K]; b [batch..., K, N] or [K, N]; optionally a bias [N]. All have one
+/// dtype of f64, f32, f16 and bf16; the result has that or, from the last two, f32.
+struct Matmul {
+  bool operator==(const Matmul&) const = default;
+};
+
+/// The operand's value under the result's sharding. Once shardings are propagated it moves no data:
+/// each device keeps part of what it has, and along a newly partial axis all but coordinate 0 get zero.
+struct Reshard {
+  bool operator==(const Reshard&) const = default;
+};
+
+/// A reshard that moves data. Only sharding propagation makes these.
+struct Communicate {
+  CommunicationKind kind = CommunicationKind::Exchange;
+  bool operator==(const Communicate&) const = default;
+};
+
+using Op =
+    std::variant<Input, Constant, ScalarParameter, SizeValue, Pointwise, Iota, Random, Broadcast, Reshape,
+                 Permute, Slice, Concat, Gather, ScatterAdd, Reduce, Matmul, Reshard, Communicate>;
+
+/// Names in snake case, as in program files and reports.
+std::string_view name_of(PointwiseKind kind);
+std::string_view name_of(ReduceKind kind);
+std::string_view name_of(CommunicationKind kind);
+std::string_view name_of(const Op& op);
+
+int field_count(ReduceKind kind);
+
+}  // namespace meshfuse::ir

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "runtime/plan.h"
+#include "support/target.h"
+#include "symbolic/guards.h"
+
+namespace meshfuse {
+
+struct PipelineOptions {
+  Target target;
+  int rank = 0;
+  bool keep_intermediate_text = false;  ///< fill GeneratedKernel::loop_domains and kernel_ir
+};
+
+/// The half of planning that all ranks share: `guards` is asked about global sizes only. Every
+/// tensor of the result has a sharding.
+ir::Graph distribute(const ir::Graph& program, bool strict_communication, Guards& guards);
+
+/// One rank's steps for a distributed graph. `guards` also knows the views' parameters and the
+/// coordinates of every mesh (0 for a mesh that the rank is not in).
+Plan plan_rank(const ir::Graph& distributed, const ExternalViews& views, const PipelineOptions& options,
+               Guards& guards);
+
+}  // namespace meshfuse

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "codegen/generated_kernel.h"
+#include "ir/graph.h"
+#include "schedule/steps.h"
+
+namespace meshfuse {
+
+struct PlanStep {
+  int id = 0;  ///< the same in the plan, the kernel's name, profiler ranges and errors
+  std::variant<GeneratedKernel, MatmulStep, CommunicationStep> work;
+};
+
+/// One rank's host program, for every call that meets `guards`. Sizes are expressions over the
+/// program's dims, the mesh coordinates and the parameters of the call's ExternalViews.
+struct Plan {
+  ir::Graph graph;  ///< after every rewrite; ids in the steps refer to it
+  std::vector<PlanBuffer> buffers;
+  /// By output position: its layout, which is the caller's where the caller supplied one.
+  std::vector<ir::Allocation> output_allocations;
+  std::vector<PlanStep> steps;
+  std::vector<Expr> guards;
+  std::vector<std::string> segmentation_notes;  ///< for the `segmented_fusion` dump
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace meshfuse {
+
+inline constexpr int kWarpSize = 32;
+
+/// What planning knows about a GPU. Heuristics read this, never a live device.
+struct Target {
+  int compute_capability = 0;  ///< 90 for sm_90
+  int multiprocessors = 0;
+  int max_shared_bytes = 0;          ///< for one block
+  int max_vector_bytes = 16;         ///< in global memory; shared memory always stops at 16
+  int max_local_bytes = 512 * 1024;  ///< for one thread
+  int max_threads = 1024;
+  std::array<int, 3> max_block{1024, 1024, 64};
+  std::array<std::int64_t, 3> max_grid{2147483647, 65535, 65535};
+
+  /// The best-known GPU of an architecture such as "sm_90".
+  static Target named(std::string_view arch);
+  std::string arch() const { return "sm_" + std::to_string(compute_capability); }
+};
+
+}  // namespace meshfuse

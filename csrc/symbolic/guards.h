@@ -1,0 +1,38 @@
+#pragma once
+
+#include <unordered_set>
+#include <vector>
+
+#include "symbolic/expr.h"
+
+namespace meshfuse {
+
+/// The planners' only view of sizes, strides and addresses. Each answer is true of the call being
+/// planned and is recorded as a condition; the plan serves every later call that meets them all.
+class Guards {
+ public:
+  explicit Guards(Bindings call) : call_(std::move(call)) {}
+
+  bool holds(const Expr& condition);
+  /// The exact value, which ties the plan to it.
+  int64_t value(const Expr& e);
+  /// The largest power of two, up to `limit`, that divides `e`.
+  int64_t alignment(const Expr& e, int64_t limit);
+  /// The smallest power of two that is at least `e`, kept within the powers of two [low, high].
+  int64_t magnitude(const Expr& e, int64_t low = 1, int64_t high = int64_t{1} << 62);
+
+  /// The value in this call, recording nothing: for messages, and for choices that stay right
+  /// whatever the value is and that other ranks need not share.
+  int64_t hint(const Expr& e) const { return evaluate(e, call_); }
+  const Bindings& call() const { return call_; }
+  const std::vector<Expr>& conditions() const { return conditions_; }
+
+ private:
+  void record(const Expr& condition);
+
+  Bindings call_;
+  std::vector<Expr> conditions_;
+  std::unordered_set<Expr> recorded_;
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,32 @@
+find_package(GTest REQUIRED)
+
+# Tests spend their time in the library, so optimizing them would only slow the build.
+add_compile_options(-O0)
+
+# Builds tests/<folder>/*.cpp as <folder>_test. A folder with further needs has a Tests.cmake.
+function(meshfuse_tests folder)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    return()
+  endif()
+  add_executable(${folder}_test ${sources})
+  target_include_directories(${folder}_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  list(TRANSFORM ARGN PREPEND meshfuse_)
+  target_link_libraries(${folder}_test PRIVATE ${ARGN} GTest::gmock GTest::gtest_main)
+  add_test(NAME ${folder} COMMAND ${folder}_test)
+  include(${folder}/Tests.cmake OPTIONAL)
+endfunction()
+
+meshfuse_tests(support support)
+meshfuse_tests(symbolic symbolic)
+meshfuse_tests(ir ir)
+meshfuse_tests(ops ops)
+meshfuse_tests(text text)
+meshfuse_tests(reference reference text)
+meshfuse_tests(sharding sharding text)
+meshfuse_tests(schedule runtime)
+meshfuse_tests(lower runtime)
+meshfuse_tests(codegen runtime)
+meshfuse_tests(device device)
+meshfuse_tests(comm comm)
+meshfuse_tests(runtime runtime)
