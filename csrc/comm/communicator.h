@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "meshfuse/communicator.h"
+#include "meshfuse/dtype.h"
+
+namespace meshfuse {
+
+/// Disjoint groups of ranks. A rank's position in its group is its place in that group's collectives;
+/// a rank in no group is idle.
+using Partition = std::vector<std::vector<int>>;
+
+/// Names a Partition that a communicator has prepared.
+using GroupId = int;
+
+/// Where and why a communication runs.
+struct CommunicationSite {
+  std::string_view step;  ///< for errors, such as "step 3 (all_gather of y)"
+  Stream stream = nullptr;
+};
+
+/// Bytes in the device's memory, to or from a rank of the world.
+struct Message {
+  int peer = 0;
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// Moves device memory between ranks, in stream order. Every rank of the world makes every call, in
+/// the same order; on an idle rank a collective does nothing. Sizes may be 0, or past 2^31.
+///
+/// When a peer fails or is later than the timeout, an Error that names the step is thrown: by the call
+/// itself on host memory, and with NCCL by `check`, `synchronize` or any later call. Once warm,
+/// NCCL's calls neither allocate nor wait, and may be captured in a CUDA graph.
+class CommunicatorImpl {
+ public:
+  virtual ~CommunicatorImpl() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  virtual const Device& device() const = 0;
+  virtual std::string description() const = 0;
+  /// By rank, the number of its machine, counting from 0 in order of first appearance.
+  virtual std::span<const int> nodes() const = 0;
+
+  /// Communicates only the first time that it sees `partition`, which must be the same call on all
+  /// ranks. Later, any rank may ask again alone.
+  virtual GroupId prepare(const Partition& partition, std::string_view step) = 0;
+
+  // Below, g is the size of the group. `source` and `target` do not overlap, except as noted.
+
+  /// `bytes` from each member, to g * `bytes` on each. `source` may be this member's part of `target`.
+  virtual void all_gather(GroupId group, const void* source, void* target, std::size_t bytes,
+                          const CommunicationSite& site) = 0;
+  /// Sums g * `count` elements of f64, f32, f16, bf16, i64 or i32, leaving `count` on each member.
+  /// `target` may be this member's part of `source`.
+  virtual void reduce_scatter(GroupId group, const void* source, void* target, std::size_t count, DType dtype,
+                              const CommunicationSite& site) = 0;
+  /// Every member gets the same bits, on every run. `target` may be `source`.
+  virtual void all_reduce(GroupId group, const void* source, void* target, std::size_t count, DType dtype,
+                          const CommunicationSite& site) = 0;
+  /// Part j of member i's `source`, of `bytes` each, becomes part i of member j's `target`.
+  virtual void all_to_all(GroupId group, const void* source, void* target, std::size_t bytes,
+                          const CommunicationSite& site) = 0;
+  /// From the `source` of the member at position `root` to every `target`, its own too, which may be
+  /// `source`.
+  virtual void broadcast(GroupId group, const void* source, void* target, std::size_t bytes, int root,
+                         const CommunicationSite& site) = 0;
+  /// The messages from one rank to another, or to itself, match in order and size. Empty ones are skipped.
+  virtual void exchange(std::span<const Message> sends, std::span<const Message> receives,
+                        const CommunicationSite& site) = 0;
+
+  /// The side channel: every rank's `bytes`, of any lengths, by rank. It waits for the other ranks, but
+  /// not for any stream, and is never confused with the calls above.
+  virtual std::vector<std::string> all_gather_host(std::string_view bytes, std::string_view what) = 0;
+
+  /// Throws if the communicator has failed. It costs one atomic load.
+  virtual void check() const = 0;
+  /// Waits for `stream`, then checks. Unlike the device's, it also times out on a replayed CUDA graph.
+  virtual void synchronize(Stream stream) = 0;
+  /// Call it when this rank fails in the middle of a run.
+  virtual void abort(std::string_view reason) noexcept = 0;
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "device/gemm.h"
+#include "device/kernel.h"
+#include "meshfuse/device.h"
+#include "support/target.h"
+
+namespace meshfuse {
+
+/// A point in a stream's work.
+class Event {
+ public:
+  virtual ~Event() = default;
+  virtual void record(Stream stream) = 0;
+  /// Holds back later work on `stream` until the point is reached; the host goes on.
+  virtual void hold(Stream stream) = 0;
+  virtual bool reached() = 0;
+  /// Waits for this point, and gives the device's time since `start`, an event of the same device.
+  virtual double seconds_since(Event& start) = 0;
+};
+
+/// An i32 that kernels write and the host reads without synchronizing. It starts as 0.
+class ErrorFlag {
+ public:
+  explicit ErrorFlag(std::shared_ptr<std::int32_t> cell) : cell_(std::move(cell)) {}
+
+  /// The kernel argument.
+  std::int32_t* address() const { return cell_.get(); }
+  /// Its value, which is then cleared.
+  std::int32_t take() const {
+    const std::atomic_ref cell(*cell_);
+    return cell.load(std::memory_order_relaxed) == 0 ? 0 : cell.exchange(0);
+  }
+
+ private:
+  std::shared_ptr<std::int32_t> cell_;
+};
+
+/// A GPU or the emulator. Every method may be called from any thread, and what it returns keeps
+/// alive whatever it needs. Those that Device also has are described there.
+class DeviceImpl {
+ public:
+  virtual ~DeviceImpl() = default;
+
+  virtual DeviceKind kind() const = 0;
+  virtual int ordinal() const = 0;
+  virtual const Target& target() const = 0;
+  virtual std::string description() const = 0;
+
+  virtual void* allocate(std::size_t bytes, Stream stream) = 0;
+  virtual void free(void* memory, Stream stream) = 0;
+  virtual void copy_from_host(void* target, const void* source, std::size_t bytes, Stream stream) = 0;
+  virtual void copy_to_host(void* target, const void* source, std::size_t bytes, Stream stream) = 0;
+  virtual void copy(void* target, const void* source, std::size_t bytes, Stream stream) = 0;
+  /// Says that the memory's contents are dead, as reused workspace is. The emulator poisons it.
+  virtual void discard(void* memory, std::size_t bytes) = 0;
+  virtual ErrorFlag create_error_flag() = 0;
+
+  virtual std::shared_ptr<void> create_stream() = 0;
+  virtual std::unique_ptr<Event> create_event() = 0;
+  virtual void synchronize(Stream stream) = 0;
+  /// Whether work on `stream` is being recorded into a CUDA graph instead of run.
+  virtual bool is_capturing(Stream stream) = 0;
+
+  /// Compiles in parallel whatever is in neither the process's cache nor the disk's.
+  virtual std::vector<std::shared_ptr<const Kernel>> compile(std::span<const KernelSource> sources) = 0;
+
+  /// Allocates only the first time that it sees a shape.
+  virtual void gemm(const Gemm& gemm, Stream stream) = 0;
+  virtual std::size_t gemm_workspace_bytes() const = 0;
+};
+
+/// Names the enclosed launches in a profiler (NVTX). It costs a few nanoseconds when none is attached.
+class ProfilerRange {
+ public:
+  explicit ProfilerRange(const char* name);
+  ~ProfilerRange();
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+};
+
+}  // namespace meshfuse
