@@ -1,0 +1,141 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "meshfuse/fusion.h"
+
+// Names, broadcasting, type promotion, negative dims, NaN and empty tensors follow PyTorch. At least
+// one operand of each op must belong to a fusion; see `Fusion::number`.
+namespace meshfuse {
+
+MESHFUSE_API Tensor clone(const Operand& x);
+MESHFUSE_API Tensor neg(const Operand& x);
+MESHFUSE_API Tensor abs(const Operand& x);
+MESHFUSE_API Tensor sign(const Operand& x);
+MESHFUSE_API Tensor floor(const Operand& x);
+MESHFUSE_API Tensor ceil(const Operand& x);
+MESHFUSE_API Tensor round(const Operand& x);
+MESHFUSE_API Tensor trunc(const Operand& x);
+MESHFUSE_API Tensor exp(const Operand& x);
+MESHFUSE_API Tensor exp2(const Operand& x);
+MESHFUSE_API Tensor expm1(const Operand& x);
+MESHFUSE_API Tensor log(const Operand& x);
+MESHFUSE_API Tensor log2(const Operand& x);
+MESHFUSE_API Tensor log1p(const Operand& x);
+MESHFUSE_API Tensor sqrt(const Operand& x);
+MESHFUSE_API Tensor rsqrt(const Operand& x);
+MESHFUSE_API Tensor reciprocal(const Operand& x);
+MESHFUSE_API Tensor sin(const Operand& x);
+MESHFUSE_API Tensor cos(const Operand& x);
+MESHFUSE_API Tensor tanh(const Operand& x);
+MESHFUSE_API Tensor erf(const Operand& x);
+MESHFUSE_API Tensor sigmoid(const Operand& x);
+MESHFUSE_API Tensor relu(const Operand& x);
+MESHFUSE_API Tensor silu(const Operand& x);
+MESHFUSE_API Tensor gelu(const Operand& x);
+MESHFUSE_API Tensor isnan(const Operand& x);
+MESHFUSE_API Tensor logical_not(const Operand& x);
+MESHFUSE_API Tensor bitwise_not(const Operand& x);
+
+MESHFUSE_API Tensor add(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor sub(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor mul(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor div(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor floor_divide(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor remainder(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor fmod(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor pow(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor maximum(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor minimum(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor eq(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor ne(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor lt(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor le(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor gt(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor ge(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor logical_and(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor logical_or(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor bitwise_and(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor bitwise_or(const Operand& a, const Operand& b);
+MESHFUSE_API Tensor bitwise_xor(const Operand& a, const Operand& b);
+
+inline Tensor operator-(const Operand& x) { return neg(x); }
+inline Tensor operator+(const Operand& a, const Operand& b) { return add(a, b); }
+inline Tensor operator-(const Operand& a, const Operand& b) { return sub(a, b); }
+inline Tensor operator*(const Operand& a, const Operand& b) { return mul(a, b); }
+inline Tensor operator/(const Operand& a, const Operand& b) { return div(a, b); }
+inline Tensor operator%(const Operand& a, const Operand& b) { return remainder(a, b); }
+
+MESHFUSE_API Tensor where(const Operand& condition, const Operand& a, const Operand& b);
+MESHFUSE_API Tensor clamp(const Operand& x, const std::optional<Operand>& min,
+                          const std::optional<Operand>& max);
+/// `saturate` first clamps to the finite range of `dtype`. A cast number is a tensor of rank 0.
+MESHFUSE_API Tensor cast(const Operand& x, DType dtype, bool saturate = false);
+
+/// One extent may be -1.
+MESHFUSE_API Tensor reshape(const Tensor& x, const std::vector<Size>& shape);
+MESHFUSE_API Tensor permute(const Tensor& x, const std::vector<int>& dims);
+MESHFUSE_API Tensor transpose(const Tensor& x, int d0, int d1);
+/// An extent of -1 keeps the dim as it is.
+MESHFUSE_API Tensor expand(const Tensor& x, const std::vector<Size>& shape);
+MESHFUSE_API Tensor unsqueeze(const Tensor& x, int dim);
+MESHFUSE_API Tensor squeeze(const Tensor& x, int dim);
+/// Python's `start:stop:step`, with a positive step.
+MESHFUSE_API Tensor slice(const Tensor& x, int dim, const std::optional<Size>& start,
+                          const std::optional<Size>& stop, std::int64_t step = 1);
+/// A negative amount removes elements.
+MESHFUSE_API Tensor pad(const Tensor& x, int dim, const Size& before, const Size& after,
+                        const Operand& value = 0);
+MESHFUSE_API Tensor cat(const std::vector<Tensor>& tensors, int dim = 0);
+
+// An index outside [0, n) is masked, and reported by the executor.
+MESHFUSE_API Tensor index_select(const Tensor& x, int dim, const Tensor& index);
+MESHFUSE_API Tensor gather(const Tensor& x, int dim, const Tensor& index);
+MESHFUSE_API Tensor index_add(const Tensor& x, int dim, const Tensor& index, const Tensor& source);
+
+/// The dims to reduce: one, several, or all if none is given.
+struct Dims {
+  Dims() = default;
+  Dims(int dim) : values{dim} {}  // NOLINT(google-explicit-constructor)
+  Dims(std::initializer_list<int> dims) : values(dims) {}
+  Dims(std::vector<int> dims) : values(std::move(dims)) {}  // NOLINT(google-explicit-constructor)
+  std::vector<int> values;
+};
+
+MESHFUSE_API Tensor sum(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
+MESHFUSE_API Tensor mean(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
+MESHFUSE_API Tensor amax(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
+MESHFUSE_API Tensor amin(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
+/// The first position of the maximum, row-major among the reduced dims. NaN is the largest value.
+MESHFUSE_API Tensor argmax(const Tensor& x, const Dims& dims = {}, bool keepdim = false);
+MESHFUSE_API Tensor var(const Tensor& x, const Dims& dims = {}, bool keepdim = false,
+                        const Operand& correction = 1);
+
+MESHFUSE_API Tensor softmax(const Tensor& x, int dim);
+MESHFUSE_API Tensor log_softmax(const Tensor& x, int dim);
+/// Over the last dim. The result has the dtype of `x`.
+MESHFUSE_API Tensor rms_norm(const Tensor& x, const std::optional<Tensor>& weight, const Operand& eps);
+MESHFUSE_API Tensor layer_norm(const Tensor& x, const std::optional<Tensor>& weight,
+                               const std::optional<Tensor>& bias, const Operand& eps);
+/// One loss for each row of `logits` [..., classes]; 0 where the target is -100.
+MESHFUSE_API Tensor cross_entropy(const Tensor& logits, const Tensor& target);
+
+/// `out_dtype` may be f32 for f16 and bf16 operands.
+MESHFUSE_API Tensor matmul(const Tensor& a, const Tensor& b, std::optional<DType> out_dtype = {});
+MESHFUSE_API Tensor linear(const Tensor& x, const Tensor& weight, const std::optional<Tensor>& bias = {},
+                           std::optional<DType> out_dtype = {});
+
+struct ReshardOptions {
+  std::vector<Partial> partial;
+  std::optional<Mesh> mesh;  ///< by default that of the axes named, else the tensor's
+};
+
+/// Pins a sharding in mid-program. `shard` has one entry a dim; empty is replicated.
+MESHFUSE_API Tensor reshard(const Tensor& x, const std::vector<Shard>& shard,
+                            const ReshardOptions& options = {});
+
+}  // namespace meshfuse
