@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "meshfuse/dtype.h"
+#include "meshfuse/size.h"
+
+namespace meshfuse {
+
+/// The machine that time estimates assume. Bandwidths are bytes a second for one device; the
+/// defaults are round figures for nodes of eight H100s.
+struct LinkModel {
+  int ranks_per_node = 8;
+  double intra_node_bandwidth = 400e9;
+  double intra_node_latency = 5e-6;
+  double inter_node_bandwidth = 50e9;
+  double inter_node_latency = 20e-6;
+  double memory_bandwidth = 3e12;
+  double launch_latency = 4e-6;
+  double matmul_flops = 600e12;  ///< for 16-bit operands; wider ones get a twelfth
+};
+
+/// The vectorization helper's verdict on one access in a kernel's main body.
+struct AccessDescription {
+  bool is_store = false;
+  std::int64_t projected_extent = 1;  ///< consecutive loop elements that are adjacent in memory
+  int width = 1;                      ///< elements moved at once
+  int limit = 1;                      ///< the widest that the target allows
+  std::string reason;                 ///< why, and what would lift it
+};
+
+/// A tensor in global memory that a step reads or writes.
+struct TensorUse {
+  std::string name;
+  bool written = false;
+  std::int64_t local_bytes = 0;  ///< of this rank's piece
+  std::vector<AccessDescription> accesses;
+  int vector_width = 1;                       ///< the narrowest of the accesses
+  std::optional<std::int64_t> counted_bytes;  ///< loaded plus stored, as the emulator counted them
+};
+
+struct StepDescription {
+  int id = 0;
+  std::string kind;           ///< "kernel", "matmul", or a communication such as "all_gather"
+  std::string label;          ///< as in profiler ranges and errors: "step 3 (all_gather of y)"
+  std::vector<int> computes;  ///< positions in PlanDescription::tensors
+  std::vector<TensorUse> tensors;
+  double estimated_seconds = 0;
+  std::optional<double> measured_seconds;  ///< by the device's clock
+
+  // Of a kernel.
+  std::string kernel_name, scheduler;
+  std::array<std::int64_t, 3> grid{};
+  std::array<int, 3> block{};
+  int shared_bytes = 0;
+  std::optional<double> coalescing;  ///< counted by the emulator, like the next
+  std::optional<std::int64_t> bank_conflicts;
+
+  // Of a communication.
+  std::optional<std::int64_t> bytes_received;
+};
+
+/// A tensor of the program as it is run: after rewrites, with the communication that it needs.
+struct TensorDescription {
+  std::string name;  ///< the program's, else one such as "T12"
+  bool named = false;
+  std::string op;
+  std::vector<int> operands;  ///< positions in PlanDescription::tensors
+  DType dtype = DType::F32;
+  std::vector<std::int64_t> shape;
+  std::optional<std::vector<std::int64_t>> local_shape;  ///< nothing on a rank outside its mesh
+  std::string sharding;
+};
+
+/// What one rank does in one call.
+struct PlanDescription {
+  int rank = 0;
+  int world_size = 1;
+  std::string arch;
+  SizeValues sizes;
+  LinkModel links;
+  std::vector<TensorDescription> tensors;
+  std::vector<StepDescription> steps;
+  std::int64_t workspace_bytes = 0;  ///< for tensors between steps, without the matmul library's scratch
+  std::int64_t peak_bytes = 0;       ///< inputs, outputs and workspace
+  double estimated_seconds = 0;
+};
+
+MESHFUSE_API std::string to_text(const PlanDescription& plan);
+/// The graph for Graphviz, with a box around each step.
+MESHFUSE_API std::string to_dot(const PlanDescription& plan);
+/// The report {"ranks": [...]}.
+MESHFUSE_API std::string to_json(std::span<const PlanDescription> ranks);
+/// One report of the ranks of several that `to_json` wrote, in other processes perhaps.
+MESHFUSE_API std::string merge_json_reports(std::span<const std::string> reports);
+
+}  // namespace meshfuse

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "meshfuse/fusion.h"
+#include "meshfuse/piece.h"
+#include "meshfuse/plan_description.h"
+
+namespace meshfuse {
+
+class Program;
+
+struct PlannerOptions {
+  /// Refuses any communication that the program did not ask for, naming the op.
+  bool strict_communication = false;
+};
+
+struct PlanOptions {
+  int rank = 0;
+  std::string arch = "sm_90";
+  SizeValues sizes;  ///< dims that are left out take their defaults
+  LinkModel links;
+};
+
+enum class EmitFormat : std::uint8_t { Cuda, Ptx, Cubin };
+
+struct EmittedKernel {
+  std::string name;
+  std::string code;  ///< complete by itself
+};
+
+/// Answers questions about a fusion with no device, data or other rank. Inputs lie as the fusion
+/// declares them. Any thread may use it.
+class MESHFUSE_API Planner {
+ public:
+  /// Later changes to `fusion` have no effect.
+  explicit Planner(const Fusion& fusion, const PlannerOptions& options = {});
+
+  const Fusion& fusion() const;
+  /// Dims that `sizes` leaves out take their defaults. The compiler's choice of an output's sharding
+  /// may depend on them.
+  Piece input_piece(std::string_view name, int rank, const SizeValues& sizes = {}) const;
+  Piece output_piece(std::string_view name, int rank, const SizeValues& sizes = {}) const;
+
+  PlanDescription describe(const PlanOptions& options = {}) const;
+  /// The rank's kernels in order. PTX and cubins need NVRTC.
+  std::vector<EmittedKernel> emit(EmitFormat format, const PlanOptions& options = {}) const;
+  /// The rank's kernels as one CUDA file.
+  std::string emit_source(const PlanOptions& options = {}) const;
+
+  const std::shared_ptr<const Program>& program() const { return program_; }
+
+ private:
+  std::shared_ptr<const Program> program_;
+};
+
+}  // namespace meshfuse
