@@ -23,7 +23,7 @@ struct Collective {
 };
 
 /// A run of bytes in the source buffer to send, or in the target buffer to receive. Never empty.
-struct Message {
+struct TransferRun {
   int peer = 0;
   int64_t offset = 0;
   int64_t bytes = 0;
@@ -42,7 +42,7 @@ struct Transfer {
   ir::CommunicationKind kind = ir::CommunicationKind::Exchange;
   std::optional<Collective> collective;
   /// Between two ranks, the n-th send matches the n-th receive. No peer is the rank itself.
-  std::vector<Message> sends, receives;
+  std::vector<TransferRun> sends, receives;
   std::vector<SelfCopy> copies;
   /// From other ranks. For n bytes whole over g ranks, n(g-1)/g for all-gather and reduce-scatter,
   /// and twice that for all-reduce.
