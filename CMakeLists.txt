@@ -23,6 +23,8 @@ meshfuse_layer(device USES support)
 meshfuse_layer(comm USES device)
 meshfuse_layer(runtime USES text reference codegen comm)
 
+include(cmake/Library.cmake)
+
 if(MESHFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

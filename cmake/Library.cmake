@@ -1,0 +1,22 @@
+include(GNUInstallDirs)
+
+# The shared library is all the layers. Only what include/meshfuse declares is exported.
+get_property(layers GLOBAL PROPERTY MESHFUSE_LAYERS)
+list(JOIN layers "," layers)
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/library.cpp CONTENT "// The code is in the layers.\n")
+add_library(meshfuse SHARED ${PROJECT_BINARY_DIR}/library.cpp)
+add_library(meshfuse::meshfuse ALIAS meshfuse)
+target_link_libraries(meshfuse PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,${layers}>")
+target_link_options(meshfuse PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
+                    "LINKER:-Bsymbolic-functions")
+target_include_directories(meshfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_include_directories(meshfuse SYSTEM PUBLIC $<BUILD_INTERFACE:${DLPACK_INCLUDE_DIR}>)
+target_compile_features(meshfuse PUBLIC cxx_std_20)
+set_target_properties(meshfuse PROPERTIES VERSION ${PROJECT_VERSION}
+                      SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+if(TARGET meshfuse_mpi)
+  add_library(meshfuse::mpi ALIAS meshfuse_mpi)
+  set_target_properties(meshfuse_mpi PROPERTIES EXPORT_NAME mpi)
+endif()
