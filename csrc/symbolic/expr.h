@@ -34,7 +34,7 @@ class Expr {
     Symbol,
     Sum,      ///< offset() + the sum of terms()
     Product,  ///< of operands(), none of which is a constant, sum or product
-    Div,      ///< rounds down; the divisor is never negative, and x / 0 is 0
+    Div,      ///< rounds down; the divisor is never negative, and 0 gives any value but no trap
     Mod,      ///< x - x / d * d
     Min,
     Max,
@@ -96,6 +96,7 @@ Expr operator%(const Expr& a, const Expr& b);
 Expr ceil_div(const Expr& a, const Expr& b);
 Expr min(const Expr& a, const Expr& b);
 Expr max(const Expr& a, const Expr& b);
+Expr sum(std::vector<Term> terms, int64_t offset = 0);
 Expr product(std::span<const Expr> factors);
 
 Expr le(const Expr& a, const Expr& b);
@@ -111,11 +112,15 @@ using Bindings = std::unordered_map<Expr, int64_t>;
 
 /// Replaces subexpressions (symbols, usually) and simplifies.
 Expr substitute(const Expr& e, const Substitution& replacements);
+/// The expression of the same kind as `e`, which is no constant or symbol, over other operands.
+Expr with_operands(const Expr& e, std::span<const Expr> operands);
 /// Every symbol of `e` must be bound. Throws Error if the value overflows 64 bits.
 int64_t evaluate(const Expr& e, const Bindings& bindings);
 /// The distinct symbols of `e`, in a repeatable order.
 std::vector<Expr> symbols_of(const Expr& e);
 bool depends_on(const Expr& e, const Expr& symbol);
+/// True only if `e` >= 0 for all values of its symbols.
+bool provably_non_negative(const Expr& e);
 /// In C syntax, where `/` and `%` round down.
 std::string to_string(const Expr& e);
 

@@ -1,0 +1,46 @@
+#include "ir/graph.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+
+namespace meshfuse::ir {
+
+LocalLayout Tensor::layout(const Allocation& allocation) const {
+  return local_layout(shape, sharding.value_or(Sharding::replicated(nullptr, shape.size())), allocation);
+}
+
+TensorId Graph::add(Tensor tensor) {
+  tensors.push_back(std::move(tensor));
+  return size() - 1;
+}
+
+int Graph::world_size() const {
+  int world = 1;
+  for (const auto& mesh : meshes) world = std::max(world, std::ranges::max(mesh->devices) + 1);
+  return world;
+}
+
+std::string Graph::label(TensorId id) const {
+  return tensors[id].name.empty() ? fmt::format("T{}", id) : tensors[id].name;
+}
+
+Graph Graph::without_tensors() const {
+  return {.meshes = meshes,
+          .dims = dims,
+          .scalars = scalars,
+          .inputs = inputs,
+          .outputs = outputs,
+          .requirements = requirements};
+}
+
+void Graph::redirect(std::span<const TensorId> new_ids) {
+  for (InputDeclaration& input : inputs) input.tensor = new_ids[input.tensor];
+  for (OutputDeclaration& output : outputs) output.tensor = new_ids[output.tensor];
+}
+
+std::string located(const std::string& origin, const std::string& message) {
+  return origin.empty() ? message : fmt::format("{}: error: {}", origin, message);
+}
+
+}  // namespace meshfuse::ir

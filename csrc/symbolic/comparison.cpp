@@ -1,0 +1,99 @@
+// Minimum, maximum and conditions.
+#include <algorithm>
+#include <numeric>
+
+#include "symbolic/expr_node.h"
+#include "symbolic/integer.h"
+
+namespace meshfuse {
+namespace {
+
+using Kind = Expr::Kind;
+
+/// An upper bound on a factor with fewer variables in it, or the factor itself.
+Expr ceiling_of(const Expr& factor) {
+  if (factor.kind() == Kind::Symbol && !factor.is_uniform()) return factor.extent() - 1;
+  if (factor.kind() == Kind::Mod && !factor.is_uniform()) return factor.operands()[1] - 1;
+  return factor;
+}
+
+/// A lower bound: subtracted variables take their largest values.
+Expr floor_of(const Expr& e) {
+  std::vector<Term> terms = e.terms();
+  for (Term& term : terms) {
+    if (term.coefficient > 0 || term.monomial.is_uniform()) continue;
+    std::vector<Expr> factors = factors_of(term.monomial);
+    if (!std::ranges::all_of(factors, [](const Expr& factor) { return factor.range().min >= 0; })) continue;
+    std::ranges::transform(factors, factors.begin(), ceiling_of);
+    term.monomial = product(factors);
+  }
+  return sum(std::move(terms), e.offset());
+}
+
+Expr extremum(Kind kind, const Expr& a, const Expr& b) {
+  if (a.constant() && b.constant()) return apply(kind, a.offset(), b.offset());
+  if (a.range().max <= b.range().min) return kind == Kind::Min ? a : b;
+  if (b.range().max <= a.range().min) return kind == Kind::Min ? b : a;
+  const auto absorbs = [&](const Expr& outer, const Expr& inner) {
+    return outer.kind() == kind && std::ranges::count(outer.operands(), inner) > 0;
+  };
+  if (absorbs(a, b)) return a;
+  if (absorbs(b, a)) return b;
+  if (provably_non_negative(b - a)) return kind == Kind::Min ? a : b;
+  if (provably_non_negative(a - b)) return kind == Kind::Min ? b : a;
+  return precedes(a, b) ? ExprNode::intern(kind, {a, b}) : ExprNode::intern(kind, {b, a});
+}
+
+Expr non_negative(const Expr& e) {
+  if (provably_non_negative(e)) return 1;
+  if (e.constant() || provably_non_negative(-1 - e)) return 0;
+  // 8 * i + lane < 40 is i < 5.
+  const std::vector<Term> terms = e.terms();
+  int64_t common = 0;
+  for (const Term& term : terms) {
+    if (std::abs(term.coefficient) > 1) common = std::gcd(common, term.coefficient);
+  }
+  if (common > 1) {
+    if (const auto parts = divide_with_small_rest(e, {common, 1})) return non_negative(parts->whole);
+  }
+  return ExprNode::intern(Kind::NonNegative, {e});
+}
+
+}  // namespace
+
+bool provably_non_negative(const Expr& e) {
+  if (e.range().min >= 0) return true;
+  return e.range().max >= 0 && !e.is_uniform() && floor_of(e).range().min >= 0;
+}
+
+Expr min(const Expr& a, const Expr& b) { return extremum(Kind::Min, a, b); }
+Expr max(const Expr& a, const Expr& b) { return extremum(Kind::Max, a, b); }
+
+Expr le(const Expr& a, const Expr& b) { return non_negative(b - a); }
+Expr lt(const Expr& a, const Expr& b) { return non_negative(b - a - 1); }
+
+Expr eq(const Expr& a, const Expr& b) {
+  const Expr difference = a - b;
+  if (difference == 0) return 1;
+  if (difference.range().min > 0 || difference.range().max < 0) return 0;
+  return ExprNode::intern(Kind::Zero,
+                          {difference.terms().front().coefficient > 0 ? difference : -difference});
+}
+
+Expr both(const Expr& a, const Expr& b) { return min(a, b); }
+Expr either(const Expr& a, const Expr& b) { return max(a, b); }
+
+Expr negation(const Expr& condition) {
+  const auto operands = condition.operands();
+  if (condition.kind() == Kind::NonNegative) return lt(operands[0], 0);
+  if (condition.kind() == Kind::Min && operands[0].is_condition() && operands[1].is_condition()) {
+    return either(negation(operands[0]), negation(operands[1]));
+  }
+  return 1 - condition;
+}
+
+Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false) {
+  return if_false + condition * (if_true - if_false);
+}
+
+}  // namespace meshfuse

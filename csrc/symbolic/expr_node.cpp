@@ -1,0 +1,199 @@
+#include "symbolic/expr_node.h"
+
+#include <atomic>
+#include <mutex>
+
+#include "symbolic/integer.h"
+
+namespace meshfuse {
+namespace {
+
+using Kind = Expr::Kind;
+constexpr int64_t kUnbounded = Interval::kUnbounded;
+
+size_t mix(size_t seed, size_t value) {
+  size_t h = (seed ^ value) * 0x9e3779b97f4a7c15ULL;
+  h ^= h >> 29;
+  return h * 0xbf58476d1ce4e5b9ULL + seed;
+}
+
+bool is_unbounded(int64_t end) { return end == kUnbounded || end == -kUnbounded; }
+
+int64_t saturating_multiply(int64_t a, int64_t b) {
+  int64_t result = 0;
+  if (__builtin_mul_overflow(a, b, &result) || result < -kUnbounded) {
+    return (a < 0) == (b < 0) ? kUnbounded : -kUnbounded;
+  }
+  return result;
+}
+
+/// `limit` is the side on which the sum may give up.
+int64_t saturating_add(int64_t a, int64_t b, int64_t limit) {
+  int64_t result = 0;
+  const bool lost = is_unbounded(a) || is_unbounded(b) || __builtin_add_overflow(a, b, &result);
+  return lost || result < -kUnbounded ? limit : result;
+}
+
+Interval range_of_product(Interval a, Interval b) {
+  const auto [low, high] =
+      std::minmax({saturating_multiply(a.min, b.min), saturating_multiply(a.min, b.max),
+                   saturating_multiply(a.max, b.min), saturating_multiply(a.max, b.max)});
+  return {low, high};
+}
+
+Interval range_of_quotient(Interval a, Interval d) {
+  const int64_t smallest = std::max<int64_t>(d.min, 1);
+  const int64_t largest = std::max<int64_t>(d.max, 1);
+  Interval result;
+  if (!is_unbounded(a.min)) result.min = floor_div(a.min, a.min < 0 ? smallest : largest);
+  if (!is_unbounded(a.max)) result.max = floor_div(a.max, a.max < 0 ? largest : smallest);
+  return result;
+}
+
+Interval range_of(const ExprNode& node) {
+  const Interval a = node.operands.front().range();
+  const Interval b = node.operands.back().range();
+  switch (node.kind) {
+    case Kind::Sum: {
+      Interval total{node.offset, node.offset};
+      for (size_t i = 0; i < node.operands.size(); ++i) {
+        const Interval term =
+            range_of_product(node.operands[i].range(), {node.coefficients[i], node.coefficients[i]});
+        total = {saturating_add(total.min, term.min, -kUnbounded),
+                 saturating_add(total.max, term.max, kUnbounded)};
+      }
+      return total;
+    }
+    case Kind::Product: {
+      Interval total{1, 1};
+      for (const Expr& factor : node.operands) total = range_of_product(total, factor.range());
+      return total;
+    }
+    case Kind::Div: return range_of_quotient(a, b);
+    case Kind::Mod: {
+      const int64_t top = is_unbounded(b.max) ? kUnbounded : std::max<int64_t>(b.max - 1, 0);
+      return {0, a.min >= 0 ? std::min(a.max, top) : top};
+    }
+    case Kind::Min: return {std::min(a.min, b.min), std::min(a.max, b.max)};
+    case Kind::Max: return {std::max(a.min, b.min), std::max(a.max, b.max)};
+    default: return {0, 1};
+  }
+}
+
+/// Holds nodes weakly, so that an expression dies with its last user.
+class InternTable {
+ public:
+  /// Never destroyed: expressions in static storage may outlive any order of destruction.
+  static InternTable& instance() {
+    static auto* table = new InternTable;
+    return *table;
+  }
+
+  std::shared_ptr<const ExprNode> find_or_add(ExprNode&& node) {
+    const std::scoped_lock lock(mutex_);
+    for (auto [it, end] = entries_.equal_range(node.hash); it != end; ++it) {
+      const ExprNode& other = *it->second.node;
+      if (other.kind == node.kind && other.offset == node.offset && other.operands == node.operands &&
+          other.coefficients == node.coefficients) {
+        if (auto alive = it->second.owner.lock()) return alive;
+      }
+    }
+    std::shared_ptr<const ExprNode> added(new ExprNode(std::move(node)), [](const ExprNode* dying) {
+      instance().forget(dying);
+      delete dying;
+    });
+    entries_.emplace(added->hash, Entry{added.get(), added});
+    return added;
+  }
+
+ private:
+  struct Entry {
+    const ExprNode* node;
+    std::weak_ptr<const ExprNode> owner;
+  };
+
+  void forget(const ExprNode* node) {
+    const std::scoped_lock lock(mutex_);
+    auto it = entries_.equal_range(node->hash).first;
+    while (it->second.node != node) ++it;
+    entries_.erase(it);
+  }
+
+  std::mutex mutex_;
+  std::unordered_multimap<size_t, Entry> entries_;
+};
+
+std::uint64_t next_serial() {
+  static std::atomic<std::uint64_t> serial = 0;
+  return ++serial;
+}
+
+}  // namespace
+
+Expr ExprNode::intern(Kind kind, std::vector<Expr> operands, std::vector<int64_t> coefficients,
+                      int64_t offset) {
+  ExprNode node{.kind = kind,
+                .operands = std::move(operands),
+                .coefficients = std::move(coefficients),
+                .offset = offset};
+  node.range = range_of(node);
+  if (node.range.min == node.range.max && !is_unbounded(node.range.min)) return node.range.min;
+  node.hash = mix(static_cast<size_t>(kind), offset);
+  for (const Expr& operand : node.operands) {
+    node.hash = mix(node.hash, operand.hash());
+    node.uniform = node.uniform && operand.is_uniform();
+    if (operand.node_) node.symbol_bits |= operand.node_->symbol_bits;
+  }
+  for (const int64_t coefficient : node.coefficients) node.hash = mix(node.hash, coefficient);
+  node.serial = next_serial();
+  Expr result;
+  result.node_ = InternTable::instance().find_or_add(std::move(node));
+  return result;
+}
+
+Expr ExprNode::make_symbol(std::string name, Interval range, bool uniform, const Expr& extent) {
+  ExprNode node{
+      .name = std::move(name), .extent = extent, .range = range, .uniform = uniform, .serial = next_serial()};
+  node.hash = mix(std::hash<std::string>{}(node.name), extent.hash());
+  node.symbol_bits = std::uint64_t{1} << (node.serial % 64);
+  Expr result;
+  result.node_ = std::make_shared<const ExprNode>(std::move(node));
+  return result;
+}
+
+bool precedes(const Expr& a, const Expr& b) {
+  if (a.hash() != b.hash()) return a.hash() < b.hash();
+  const auto serial = [](const Expr& e) { return e.constant() ? 0 : ExprNode::of(e)->serial; };
+  return serial(a) < serial(b);
+}
+
+Expr Expr::parameter(std::string name, Interval range) {
+  return ExprNode::make_symbol(std::move(name), range, true, 0);
+}
+
+Expr Expr::variable(std::string name, const Expr& extent) {
+  const int64_t top = extent.range().max;
+  const Interval range{0, is_unbounded(top) ? kUnbounded : std::max<int64_t>(top - 1, 0)};
+  return ExprNode::make_symbol(std::move(name), range, false, extent);
+}
+
+Expr::Kind Expr::kind() const { return node_ ? node_->kind : Kind::Constant; }
+bool Expr::is_uniform() const { return !node_ || node_->uniform; }
+Interval Expr::range() const { return node_ ? node_->range : Interval{constant_, constant_}; }
+const std::string& Expr::name() const { return node_->name; }
+const Expr& Expr::extent() const { return node_->extent; }
+std::span<const Expr> Expr::operands() const { return node_ ? node_->operands : std::span<const Expr>(); }
+int64_t Expr::offset() const { return node_ ? node_->offset : constant_; }
+size_t Expr::hash() const { return node_ ? node_->hash : mix(1, constant_); }
+
+std::vector<Term> Expr::terms() const {
+  if (!node_) return {};
+  if (node_->kind != Kind::Sum) return {{1, *this}};
+  std::vector<Term> terms;
+  terms.reserve(node_->operands.size());
+  for (size_t i = 0; i < node_->operands.size(); ++i)
+    terms.push_back({node_->coefficients[i], node_->operands[i]});
+  return terms;
+}
+
+}  // namespace meshfuse
