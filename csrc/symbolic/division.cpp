@@ -55,8 +55,15 @@ std::optional<SharedUnit> shared_unit(const Expr& a, const Term& d) {
   return std::nullopt;
 }
 
-bool provably_below(const Expr& a, const Expr& d) {
-  return provably_non_negative(a) && provably_non_negative(d - 1 - a);
+/// One step of long division by a sum, if it leaves a remainder in [0, d).
+std::optional<Division> divide_by_sum(const Expr& a, const Expr& d) {
+  const Term leading = d.terms().front();
+  const Expr guess = divide_terms(a, {std::abs(leading.coefficient), leading.monomial}).whole;
+  for (const Expr& whole : {Expr(0), leading.coefficient < 0 ? -guess : guess}) {
+    const Expr rest = a - whole * d;
+    if (provably_non_negative(rest) && provably_non_negative(d - 1 - rest)) return Division{whole, rest};
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -69,8 +76,8 @@ Expr operator/(const Expr& a, const Expr& d) {
     if (const auto parts = divide_with_small_rest(a, *unit)) return parts->whole;
     if (const Division parts = divide_terms(a, *unit); parts.whole != 0) return parts.whole + parts.rest / d;
     if (const auto shared = shared_unit(a, *unit)) return shared->parts.whole / shared->multiple;
-  } else if (provably_below(a, d)) {
-    return 0;
+  } else if (const auto parts = divide_by_sum(a, d)) {
+    return parts->whole;
   }
   if (a.kind() == Kind::Div) return a.operands()[0] / (a.operands()[1] * d);
   if (a.kind() == Kind::Mod) {
@@ -88,8 +95,8 @@ Expr operator%(const Expr& a, const Expr& d) {
     if (const auto shared = shared_unit(a, *unit)) {
       return shared->parts.whole % shared->multiple * shared->unit + shared->parts.rest;
     }
-  } else if (provably_below(a, d)) {
-    return a;
+  } else if (const auto parts = divide_by_sum(a, d)) {
+    return parts->rest;
   }
   if (a.kind() == Kind::Mod && exact_quotient(a.operands()[1], d)) return a.operands()[0] % d;
   return ExprNode::intern(Kind::Mod, {a, d});
