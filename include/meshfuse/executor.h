@@ -16,7 +16,6 @@
 namespace meshfuse {
 
 class Call;
-class RankRuntime;
 
 struct ExecutorOptions {
   /// Refuses any communication that the program did not ask for, naming the op.
@@ -133,7 +132,8 @@ class MESHFUSE_API Executor {
   Gathered gather(const DeviceTensors& outputs, const SizeValues& sizes = {}, Stream stream = nullptr) const;
 
  private:
-  std::shared_ptr<RankRuntime> runtime_;
+  class State;
+  std::shared_ptr<State> state_;
 };
 
 }  // namespace meshfuse

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstddef>
+
+#include "runtime/program.h"
+
+namespace meshfuse {
+
+/// One call's tensors and sizes, in the program's own order.
+struct CallArguments {
+  Signature signature;
+  std::vector<std::byte*> addresses;  ///< by argument: of its first element
+};
+
+/// Checks a caller's tensors against the program's declarations, and finds the sizes. Local shapes
+/// are checked later, once for each signature.
+class ArgumentReader {
+ public:
+  ArgumentReader(const Program& program, int rank, const Device& device);
+
+  /// Allocates nothing when `call` has been read into before.
+  void read(const TensorArguments& inputs, const TensorArguments& outputs, const SizeValues& sizes,
+            CallArguments& call) const;
+  bool holds_input(int position) const { return holds_input_[position]; }
+
+ private:
+  /// An unsharded dim of an input, whose extent is size * factor + offset.
+  struct SizeSource {
+    int input, dim;
+    int64_t factor, offset;
+  };
+
+  void read_tensors(std::span<const NamedTensor> tensors, bool are_outputs, CallArguments& call) const;
+  void check_type(const Argument& argument, const DLTensor& tensor) const;
+  void read_sizes(const SizeValues& sizes, Signature& signature) const;
+  int64_t infer_size(size_t dim, const Signature& signature) const;
+
+  const Program& program_;
+  int rank_;
+  DLDevice device_;
+  std::vector<bool> holds_input_;
+  std::vector<std::optional<SizeSource>> size_sources_;  // by dim
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,179 @@
+#include "runtime/call.h"
+
+#include <algorithm>
+
+#include "ops/number_evaluation.h"
+#include "runtime/device_memory.h"
+#include "support/check.h"
+#include "text/writer.h"
+
+namespace meshfuse {
+
+Call::Call(std::shared_ptr<RankRuntime> runtime)
+    : runtime_(std::move(runtime)),
+      program_(runtime_->program()),
+      scalars_(program_.graph().scalars.size()),
+      output_owners_(program_.outputs().size()),
+      runner_(*runtime_) {}
+
+void Call::bind(const TensorArguments& inputs, const TensorArguments& outputs, const RunOptions& options) {
+  arguments_changed_ = true;
+  stream_ = options.stream;
+  workspace_ = options.workspace;
+  allocator_ = options.allocator;
+  runtime_->or_abort([&] {
+    runtime_->reader().read(inputs, outputs, options.sizes, arguments_);
+    for (size_t i = 0; i < scalars_.size(); ++i) scalars_[i] = program_.graph().scalars[i].default_value;
+    scalars_changed_ = scalars_changed_ || !scalars_.empty();
+    for (const auto& [name, value] : options.scalars) set_scalar(name, value);
+  });
+  if (RankAgreement* agreement = runtime_->agreement()) agreement->check(arguments_.signature);
+  runtime_->or_abort([&] { prepare(); });
+}
+
+void Call::prepare() {
+  if (!arguments_changed_) return;
+  if (!plan_ || plan_->call.signature != arguments_.signature) {
+    auto found = runtime_->find(arguments_.signature);
+    if (!found) dump_repro();
+    use(found ? std::move(found) : runtime_->load(arguments_.signature));
+  }
+  if (!workspace_.empty()) {
+    if (std::ssize(workspace_) < plan_->workspace_bytes) {
+      fail("the workspace has {} bytes, but this call needs {}", workspace_.size(), plan_->workspace_bytes);
+    }
+    if (reinterpret_cast<std::uintptr_t>(workspace_.data()) % kWidestAccess != 0) {
+      fail("the workspace must be aligned to {} bytes", kWidestAccess);
+    }
+  }
+  memory_check_.run(program_, plan_->call, arguments_, workspace_);
+  arguments_changed_ = false;
+}
+
+void Call::use(std::shared_ptr<const LoadedPlan> plan) {
+  plan_ = std::move(plan);
+  runner_.use(*plan_);
+  scalars_changed_ = true;
+}
+
+void Call::require_outputs() const {
+  for (size_t i = 0; i < output_owners_.size(); ++i) {
+    const Argument& output = program_.outputs()[i];
+    if (plan_->call.outputs[i] && !arguments_.signature.given(output)) {
+      fail("{} is missing; rank {} holds a piece of it", output.label(), runtime_->rank());
+    }
+  }
+}
+
+void Call::allocate_outputs() {
+  for (size_t i = 0; i < output_owners_.size(); ++i) {
+    const size_t argument = program_.inputs().size() + i;
+    if (!plan_->call.outputs[i] || arguments_.signature.given(program_.outputs()[i])) continue;
+    output_owners_[i] =
+        share_device_memory(runtime_->device(), allocator_, plan_->call.argument_spans[argument].end, stream_);
+    arguments_.addresses[argument] = static_cast<std::byte*>(output_owners_[i].get());
+  }
+}
+
+void Call::adopt_outputs() {
+  for (size_t i = 0; i < output_owners_.size(); ++i) {
+    const Argument& output = program_.outputs()[i];
+    const auto& layout = plan_->call.outputs[i];
+    if (!layout || arguments_.signature.given(output)) continue;
+    arguments_.signature.set_view(output, layout->shape.data(), layout->strides.data());
+    arguments_changed_ = true;
+  }
+  prepare();
+}
+
+void Call::release() {
+  allocator_ = nullptr;
+  std::ranges::fill(output_owners_, nullptr);
+}
+
+void Call::set_address(int argument, const void* data) {
+  const Argument& declared = program_.arguments()[argument];
+  if (declared.into) {
+    fail("{} overwrites {}, so set that instead", declared.label(), program_.inputs()[*declared.into].label());
+  }
+  if (!arguments_.signature.given(declared)) return;  // this rank holds none of it
+  const auto set = [&](size_t index) {
+    arguments_.signature.set_address(program_.arguments()[index], reinterpret_cast<std::uintptr_t>(data));
+    arguments_.addresses[index] = static_cast<std::byte*>(const_cast<void*>(data));
+  };
+  set(argument);
+  if (declared.overwritten_by) set(program_.inputs().size() + *declared.overwritten_by);
+  arguments_changed_ = true;
+}
+
+void Call::set_scalar(std::string_view name, const Number& value) {
+  const auto& declared = program_.graph().scalars;
+  const auto found = std::ranges::find(declared, name, &ir::ScalarDeclaration::name);
+  if (found == declared.end()) fail("the program has no scalar named '{}'", name);
+  const DType dtype = ops::dtype_of(found->default_value);
+  const Number converted = ops::convert_number(value, dtype);
+  if (const auto* real = std::get_if<double>(&value);
+      real != nullptr && dtype != DType::F64 && ops::convert_number(converted, DType::F64) != value) {
+    fail("scalar '{}' is {}, so it cannot be {}", name, name_of(dtype), *real);
+  }
+  scalars_[found - declared.begin()] = converted;
+  scalars_changed_ = true;
+}
+
+void Call::run(RunMeasurements* measurements) {
+  runtime_->or_abort([&] {
+    runtime_->raise_index_error();
+    if (const CommunicatorImpl* communicator = runtime_->communicator()) communicator->check();
+    prepare();
+    if (scalars_changed_) runner_.set_scalars(scalars_);
+    scalars_changed_ = false;
+    const DeviceMemory own(runtime_->device(), allocator_.get(), workspace_.empty() ? plan_->workspace_bytes : 0,
+                           stream_);
+    runner_.run(arguments_.addresses, workspace_.empty() ? own.data() : workspace_.data(), stream_, measurements);
+  });
+}
+
+void Call::rerun(RunMeasurements* measurements) {
+  RankAgreement* agreement = runtime_->agreement();
+  if (agreement != nullptr && agreement->checks_every_call()) agreement->check(arguments_.signature);
+  run(measurements);
+}
+
+DeviceTensors Call::outputs() const {
+  DeviceTensors views = output_views(program_, plan_->call, runtime_->device(), arguments_.addresses);
+  for (size_t i = 0; i < output_owners_.size(); ++i) {
+    if (output_owners_[i]) views.at(program_.outputs()[i].name).owner = output_owners_[i];
+  }
+  return views;
+}
+
+void Call::dump_repro() const {
+  runtime_->dumps().write(Dump::Repro, [&] {
+    text::CallFacts facts{.sizes = program_.named_sizes(arguments_.signature.values)};
+    for (size_t i = 0; i < scalars_.size(); ++i) facts.scalars[program_.graph().scalars[i].name] = scalars_[i];
+    for (size_t i = 0; i < program_.inputs().size(); ++i) {
+      const Argument& input = program_.inputs()[i];
+      if (!arguments_.signature.given(input)) continue;
+      const auto strides = arguments_.signature.strides(input);
+      const auto past_base = reinterpret_cast<std::uintptr_t>(arguments_.addresses[i]) % kBufferAlignment;
+      facts.views[input.name] = {{strides.begin(), strides.end()},
+                                 static_cast<int64_t>(past_base) / input.element_bytes};
+    }
+    return text::write_repro(program_.fusion(), facts);
+  });
+}
+
+DeviceTensors output_views(const Program& program, const CallPlan& plan, const Device& device,
+                           std::span<std::byte* const> addresses) {
+  DeviceTensors views;
+  for (size_t i = 0; i < plan.outputs.size(); ++i) {
+    const Argument& output = program.outputs()[i];
+    if (const auto& layout = plan.outputs[i]) {
+      views.emplace(output.name, DeviceTensor{addresses[program.inputs().size() + i], output.dtype, layout->shape,
+                                              layout->strides, to_dlpack(device)});
+    }
+  }
+  return views;
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,66 @@
+#pragma once
+
+#include "runtime/memory_check.h"
+#include "runtime/step_runner.h"
+
+namespace meshfuse {
+
+/// One thread's call of an executor: its arguments, and the loaded plan that serves them. It is reused
+/// from call to call, and redoes only what a change makes necessary.
+class Call {
+ public:
+  explicit Call(std::shared_ptr<RankRuntime> runtime);
+
+  const RankRuntime& runtime() const { return *runtime_; }
+
+  void bind(const TensorArguments& inputs, const TensorArguments& outputs, const RunOptions& options);
+  /// Refuses an output that is held but was not given.
+  void require_outputs() const;
+  /// Allocates the outputs that were not given.
+  void allocate_outputs();
+  /// From now on they count as given, so that they may be replaced and are checked for overlap.
+  void adopt_outputs();
+  /// Lets go of the allocator and of the outputs that were allocated.
+  void release();
+
+  void set_address(int argument, const void* data);
+  void set_scalar(std::string_view name, const Number& value);
+  void set_stream(Stream stream) { stream_ = stream; }
+
+  void run(RunMeasurements* measurements = nullptr);
+  /// Like `run`, but apart from `bind`: it compares the ranks again where every call is to be compared.
+  void rerun(RunMeasurements* measurements = nullptr);
+  DeviceTensors outputs() const;
+
+  PlanDescription describe(const LinkModel& links);
+  PlanDescription profile(const LinkModel& links);
+  TuningTrial tune(int repeats, const std::function<void(const TuningTrial&)>& progress);
+
+ private:
+  /// Finds the plan for the arguments as they are now, and checks their memory.
+  void prepare();
+  void use(std::shared_ptr<const LoadedPlan> plan);
+  void dump_repro() const;
+  /// Runs once, and gives each step's seconds.
+  std::vector<double> measure(RunMeasurements& measurements);
+
+  std::shared_ptr<RankRuntime> runtime_;
+  const Program& program_;
+  CallArguments arguments_;
+  std::vector<Number> scalars_;
+  Stream stream_ = nullptr;
+  std::span<std::byte> workspace_;
+  std::shared_ptr<Allocator> allocator_;
+  std::vector<std::shared_ptr<void>> output_owners_;
+
+  std::shared_ptr<const LoadedPlan> plan_;
+  bool arguments_changed_ = true, scalars_changed_ = true;
+  MemoryCheck memory_check_;
+  StepRunner runner_;
+};
+
+/// Views of the outputs that the rank holds, at `addresses` (by argument).
+DeviceTensors output_views(const Program& program, const CallPlan& plan, const Device& device,
+                           std::span<std::byte* const> addresses);
+
+}  // namespace meshfuse

@@ -1,0 +1,42 @@
+#include "runtime/device_memory.h"
+
+#include "runtime/signature.h"
+#include "support/check.h"
+
+namespace meshfuse {
+
+DeviceMemory::DeviceMemory(const Device& device, Allocator* allocator, std::size_t bytes, Stream stream)
+    : device_(device), allocator_(allocator), bytes_(bytes), stream_(stream) {
+  if (bytes == 0) return;
+  data_ = allocator != nullptr ? allocator->allocate(bytes, stream) : device.allocate(bytes, stream);
+  if (data_ == nullptr) fail("the allocator has no memory for {} bytes", bytes);
+  if (allocator != nullptr && reinterpret_cast<std::uintptr_t>(data_) % kWidestAccess != 0) {
+    allocator->free(data_, bytes, stream);
+    fail("the allocator gave the address {}, which is not aligned to {} bytes", data_, kWidestAccess);
+  }
+}
+
+DeviceMemory::~DeviceMemory() {
+  if (data_ == nullptr) return;
+  if (allocator_ != nullptr) {
+    allocator_->free(data_, bytes_, stream_);
+    return;
+  }
+  try {
+    device_.free(data_, stream_);
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the device is lost, as its next use reports
+  }
+}
+
+std::shared_ptr<void> share_device_memory(const Device& device, const std::shared_ptr<Allocator>& allocator,
+                                          std::size_t bytes, Stream stream) {
+  struct Owner {
+    Device device;
+    std::shared_ptr<Allocator> allocator;
+    std::optional<DeviceMemory> memory;
+  };
+  const auto owner = std::shared_ptr<Owner>(new Owner{device, allocator});  // NOLINT(modernize-make-shared)
+  return {owner, owner->memory.emplace(owner->device, allocator.get(), bytes, stream).data()};
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "runtime/argument_reader.h"
+#include "runtime/call_plan.h"
+
+namespace meshfuse {
+
+/// Refuses null tensors, and destinations that overlap other arguments or the workspace. It keeps its
+/// list from call to call, so that a warm call allocates nothing.
+class MemoryCheck {
+ public:
+  /// Looks only at the arguments that the caller gave.
+  void run(const Program& program, const CallPlan& plan, const CallArguments& call,
+           std::span<std::byte> workspace);
+
+ private:
+  struct Region {
+    std::uintptr_t begin, end;
+    int argument;  // -1 for the workspace
+    bool written;
+  };
+  std::vector<Region> regions_;
+};
+
+}  // namespace meshfuse

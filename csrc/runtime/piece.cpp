@@ -1,0 +1,84 @@
+#include "meshfuse/piece.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/strided_view.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+/// Calls `visit(global position, local position, count)` for each run of the piece, in row-major order.
+template <typename Visit>
+void for_each_held_run(const Piece& piece, const Visit& visit) {
+  if (std::ranges::count(piece.shape, 0) != 0) return;
+  if (piece.shape.empty()) return visit(0, 0, 1);
+  int64_t local = 0;
+  const auto walk = [&](const auto& self, size_t dim, int64_t outer) -> void {
+    const int64_t start = outer * piece.global_shape[dim];
+    for (const auto& [begin, end] : piece.indices[dim]) {
+      if (dim + 1 == piece.shape.size()) {
+        visit(start + begin, local, end - begin);
+        local += end - begin;
+        continue;
+      }
+      for (int64_t index = begin; index < end; ++index) self(self, dim + 1, start + index);
+    }
+  };
+  walk(walk, 0, 0);
+}
+
+void check_host_tensor(const HostTensor& tensor, DType dtype, const std::vector<int64_t>& shape) {
+  if (tensor.dtype != dtype || tensor.shape != shape ||
+      std::ssize(tensor.bytes) != tensor.element_count() * size_of(dtype)) {
+    fail("a host tensor's dtype or shape is not that of its piece");
+  }
+}
+
+Number add_numbers(const Number& a, const Number& b) {
+  if (const auto* real = std::get_if<double>(&a)) return *real + std::get<double>(b);
+  const auto bits = [](const Number& n) { return std::visit([](auto v) { return static_cast<std::uint64_t>(v); }, n); };
+  return static_cast<int64_t>(bits(a) + bits(b));
+}
+
+}  // namespace
+
+HostTensor cut_piece(const HostTensor& whole, const Piece& piece) {
+  if (!piece.held) fail("a rank outside the tensor's mesh has no piece of it");
+  check_host_tensor(whole, piece.dtype, piece.global_shape);
+  HostTensor result = HostTensor::zeros(piece.dtype, piece.shape);
+  if (!piece.first_addend) return result;
+  const int64_t size = size_of(piece.dtype);
+  for_each_held_run(piece, [&](int64_t global, int64_t local, int64_t count) {
+    std::memcpy(&result.bytes[local * size], &whole.bytes[global * size], count * size);
+  });
+  return result;
+}
+
+HostTensor join_pieces(std::span<const Piece> pieces, std::span<const HostTensor> values) {
+  if (pieces.empty() || pieces.size() != values.size()) fail("joining needs one value for each piece");
+  HostTensor whole = HostTensor::zeros(pieces[0].dtype, pieces[0].global_shape);
+  const int64_t size = size_of(whole.dtype);
+  // Partial pieces add up unrounded.
+  std::vector<std::optional<Number>> sums(pieces[0].placement.partial.empty() ? 0 : whole.element_count());
+  for (size_t rank = 0; rank < pieces.size(); ++rank) {
+    if (!pieces[rank].first_replica) continue;
+    const HostTensor& value = values[rank];
+    check_host_tensor(value, whole.dtype, pieces[rank].shape);
+    for_each_held_run(pieces[rank], [&](int64_t global, int64_t local, int64_t count) {
+      if (sums.empty()) {
+        std::memcpy(&whole.bytes[global * size], &value.bytes[local * size], count * size);
+        return;
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        auto& sum = sums[global + i];
+        sum = sum ? add_numbers(*sum, value.get(local + i)) : value.get(local + i);
+      }
+    });
+  }
+  for (int64_t i = 0; i < std::ssize(sums); ++i) whole.set(i, sums[i].value_or(Number{}));
+  return whole;
+}
+
+}  // namespace meshfuse

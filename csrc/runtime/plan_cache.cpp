@@ -1,0 +1,131 @@
+#include "runtime/plan_cache.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/plan_dumps.h"
+#include "runtime/rank_position.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+[[noreturn]] void refuse_local_shape(const Program& program, size_t index, const ir::Tensor& tensor,
+                                     const Signature& signature, std::span<const int64_t> expected, int rank) {
+  const Argument& argument = program.arguments()[index];
+  const Bindings sizes = program.bindings(signature.values);
+  std::vector<std::string> extents;
+  for (const Expr& extent : tensor.shape) {
+    extents.push_back(extent.constant() ? to_string(extent)
+                                        : fmt::format("{} = {}", to_string(extent), evaluate(extent, sizes)));
+  }
+  const bool is_sharded = tensor.sharding && tensor.sharding->mesh;
+  fail("{} has the shape [{}], but rank {} must hold [{}] of its global shape [{}]{}", argument.label(),
+       fmt::join(signature.extents(argument), ", "), rank, fmt::join(expected, ", "), fmt::join(extents, ", "),
+       is_sharded ? " under the sharding " + ir::to_string(*tensor.sharding) : "");
+}
+
+const ir::Tensor& tensor_of_argument(const Program& program, const Distribution& distribution, size_t index) {
+  const ir::Graph& graph = program.graph();
+  if (index < graph.inputs.size()) return graph[graph.inputs[index].tensor];
+  return distribution.graph[distribution.graph.outputs[index - graph.inputs.size()].tensor];
+}
+
+}  // namespace
+
+PlanCache::PlanCache(const Program& program, const Target& target, int rank, NodeOfRank node_of,
+                     VariantChoice choose_variant)
+    : program_(program),
+      target_(target),
+      rank_(rank),
+      node_of_(std::move(node_of)),
+      choose_variant_(std::move(choose_variant)),
+      dumps_(Dumps::from_environment(rank)) {
+  dump_program(dumps_, program.graph());
+}
+
+CallPlan PlanCache::plan_call(const Signature& signature) {
+  DistributionPlans& known = plans_for(signature);
+  check_views(known, signature);
+  for (const auto& plan : known.plans) {
+    if (const auto values = plan->match(program_, signature)) return evaluate(plan, signature, *values);
+  }
+  auto plan = new_plan(*known.distribution, signature, 0);
+  if (const int variant = choose_variant_ ? choose_variant_(plan->plan) : 0; variant != 0) {
+    plan = new_plan(*known.distribution, signature, variant);
+  }
+  known.plans.push_back(plan);
+  return evaluate(plan, signature, plan->expressions.evaluate(signature.values));
+}
+
+CallPlan PlanCache::plan_variant(const Signature& signature, int variant) {
+  const auto plan = new_plan(*plans_for(signature).distribution, signature, variant);
+  return evaluate(plan, signature, plan->expressions.evaluate(signature.values));
+}
+
+void PlanCache::prefer(const CallPlan& call) { plans_for(call.signature).plans.push_front(call.reusable); }
+
+PlanCache::DistributionPlans& PlanCache::plans_for(const Signature& signature) {
+  auto distribution = program_.distribution(signature.values);
+  const auto found = std::ranges::find(distributions_, distribution, &DistributionPlans::distribution);
+  if (found != distributions_.end()) return *found;
+
+  const RankPosition position(distribution->graph, rank_);
+  std::vector<std::optional<ir::Shape>> shapes(program_.arguments().size());
+  std::vector<Expr> extents;
+  for (size_t i = 0; i < shapes.size(); ++i) {
+    const ir::Tensor& tensor = tensor_of_argument(program_, *distribution, i);
+    if (!position.holds(tensor)) continue;
+    const ir::Shape& shape = shapes[i].emplace(tensor.layout().extents());
+    extents.insert(extents.end(), shape.begin(), shape.end());
+  }
+  return distributions_.emplace_back(DistributionPlans{
+      std::move(distribution), std::move(shapes), ExpressionTable(program_.dims(), position.coordinates(), extents)});
+}
+
+void PlanCache::check_views(const DistributionPlans& known, const Signature& signature) const {
+  const ExpressionTable::Values values = known.extents.evaluate(signature.values);
+  for (size_t i = 0; i < known.local_shapes.size(); ++i) {
+    const Argument& argument = program_.arguments()[i];
+    const auto& shape = known.local_shapes[i];
+    if (!shape || !signature.given(argument)) continue;
+    const StridedView view{signature.extents(argument), signature.strides(argument), argument.element_bytes};
+    if (!std::ranges::equal(view.extents, *shape, {}, {}, std::cref(values))) {
+      refuse_local_shape(program_, i, tensor_of_argument(program_, *known.distribution, i), signature,
+                         values(*shape), rank_);
+    }
+    try {
+      view.span();
+    } catch (const Error& error) {
+      fail("{}: {}", argument.label(), error.what());
+    }
+    if (argument.is_output && view.overlaps_itself()) {
+      const std::string message =
+          fmt::format("{} cannot be written to {}, whose elements overlap: shape [{}], strides [{}]", argument.label(),
+                      argument.into ? program_.inputs()[*argument.into].label() : "the given view",
+                      fmt::join(view.extents, ", "), fmt::join(view.strides, ", "));
+      fail("{}", ir::located(program_.graph().outputs[i - program_.inputs().size()].origin, message));
+    }
+  }
+}
+
+std::shared_ptr<const ReusablePlan> PlanCache::new_plan(const Distribution& distribution,
+                                                        const Signature& signature, int variant) {
+  PipelineOptions options{.target = target_, .rank = rank_};
+  options.keep_intermediate_text = dumps_.wants(Dump::FusionIr) || dumps_.wants(Dump::KernelIr);
+  options.variant = variant;
+  auto plan = make_plan(program_, distribution, signature, options);
+  ++plan_count_;
+  dump_plan(dumps_, *plan, target_);
+  return plan;
+}
+
+CallPlan PlanCache::evaluate(const std::shared_ptr<const ReusablePlan>& plan, const Signature& signature,
+                             const ExpressionTable::Values& values) const {
+  CallPlan call = evaluate_plan(program_, plan, signature, values, rank_, node_of_);
+  dump_call(dumps_, call);
+  return call;
+}
+
+}  // namespace meshfuse

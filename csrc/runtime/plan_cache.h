@@ -1,0 +1,55 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "runtime/call_plan.h"
+#include "runtime/dumps.h"
+
+namespace meshfuse {
+
+/// One rank's plans for a program, found again by their guards. One thread at a time may use it.
+class PlanCache {
+ public:
+  /// Given the plan that the heuristics chose, the launch variant to use instead.
+  using VariantChoice = std::function<int(const Plan&)>;
+
+  PlanCache(const Program& program, const Target& target, int rank, NodeOfRank node_of,
+            VariantChoice choose_variant = {});
+
+  /// Refuses local shapes that do not match the sizes, and destinations that overlap themselves.
+  CallPlan plan_call(const Signature& signature);
+  /// With a new plan, which is not kept.
+  CallPlan plan_variant(const Signature& signature, int variant);
+  /// Makes a result of `plan_variant` the first choice for the calls that it serves.
+  void prefer(const CallPlan& call);
+
+  int64_t plan_count() const { return plan_count_; }
+  const Dumps& dumps() const { return dumps_; }
+
+ private:
+  struct DistributionPlans {
+    std::shared_ptr<const Distribution> distribution;
+    std::vector<std::optional<ir::Shape>> local_shapes;  ///< by argument; nothing where no piece is held
+    ExpressionTable extents;
+    std::deque<std::shared_ptr<const ReusablePlan>> plans;
+  };
+
+  DistributionPlans& plans_for(const Signature& signature);
+  void check_views(const DistributionPlans& known, const Signature& signature) const;
+  std::shared_ptr<const ReusablePlan> new_plan(const Distribution& distribution, const Signature& signature,
+                                               int variant);
+  CallPlan evaluate(const std::shared_ptr<const ReusablePlan>& plan, const Signature& signature,
+                    const ExpressionTable::Values& values) const;
+
+  const Program& program_;
+  Target target_;
+  int rank_;
+  NodeOfRank node_of_;
+  VariantChoice choose_variant_;
+  Dumps dumps_;
+  std::deque<DistributionPlans> distributions_;
+  int64_t plan_count_ = 0;
+};
+
+}  // namespace meshfuse

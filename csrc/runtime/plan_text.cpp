@@ -1,0 +1,148 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "meshfuse/plan_description.h"
+
+// A plan for people: as text, and as a graph.
+namespace meshfuse {
+namespace {
+
+/// Control characters in a user's name could forge a line or drive the terminal.
+std::string printable(std::string text) {
+  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  return text;
+}
+
+std::string bytes_text(std::int64_t bytes) {
+  if (bytes < 1024) return fmt::format("{} B", bytes);
+  auto value = static_cast<double>(bytes);
+  for (const char* unit : {"KiB", "MiB", "GiB"}) {
+    value /= 1024;
+    if (value < 1024) return fmt::format("{:.4g} {}", value, unit);
+  }
+  return fmt::format("{:.4g} TiB", value / 1024);
+}
+
+std::string seconds_text(double seconds) {
+  return seconds < 1e-3 ? fmt::format("{:.1f} us", seconds * 1e6) : fmt::format("{:.2f} ms", seconds * 1e3);
+}
+
+std::string type_text(const TensorDescription& tensor) {
+  return fmt::format("{}[{}]", name_of(tensor.dtype), fmt::join(tensor.shape, ", "));
+}
+
+std::vector<std::string> tensor_lines(const PlanDescription& plan) {
+  std::vector<bool> shown(plan.tensors.size());
+  for (const StepDescription& step : plan.steps) {
+    if (!step.bytes_received) continue;
+    shown[step.computes[0]] = true;
+    shown[plan.tensors[step.computes[0]].operands[0]] = true;
+  }
+  std::vector<std::array<std::string, 4>> rows;
+  std::array<size_t, 4> widths{};
+  for (size_t i = 0; i < plan.tensors.size(); ++i) {
+    const TensorDescription& tensor = plan.tensors[i];
+    if (!tensor.named && !shown[i]) continue;
+    rows.push_back({tensor.name, type_text(tensor), tensor.sharding,
+                    tensor.local_shape ? fmt::format("holds [{}]", fmt::join(*tensor.local_shape, ", ")) : "holds nothing"});
+    for (size_t column = 0; column < widths.size(); ++column) {
+      widths[column] = std::max(widths[column], rows.back()[column].size());
+    }
+  }
+  std::vector<std::string> lines;
+  lines.reserve(rows.size());
+  for (const auto& row : rows) {
+    lines.push_back(fmt::format("  {:{}}  {:{}}  {:{}}  {}", row[0], widths[0], row[1], widths[1], row[2], widths[2], row[3]));
+  }
+  return lines;
+}
+
+std::vector<std::string> step_lines(const PlanDescription& plan, const StepDescription& step) {
+  std::string head = step.label + ": ";
+  if (step.kind == "kernel") {
+    head += fmt::format("grid {}, block {}, ", fmt::join(step.grid, "x"), fmt::join(step.block, "x"));
+    if (step.shared_bytes > 0) head += bytes_text(step.shared_bytes) + " shared, ";
+  } else if (step.bytes_received) {
+    const TensorDescription& result = plan.tensors[step.computes[0]];
+    head += fmt::format("{} to {}, receives {}, ", plan.tensors[result.operands[0]].sharding, result.sharding,
+                        bytes_text(*step.bytes_received));
+  }
+  std::vector<std::string> lines{head + "estimated " + seconds_text(step.estimated_seconds)};
+  for (const TensorUse& use : step.tensors) {
+    const std::string subject =
+        fmt::format("  {} {} ({})", use.written ? "writes" : "reads ", use.name, bytes_text(use.local_bytes));
+    if (use.accesses.empty()) lines.push_back(subject);
+    for (const AccessDescription& access : use.accesses) {
+      const std::string line = fmt::format("{}: width {} of {}. {}", subject, access.width, access.limit, access.reason);
+      if (line != lines.back()) lines.push_back(line);
+    }
+  }
+  if (step.coalescing) {
+    lines.push_back(fmt::format("  counted by the emulator: coalescing {:.3f}, {} bank conflicts", *step.coalescing,
+                                step.bank_conflicts.value_or(0)));
+  }
+  return lines;
+}
+
+std::string dot_label(std::initializer_list<std::string> lines) {
+  std::string label;
+  for (const std::string& line : lines) {
+    if (!label.empty()) label += "\\n";
+    for (const char c : printable(line)) {
+      if (c == '"' || c == '\\') label += '\\';
+      label += c;
+      if (c == '&') label += "amp;";
+    }
+  }
+  return "label=\"" + label + "\"";
+}
+
+}  // namespace
+
+std::string to_text(const PlanDescription& plan) {
+  std::string text;
+  const auto add = [&](const std::string& line) { text += printable(line) + "\n"; };
+  std::string sizes;
+  for (const auto& [name, value] : plan.sizes) sizes += fmt::format(", {}={}", name, value);
+  add(fmt::format("rank {} of {}, {}{}", plan.rank, plan.world_size, plan.arch, sizes));
+  std::ranges::for_each(tensor_lines(plan), add);
+  for (const StepDescription& step : plan.steps) std::ranges::for_each(step_lines(plan, step), add);
+  add(fmt::format("workspace {}, peak memory {}, estimated {}", bytes_text(plan.workspace_bytes),
+                  bytes_text(plan.peak_bytes), seconds_text(plan.estimated_seconds)));
+  const LinkModel& links = plan.links;
+  add(fmt::format("estimates assume: memory {:g} GB/s, launch {}, matmul {:g} TFLOP/s", links.memory_bandwidth / 1e9,
+                  seconds_text(links.launch_latency), links.matmul_flops / 1e12));
+  if (plan.world_size > 1) {
+    add(fmt::format("  and nodes of {} ranks: {:g} GB/s and {} inside one, {:g} GB/s and {} between them",
+                    links.ranks_per_node, links.intra_node_bandwidth / 1e9, seconds_text(links.intra_node_latency),
+                    links.inter_node_bandwidth / 1e9, seconds_text(links.inter_node_latency)));
+  }
+  return text;
+}
+
+std::string to_dot(const PlanDescription& plan) {
+  std::string text = "digraph plan {\n  node [shape=box];\n";
+  std::vector<bool> drawn(plan.tensors.size());
+  const auto draw = [&](size_t id, std::string_view indent) {
+    if (drawn[id]) return;  // a tensor that several kernels compute appears in the first
+    drawn[id] = true;
+    const TensorDescription& tensor = plan.tensors[id];
+    text += fmt::format("{}t{} [{}];\n", indent, id,
+                        dot_label({tensor.name + " = " + tensor.op, type_text(tensor), tensor.sharding}));
+  };
+  for (const StepDescription& step : plan.steps) {
+    text += fmt::format("  subgraph cluster_{} {{\n    {};\n    style={};\n", step.id, dot_label({step.label}),
+                        step.bytes_received ? "dashed" : "solid");
+    for (const int id : step.computes) draw(id, "    ");
+    text += "  }\n";
+  }
+  for (size_t id = 0; id < plan.tensors.size(); ++id) {
+    draw(id, "  ");
+    for (const int operand : plan.tensors[id].operands) text += fmt::format("  t{} -> t{};\n", operand, id);
+  }
+  return text + "}\n";
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,74 @@
+#include "meshfuse/planner.h"
+
+#include "device/cuda/nvrtc.h"
+#include "runtime/declared_layout.h"
+#include "runtime/describe.h"
+#include "runtime/plan_cache.h"
+#include "runtime/step_queries.h"
+#include "support/check.h"
+#include "text/writer.h"
+
+namespace meshfuse {
+namespace {
+
+CallPlan plan_as_declared(const Program& program, const PlanOptions& options) {
+  const int world = program.graph().world_size();
+  if (options.rank < 0 || options.rank >= world) {
+    fail("there is no rank {}: the program runs on ranks 0 to {}", options.rank, world - 1);
+  }
+  check_link_model(options.links);
+  PlanCache plans(program, Target::named(options.arch), options.rank,
+                  [&](int rank) { return rank / options.links.ranks_per_node; });
+  plans.dumps().write(Dump::Repro, [&] { return text::write_repro(program.fusion(), {.sizes = options.sizes}); });
+  return plans.plan_call(declared_signature(program, options.rank, options.sizes));
+}
+
+}  // namespace
+
+Planner::Planner(const Fusion& fusion, const PlannerOptions& options)
+    : program_(std::make_shared<const Program>(fusion, options.strict_communication)) {}
+
+const Fusion& Planner::fusion() const { return program_->fusion(); }
+
+Piece Planner::input_piece(std::string_view name, int rank, const SizeValues& sizes) const {
+  const ir::Graph& graph = program_->graph();
+  return piece_of(graph[graph.inputs[program_->position_of(name, false)].tensor], rank,
+                  program_->bindings(program_->sizes_from(sizes)));
+}
+
+Piece Planner::output_piece(std::string_view name, int rank, const SizeValues& sizes) const {
+  const std::vector<int64_t> values = program_->sizes_from(sizes);
+  const auto distribution = program_->distribution(values);
+  const ir::Graph& graph = distribution->graph;
+  return piece_of(graph[graph.outputs[program_->position_of(name, true)].tensor], rank, program_->bindings(values));
+}
+
+PlanDescription Planner::describe(const PlanOptions& options) const {
+  return describe_call(*program_, plan_as_declared(*program_, options), options.rank, options.arch, options.links);
+}
+
+std::vector<EmittedKernel> Planner::emit(EmitFormat format, const PlanOptions& options) const {
+  const CallPlan call = plan_as_declared(*program_, options);
+  std::vector<EmittedKernel> emitted;
+  for (const auto& [position, kernel] : kernels_of(call.plan())) {
+    if (format == EmitFormat::Cuda) {
+      emitted.push_back({kernel->name, std::string(cuda_intrinsics()) + kernel->source});
+    } else {
+      NvrtcOutput output = compile_with_nvrtc(kernel->source, Target::named(options.arch));
+      emitted.push_back({kernel->name, std::move(format == EmitFormat::Ptx ? output.ptx : output.cubin)});
+    }
+  }
+  return emitted;
+}
+
+std::string Planner::emit_source(const PlanOptions& options) const {
+  const CallPlan call = plan_as_declared(*program_, options);
+  std::string text;
+  for (const auto& [position, kernel] : kernels_of(call.plan())) {
+    text += text.empty() ? std::string(cuda_intrinsics()) + kernel->source
+                         : "\n" + kernel->source.substr(kernel->function_start);
+  }
+  return text;
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include "meshfuse/communicator.h"
+#include "runtime/program.h"
+
+namespace meshfuse {
+
+/// Makes sure that all ranks run the same program at the same sizes.
+///
+/// Whether a call is compared depends only on the sizes that have been agreed before, which all ranks
+/// know alike. So those are never forgotten, unlike the entries of a cache.
+class RankAgreement {
+ public:
+  RankAgreement(const Program& program, Communicator communicator, bool every_call);
+
+  /// Every rank throws the same Error, which names the difference. The communicator stays usable.
+  void check(const Signature& signature);
+  bool checks_every_call() const { return every_call_; }
+
+ private:
+  struct SizesLess {
+    using is_transparent = void;
+    bool operator()(std::span<const int64_t> a, std::span<const int64_t> b) const {
+      return std::ranges::lexicographical_compare(a, b);
+    }
+  };
+
+  /// Refuses the first line in which a rank's text differs from rank 0's.
+  void compare_lines(const std::string& text, std::string_view subject, const std::string& what) const;
+  std::vector<std::string> exchange(const std::string& text, const std::string& what) const;
+
+  const Program& program_;
+  Communicator communicator_;
+  bool every_call_;
+  std::string program_text_;
+  std::mutex mutex_;
+  std::set<std::vector<int64_t>, SizesLess> agreed_;
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,173 @@
+#include "runtime/rank_runtime.h"
+
+#include <algorithm>
+
+#include "runtime/step_queries.h"
+#include "runtime/tuning_record.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+// Evaluating a plan again takes microseconds, so a full cache is simply emptied.
+constexpr size_t kMostLoadedPlans = 4096;
+
+NodeOfRank nodes_of(const std::optional<Communicator>& communicator) {
+  if (!communicator) return {};
+  return [nodes = communicator->impl().nodes()](int rank) { return nodes[rank]; };
+}
+
+std::vector<KernelSource> kernel_sources(const Plan& plan) {
+  std::vector<KernelSource> sources;
+  for (const auto& [position, kernel] : kernels_of(plan)) {
+    KernelSource& source = sources.emplace_back(
+        KernelSource{kernel->name, kernel->source, kernel->synchronizes, kernel->block, kernel->shared_bytes});
+    for (const KernelParameter& parameter : kernel->parameters) {
+      source.parameters.push_back({parameter.name, parameter.written});
+    }
+  }
+  return sources;
+}
+
+void add_emulator_checks(LoadedPlan& loaded) {
+  const CallPlan& call = loaded.call;
+  for (const auto& [position, kernel] : kernels_of(call.plan())) {
+    for (const KernelParameter& parameter : kernel->parameters) {
+      ParameterBounds& bounds = loaded.steps[position].bounds.emplace_back();
+      if (parameter.kind == KernelParameter::Kind::Pointer) {
+        const CallPlan::Buffer& buffer = call.buffers[parameter.buffer];
+        bounds = {buffer.span.begin, buffer.span.end, parameter.fully_written ? buffer.tensor_bytes : -1};
+      } else if (parameter.kind == KernelParameter::Kind::ErrorFlag) {
+        bounds.end = sizeof(std::int32_t);
+      }
+    }
+  }
+  for (BufferId id = 0; id < std::ssize(call.buffers); ++id) {
+    if (call.buffers[id].argument < 0 && call.buffers[id].span.size() > 0) {
+      loaded.steps[call.reusable->buffers[id].first_use].fresh_buffers.push_back(id);
+    }
+  }
+}
+
+}  // namespace
+
+RankRuntime::RankRuntime(const Fusion& fusion, Device device, std::optional<Communicator> communicator,
+                         const ExecutorOptions& options)
+    : planner_(fusion, {.strict_communication = options.strict_communication}),
+      program_(*planner_.program()),
+      device_(std::move(device)),
+      communicator_(std::move(communicator)),
+      reader_(program_, rank(), device_),
+      error_flag_(device_.impl().create_error_flag()),
+      plans_(program_, device_.impl().target(), rank(), nodes_of(communicator_), [this](const Plan& plan) {
+        return recorded_variant(plan, device_.impl().target(), device_.kind() == DeviceKind::Emulator);
+      }) {
+  if (fusion.world_size() > world_size()) {
+    fail("the program runs on {} ranks, but its executor was given {}", fusion.world_size(),
+         communicator_ ? fmt::format("a communicator of {}", world_size()) : "no communicator");
+  }
+  if (communicator_ && world_size() > 1) {
+    agreement_.emplace(program_, *communicator_, options.check_ranks_every_call);
+  }
+}
+
+CacheStatistics RankRuntime::statistics() {
+  const std::scoped_lock lock(planning_mutex_);
+  return {program_.distribution_count(), plans_.plan_count(), call_count_};
+}
+
+CallPlan RankRuntime::plan(const Signature& signature) {
+  const std::scoped_lock lock(planning_mutex_);
+  return plans_.plan_call(signature);
+}
+
+int64_t RankRuntime::workspace_bytes(const CallPlan& call) const {
+  const bool multiplies =
+      std::ranges::any_of(call.steps, [](const auto& step) { return std::holds_alternative<MatmulCall>(step); });
+  const auto scratch = multiplies ? static_cast<int64_t>(device_.impl().gemm_workspace_bytes()) : 0;
+  return call.workspace_bytes + (scratch > 0 ? scratch + kBufferAlignment : 0);
+}
+
+std::shared_ptr<const LoadedPlan> RankRuntime::find(const Signature& signature) {
+  const std::scoped_lock lock(loaded_mutex_);
+  const auto found = loaded_.find(signature);
+  return found != loaded_.end() ? found->second : nullptr;
+}
+
+std::shared_ptr<const LoadedPlan> RankRuntime::load(const Signature& signature) {
+  const std::scoped_lock planning(planning_mutex_);
+  if (auto found = find(signature)) return found;  // another thread has just loaded it
+  auto loaded = load_call(plans_.plan_call(signature));
+  ++call_count_;
+  const std::scoped_lock lock(loaded_mutex_);
+  if (loaded_.size() >= kMostLoadedPlans) loaded_.clear();
+  loaded_.emplace(signature, loaded);
+  return loaded;
+}
+
+std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const Signature& signature, int variant) {
+  const std::scoped_lock lock(planning_mutex_);
+  return load_call(plans_.plan_variant(signature, variant));
+}
+
+void RankRuntime::adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant) {
+  record_variant(heuristic.call.plan(), device_.impl().target(), device_.kind() == DeviceKind::Emulator, variant);
+  const std::scoped_lock lock(planning_mutex_, loaded_mutex_);
+  plans_.prefer(best.call);
+  loaded_.clear();
+}
+
+std::shared_ptr<const LoadedPlan> RankRuntime::load_call(CallPlan call) {
+  auto kernels = kernels_.find(call.reusable);
+  if (kernels == kernels_.end()) {
+    kernels = kernels_.emplace(call.reusable, device_.impl().compile(kernel_sources(call.plan()))).first;
+  }
+  if (!call.flag_arguments.empty()) last_indexing_plan_ = call.reusable.get();
+
+  auto loaded = std::make_shared<LoadedPlan>();
+  loaded->workspace_bytes = workspace_bytes(call);
+  loaded->steps.resize(call.steps.size());
+  auto next_kernel = kernels->second.begin();
+  for (size_t position = 0; position < call.steps.size(); ++position) {
+    LoadedPlan::Step& step = loaded->steps[position];
+    if (std::holds_alternative<KernelCall>(call.steps[position])) step.kernel = (next_kernel++)->get();
+    const auto* communication = std::get_if<CommunicationCall>(&call.steps[position]);
+    if (communication != nullptr && communication->transfer.collective) {
+      MESHFUSE_ASSERT(communicator() != nullptr);
+      step.group = communicator()->prepare(communication->transfer.collective->groups,
+                                           call.reusable->step_labels[position]);
+    }
+  }
+  loaded->call = std::move(call);
+  if (device_.kind() == DeviceKind::Emulator) add_emulator_checks(*loaded);
+  return loaded;
+}
+
+void RankRuntime::synchronize(Stream stream) const {
+  if (communicator_) {
+    communicator_->impl().synchronize(stream);
+  } else {
+    device_.synchronize(stream);
+  }
+  raise_index_error();
+}
+
+void RankRuntime::refuse_index(int step_id) const {
+  const ReusablePlan& reusable = *last_indexing_plan_.load();
+  const Plan& plan = reusable.plan;
+  for (const auto& [position, kernel] : kernels_of(plan)) {
+    if (plan.steps[position].id != step_id) continue;
+    std::string tables, origin;
+    for (const ir::TensorId id : kernel->computes) {
+      const ir::Tensor& tensor = plan.graph[id];
+      if (!tensor.as<ir::Gather>() && !tensor.as<ir::ScatterAdd>()) continue;
+      origin = tables.empty() ? tensor.origin : "";  // one statement, or no telling which
+      tables += (tables.empty() ? " into " : " or ") + plan.graph.label(tensor.operands[0]);
+    }
+    fail("{}", ir::located(origin, fmt::format("an index{} is out of range, in {} on rank {}", tables,
+                                               reusable.step_labels[position], rank())));
+  }
+  fail("an index is out of range, in step {} on rank {}", step_id, rank());
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,121 @@
+#include "runtime/step_runner.h"
+
+#include "support/check.h"
+
+namespace meshfuse {
+
+StepRunner::StepRunner(const RankRuntime& runtime) : runtime_(runtime), device_(runtime.device().impl()) {}
+
+void StepRunner::use(const LoadedPlan& plan) {
+  plan_ = &plan;
+  kernel_arguments_ = plan.call.kernel_arguments;
+  number_slots_ = plan.call.number_slots;
+  kernel_argument_addresses_.clear();
+  for (std::uint64_t& argument : kernel_arguments_) kernel_argument_addresses_.push_back(&argument);
+  for (const int index : plan.call.flag_arguments) {
+    kernel_arguments_[index] = reinterpret_cast<std::uintptr_t>(runtime_.error_flag());
+  }
+}
+
+void StepRunner::set_scalars(std::span<const Number> scalars) {
+  plan_->call.reusable->numbers.run(scalars, number_slots_);
+  for (const auto& [index, slot, dtype] : plan_->call.number_arguments) {
+    kernel_arguments_[index] = argument_bits(number_slots_[slot], dtype);
+  }
+}
+
+void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace, Stream stream,
+                     RunMeasurements* measurements) {
+  arguments_ = arguments;
+  workspace_ = workspace;
+  stream_ = stream;
+  for (const CallPlan::LateArgument& pointer : plan_->call.pointer_arguments) {
+    kernel_arguments_[pointer.index] = reinterpret_cast<std::uintptr_t>(address_of(pointer.source));
+  }
+  if (measurements != nullptr) measurements->events[0]->record(stream);
+  for (size_t position = 0; position < plan_->steps.size(); ++position) {
+    const std::string& label = plan_->call.reusable->step_labels[position];
+    try {
+      const ProfilerRange range(label.c_str());
+      run_step(position, measurements != nullptr ? &measurements->counts[position] : nullptr);
+    } catch (const Error& error) {
+      if (std::string_view(error.what()).find(label) != std::string_view::npos) throw;
+      fail("{} on rank {}: {}", label, runtime_.rank(), error.what());
+    }
+    if (measurements != nullptr) measurements->events[position + 1]->record(stream);
+  }
+}
+
+std::byte* StepRunner::address_of(BufferId buffer) const {
+  const CallPlan::Buffer& place = plan_->call.buffers[buffer];
+  return place.argument >= 0 ? arguments_[place.argument] : workspace_ + place.workspace_offset;
+}
+
+std::byte* StepRunner::address_of(const std::optional<BufferOffset>& place) const {
+  std::byte* base = place ? address_of(place->buffer) : nullptr;
+  return place && base != nullptr ? base + place->bytes : nullptr;
+}
+
+void StepRunner::run_step(size_t position, KernelCounts* counts) {
+  const LoadedPlan::Step& loaded = plan_->steps[position];
+  for (const BufferId buffer : loaded.fresh_buffers) {
+    device_.discard(address_of(buffer), plan_->call.buffers[buffer].span.size());
+  }
+  const auto& step = plan_->call.steps[position];
+  if (const auto* launch = std::get_if<KernelCall>(&step)) {
+    loaded.kernel->launch(launch->grid, kernel_argument_addresses_.data() + launch->first_argument, stream_,
+                          {loaded.bounds, counts});
+  } else if (const auto* matmul = std::get_if<MatmulCall>(&step)) {
+    multiply(*matmul);
+  } else {
+    communicate(std::get<CommunicationCall>(step), position);
+  }
+}
+
+void StepRunner::multiply(const MatmulCall& matmul) {
+  Gemm gemm = matmul.gemm;
+  gemm.a.data = address_of(matmul.a);
+  gemm.b.data = address_of(matmul.b);
+  gemm.result.data = address_of(matmul.result);
+  gemm.bias = address_of(matmul.bias);
+  if (size_t spare = plan_->workspace_bytes - plan_->call.workspace_bytes; spare > 0) {
+    void* scratch = workspace_ + plan_->call.workspace_bytes;
+    gemm.workspace_bytes = spare - kBufferAlignment;
+    gemm.workspace = std::align(kBufferAlignment, gemm.workspace_bytes, scratch, spare);
+  }
+  device_.gemm(gemm, stream_);
+}
+
+void StepRunner::communicate(const CommunicationCall& communication, size_t position) {
+  const Transfer& transfer = communication.transfer;
+  const CommunicationSite site{plan_->call.reusable->step_labels[position], stream_};
+  CommunicatorImpl* communicator = runtime_.communicator();
+  std::byte* source = address_of(communication.source);
+  std::byte* target = address_of(communication.target);
+
+  if (const auto& collective = transfer.collective) {
+    const GroupId group = plan_->steps[position].group;
+    const size_t count = collective->count, bytes = count * size_of(collective->dtype);
+    switch (transfer.kind) {
+      using enum ir::CommunicationKind;
+      case AllGather: return communicator->all_gather(group, source, target, bytes, site);
+      case ReduceScatter: return communicator->reduce_scatter(group, source, target, count, collective->dtype, site);
+      case AllReduce: return communicator->all_reduce(group, source, target, count, collective->dtype, site);
+      case Broadcast: return communicator->broadcast(group, source, target, bytes, 0, site);
+      default: internal_error("{} is no collective", site.step);
+    }
+  }
+  for (const SelfCopy& copy : transfer.copies) {
+    device_.copy(target + copy.target_offset, source + copy.source_offset, copy.bytes, stream_);
+  }
+  if (communicator == nullptr) return;
+  const auto list_messages = [](const auto& runs, std::byte* base, std::vector<Message>& messages) {
+    messages.clear();
+    for (const auto& run : runs) messages.push_back({run.peer, base + run.offset, static_cast<size_t>(run.bytes)});
+  };
+  list_messages(transfer.sends, source, sends_);
+  list_messages(transfer.receives, target, receives_);
+  communicator->exchange(sends_, receives_, site);
+}
+
+}  // namespace meshfuse

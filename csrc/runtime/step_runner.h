@@ -1,0 +1,45 @@
+#pragma once
+
+#include "runtime/rank_runtime.h"
+
+namespace meshfuse {
+
+/// What one run measured, by step.
+struct RunMeasurements {
+  std::vector<std::unique_ptr<Event>> events;  ///< before each step, and after the last
+  std::vector<KernelCounts> counts;
+};
+
+/// Enqueues a loaded plan's steps. It keeps its lists from run to run, so that a warm run allocates nothing.
+class StepRunner {
+ public:
+  explicit StepRunner(const RankRuntime& runtime);
+
+  /// `plan` must outlive its runs.
+  void use(const LoadedPlan& plan);
+  void set_scalars(std::span<const Number> scalars);
+  /// `arguments` are the addresses of the program's inputs and outputs.
+  void run(std::span<std::byte* const> arguments, std::byte* workspace, Stream stream,
+           RunMeasurements* measurements);
+
+ private:
+  std::byte* address_of(BufferId buffer) const;
+  std::byte* address_of(const std::optional<BufferOffset>& place) const;
+  void run_step(size_t position, KernelCounts* counts);
+  void multiply(const MatmulCall& matmul);
+  void communicate(const CommunicationCall& communication, size_t position);
+
+  const RankRuntime& runtime_;
+  DeviceImpl& device_;
+  const LoadedPlan* plan_ = nullptr;
+  std::span<std::byte* const> arguments_;
+  std::byte* workspace_ = nullptr;
+  Stream stream_ = nullptr;
+
+  std::vector<std::uint64_t> kernel_arguments_;
+  std::vector<void*> kernel_argument_addresses_;
+  std::vector<Number> number_slots_;
+  std::vector<Message> sends_, receives_;
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,85 @@
+#include "runtime/whole_tensors.h"
+
+#include <fmt/format.h>
+
+#include "runtime/declared_layout.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+HostTensor download_own_piece(const RankRuntime& runtime, const DeviceTensors& outputs, const Argument& output,
+                              const Piece& piece, Stream stream) {
+  const auto found = outputs.find(output.name);
+  if (found == outputs.end()) fail("{} is missing; rank {} holds a piece of it", output.label(), runtime.rank());
+  if (found->second.dtype != piece.dtype || found->second.shape != piece.shape) {
+    fail("{} is {} [{}], but at these sizes rank {} holds {} [{}]", output.label(), name_of(found->second.dtype),
+         fmt::join(found->second.shape, ", "), runtime.rank(), name_of(piece.dtype), fmt::join(piece.shape, ", "));
+  }
+  return download(runtime.device(), found->second, stream);
+}
+
+/// Fills in, on rank 0, the other ranks' values. They cross as device memory, which any communicator moves.
+void send_pieces_to_first_rank(const RankRuntime& runtime, std::span<HostTensor> values, const std::string& what,
+                               Stream stream) {
+  const int rank = runtime.rank();
+  std::vector<DeviceTensor> staged;
+  std::vector<Message> messages;
+  for (int peer = 1; peer < std::ssize(values); ++peer) {
+    if ((rank != 0 && rank != peer) || values[peer].bytes.empty()) continue;
+    staged.push_back(upload(runtime.device(), values[peer]));
+    messages.push_back({rank == 0 ? peer : 0, staged.back().data, values[peer].bytes.size()});
+  }
+  const std::span<const Message> all = messages, none;
+  runtime.communicator()->exchange(rank == 0 ? none : all, rank == 0 ? all : none, {what, stream});
+  runtime.communicator()->synchronize(stream);
+  for (size_t i = 0; rank == 0 && i < messages.size(); ++i) {
+    values[messages[i].peer] = download(runtime.device(), staged[i], stream);
+  }
+}
+
+}  // namespace
+
+DeviceTensors scatter_inputs(const RankRuntime& runtime, const HostTensors& inputs, const SizeValues& sizes) {
+  const Program& program = runtime.program();
+  const ir::Graph& graph = program.graph();
+  check_inputs(program.fusion(), inputs, {.sizes = sizes});
+  const Bindings bound = program.bindings(program.sizes_from(sizes));
+  DeviceTensors pieces;
+  for (int i = 0; i < std::ssize(graph.inputs); ++i) {
+    const auto view = declared_view(graph, i, runtime.rank(), bound);
+    if (!view) continue;
+    const ir::InputDeclaration& input = graph.inputs[i];
+    const HostTensor piece = cut_piece(inputs.at(input.name), piece_of(graph[input.tensor], runtime.rank(), bound));
+    pieces.emplace(input.name, upload(runtime.device(), piece, view->strides, view->offset));
+  }
+  return pieces;
+}
+
+Executor::Gathered gather_outputs(const RankRuntime& runtime, const DeviceTensors& outputs,
+                                  const SizeValues& sizes, Stream stream) {
+  runtime.synchronize(stream);
+  const int rank = runtime.rank(), world = runtime.world_size();
+  Executor::Gathered gathered;
+  if (rank == 0) gathered.pieces.resize(world);
+  for (const Argument& output : runtime.program().outputs()) {
+    std::vector<Piece> pieces(world);
+    std::vector<HostTensor> values(world);
+    for (int peer = 0; peer < world; ++peer) {
+      if (rank != 0 && rank != peer) continue;
+      pieces[peer] = runtime.planner().output_piece(output.name, peer, sizes);
+      if (!pieces[peer].held) continue;
+      values[peer] = peer == rank ? download_own_piece(runtime, outputs, output, pieces[peer], stream)
+                                  : HostTensor::zeros(output.dtype, pieces[peer].shape);
+    }
+    if (world > 1) send_pieces_to_first_rank(runtime, values, "the gathering of " + output.label(), stream);
+    if (rank != 0) continue;
+    gathered.whole.emplace(output.name, join_pieces(pieces, values));
+    for (int peer = 0; peer < world; ++peer) {
+      if (pieces[peer].held) gathered.pieces[peer].emplace(output.name, std::move(values[peer]));
+    }
+  }
+  return gathered;
+}
+
+}  // namespace meshfuse
