@@ -107,7 +107,8 @@ void ArgumentReader::check_type(const Argument& argument, const DLTensor& tensor
   }
   const DLDataType& wanted = argument.dlpack_dtype;
   if (tensor.dtype.code != wanted.code || tensor.dtype.bits != wanted.bits || tensor.dtype.lanes != 1) {
-    fail("{} must be {}, but is {}", argument.label(), name_of(argument.dtype), dlpack_dtype_text(tensor.dtype));
+    fail("{} must be {}, but is {}", argument.label(), name_of(argument.dtype),
+         dlpack_dtype_text(tensor.dtype));
   }
   if (tensor.ndim != argument.rank) {
     fail("{} must have {} dims, but has {}", argument.label(), argument.rank, tensor.ndim);
@@ -138,7 +139,8 @@ int64_t ArgumentReader::infer_size(size_t dim, const Signature& signature) const
   const ir::DimDeclaration& declaration = program_.graph().dims[dim];
   if (const auto& source = size_sources_[dim]) {
     // A remainder here shows later, as a local shape that does not match.
-    return (signature.extents(program_.inputs()[source->input])[source->dim] - source->offset) / source->factor;
+    return (signature.extents(program_.inputs()[source->input])[source->dim] - source->offset) /
+           source->factor;
   }
   if (declaration.default_value) return *declaration.default_value;
   fail("size '{}' must be given in RunOptions::sizes: no input on rank {} has it as an unsharded dim",

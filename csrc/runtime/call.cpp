@@ -69,8 +69,8 @@ void Call::allocate_outputs() {
   for (size_t i = 0; i < output_owners_.size(); ++i) {
     const size_t argument = program_.inputs().size() + i;
     if (!plan_->call.outputs[i] || arguments_.signature.given(program_.outputs()[i])) continue;
-    output_owners_[i] =
-        share_device_memory(runtime_->device(), allocator_, plan_->call.argument_spans[argument].end, stream_);
+    output_owners_[i] = share_device_memory(runtime_->device(), allocator_,
+                                            plan_->call.argument_spans[argument].end, stream_);
     arguments_.addresses[argument] = static_cast<std::byte*>(output_owners_[i].get());
   }
 }
@@ -94,7 +94,8 @@ void Call::release() {
 void Call::set_address(int argument, const void* data) {
   const Argument& declared = program_.arguments()[argument];
   if (declared.into) {
-    fail("{} overwrites {}, so set that instead", declared.label(), program_.inputs()[*declared.into].label());
+    fail("{} overwrites {}, so set that instead", declared.label(),
+         program_.inputs()[*declared.into].label());
   }
   if (!arguments_.signature.given(declared)) return;  // this rank holds none of it
   const auto set = [&](size_t index) {
@@ -127,9 +128,10 @@ void Call::run(RunMeasurements* measurements) {
     prepare();
     if (scalars_changed_) runner_.set_scalars(scalars_);
     scalars_changed_ = false;
-    const DeviceMemory own(runtime_->device(), allocator_.get(), workspace_.empty() ? plan_->workspace_bytes : 0,
-                           stream_);
-    runner_.run(arguments_.addresses, workspace_.empty() ? own.data() : workspace_.data(), stream_, measurements);
+    const DeviceMemory own(runtime_->device(), allocator_.get(),
+                           workspace_.empty() ? plan_->workspace_bytes : 0, stream_);
+    runner_.run(arguments_.addresses, workspace_.empty() ? own.data() : workspace_.data(), stream_,
+                measurements);
   });
 }
 
@@ -150,7 +152,8 @@ DeviceTensors Call::outputs() const {
 void Call::dump_repro() const {
   runtime_->dumps().write(Dump::Repro, [&] {
     text::CallFacts facts{.sizes = program_.named_sizes(arguments_.signature.values)};
-    for (size_t i = 0; i < scalars_.size(); ++i) facts.scalars[program_.graph().scalars[i].name] = scalars_[i];
+    for (size_t i = 0; i < scalars_.size(); ++i)
+      facts.scalars[program_.graph().scalars[i].name] = scalars_[i];
     for (size_t i = 0; i < program_.inputs().size(); ++i) {
       const Argument& input = program_.inputs()[i];
       if (!arguments_.signature.given(input)) continue;
@@ -169,8 +172,8 @@ DeviceTensors output_views(const Program& program, const CallPlan& plan, const D
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
     const Argument& output = program.outputs()[i];
     if (const auto& layout = plan.outputs[i]) {
-      views.emplace(output.name, DeviceTensor{addresses[program.inputs().size() + i], output.dtype, layout->shape,
-                                              layout->strides, to_dlpack(device)});
+      views.emplace(output.name, DeviceTensor{addresses[program.inputs().size() + i], output.dtype,
+                                              layout->shape, layout->strides, to_dlpack(device)});
     }
   }
   return views;

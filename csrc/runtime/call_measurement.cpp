@@ -32,7 +32,8 @@ PlanDescription Call::profile(const LinkModel& links) {
   RunMeasurements measurements;
   const std::vector<double> seconds = measure(measurements);
   for (size_t i = 0; i < seconds.size(); ++i) description.steps[i].measured_seconds = seconds[i];
-  if (runtime_->device().kind() == DeviceKind::Emulator) add_counts(plan_->call, measurements.counts, description);
+  if (runtime_->device().kind() == DeviceKind::Emulator)
+    add_counts(plan_->call, measurements.counts, description);
   return description;
 }
 
@@ -50,7 +51,8 @@ TuningTrial Call::tune(int repeats, const std::function<void(const TuningTrial&)
   std::vector<std::shared_ptr<const LoadedPlan>> plans;
   TuningTrial best;
   for (int variant = 0; variant < kLaunchVariants; ++variant) {
-    plans.push_back(runtime_->or_abort([&] { return runtime_->load_variant(arguments_.signature, variant); }));
+    plans.push_back(
+        runtime_->or_abort([&] { return runtime_->load_variant(arguments_.signature, variant); }));
     use(plans.back());
     arguments_changed_ = true;  // a variant may need more workspace
     kernel_seconds();           // warms up

@@ -59,7 +59,8 @@ KernelCall evaluate_kernel(const GeneratedKernel& kernel, const Values& values, 
       case Index: bits = values(parameter.value); break;
       case Divisor: bits = std::bit_cast<std::uint64_t>(MagicDivisor::of(values(parameter.value))); break;
       case Number:
-        call.number_arguments.push_back({index, call.reusable->numbers.slot_of(parameter.tensor), parameter.dtype});
+        call.number_arguments.push_back(
+            {index, call.reusable->numbers.slot_of(parameter.tensor), parameter.dtype});
         break;
       case ErrorFlag: call.flag_arguments.push_back(index); break;
     }
@@ -71,13 +72,15 @@ BufferOffset evaluate_pointer(const BufferPointer& pointer, const Values& values
   return {pointer.buffer, values(pointer.byte_offset)};
 }
 
-std::optional<BufferOffset> evaluate_pointer(const std::optional<BufferPointer>& pointer, const Values& values) {
+std::optional<BufferOffset> evaluate_pointer(const std::optional<BufferPointer>& pointer,
+                                             const Values& values) {
   return pointer ? std::optional(evaluate_pointer(*pointer, values)) : std::nullopt;
 }
 
 MatmulCall evaluate_matmul(const ir::Graph& graph, const MatmulStep& step, const Values& values) {
   const auto matrix = [&](const MatrixView& view) {
-    return GemmMatrix{nullptr, values(view.row_stride), values(view.column_stride), values(view.batch_stride)};
+    return GemmMatrix{nullptr, values(view.row_stride), values(view.column_stride),
+                      values(view.batch_stride)};
   };
   const ir::Tensor& result = graph[step.tensor];
   return {.gemm = {.operand_type = graph[result.operands[0]].dtype,
@@ -98,24 +101,27 @@ MatmulCall evaluate_matmul(const ir::Graph& graph, const MatmulStep& step, const
 }  // namespace
 
 CallPlan evaluate_plan(const Program& program, std::shared_ptr<const ReusablePlan> reusable,
-                       const Signature& signature, const Values& values, int rank, const NodeOfRank& node_of) {
+                       const Signature& signature, const Values& values, int rank,
+                       const NodeOfRank& node_of) {
   CallPlan call{.reusable = std::move(reusable), .signature = signature};
   lay_out_arguments(program, values, call);
   lay_out_buffers(program, values, call);
   call.number_slots = call.reusable->numbers.initial_slots(values);
   const ir::Graph& graph = call.plan().graph;
   for (const PlanStep& step : call.plan().steps) {
-    std::visit(
-        Overloaded{
-            [&](const GeneratedKernel& kernel) { call.steps.emplace_back(evaluate_kernel(kernel, values, call)); },
-            [&](const MatmulStep& matmul) { call.steps.emplace_back(evaluate_matmul(graph, matmul, values)); },
-            [&](const CommunicationStep& c) {
-              call.steps.emplace_back(
-                  CommunicationCall{plan_transfer(graph, c.tensor, c.source_allocation, c.target_allocation,
-                                                  program.bindings(signature.values), rank, node_of),
-                                    evaluate_pointer(c.source, values), evaluate_pointer(c.target, values)});
-            }},
-        step.work);
+    std::visit(Overloaded{[&](const GeneratedKernel& kernel) {
+                            call.steps.emplace_back(evaluate_kernel(kernel, values, call));
+                          },
+                          [&](const MatmulStep& matmul) {
+                            call.steps.emplace_back(evaluate_matmul(graph, matmul, values));
+                          },
+                          [&](const CommunicationStep& c) {
+                            call.steps.emplace_back(CommunicationCall{
+                                plan_transfer(graph, c.tensor, c.source_allocation, c.target_allocation,
+                                              program.bindings(signature.values), rank, node_of),
+                                evaluate_pointer(c.source, values), evaluate_pointer(c.target, values)});
+                          }},
+               step.work);
   }
   return call;
 }

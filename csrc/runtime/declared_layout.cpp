@@ -74,16 +74,19 @@ Piece piece_of(const ir::Tensor& tensor, int rank, const Bindings& sizes) {
   const ir::LocalLayout layout = concrete_layout(tensor, *coordinate, sizes);
   piece.shape = evaluate_each(layout.extents(), {});
   for (const ir::LocalDim& dim : layout.dims) piece.indices.push_back(held_ranges(dim));
-  piece.first_addend = std::ranges::all_of(sharding.partial, [&](int axis) { return (*coordinate)[axis] == 0; });
+  piece.first_addend =
+      std::ranges::all_of(sharding.partial, [&](int axis) { return (*coordinate)[axis] == 0; });
   for (const int axis : sharding.partial) (*coordinate)[axis] = 0;
   for (const std::vector<ir::Cut>& cuts : sharding.dims) {
     for (const ir::Cut& cut : cuts) (*coordinate)[cut.axis] = 0;
   }
-  piece.first_replica = sharding.mesh ? std::ranges::count(*coordinate, 0) == std::ssize(*coordinate) : rank == 0;
+  piece.first_replica =
+      sharding.mesh ? std::ranges::count(*coordinate, 0) == std::ssize(*coordinate) : rank == 0;
   return piece;
 }
 
-std::optional<DeclaredView> declared_view(const ir::Graph& graph, int input, int rank, const Bindings& sizes) {
+std::optional<DeclaredView> declared_view(const ir::Graph& graph, int input, int rank,
+                                          const Bindings& sizes) {
   const ir::InputDeclaration& declaration = graph.inputs[input];
   const ir::Tensor& tensor = graph[declaration.tensor];
   const auto coordinate = coordinate_in(sharding_or_whole(tensor), rank);

@@ -68,13 +68,15 @@ void describe_kernel(const CallPlan& call, const GeneratedKernel& kernel, StepDe
   for (const AccessWidth& access : kernel.accesses) {
     TensorUse& use = use_of(step, call, access.buffer, access.is_store);
     use.vector_width = use.accesses.empty() ? access.width : std::min(use.vector_width, access.width);
-    use.accesses.push_back({access.is_store, access.projected_extent, access.width, access.limit, access.reason});
+    use.accesses.push_back(
+        {access.is_store, access.projected_extent, access.width, access.limit, access.reason});
   }
 }
 
 StepDescription describe_step(const CallPlan& call, size_t position, int rank, const LinkModel& links) {
   const PlanStep& planned = call.plan().steps[position];
-  StepDescription step{planned.id, std::string(kind_of(call.plan(), planned)), call.reusable->step_labels[position]};
+  StepDescription step{planned.id, std::string(kind_of(call.plan(), planned)),
+                       call.reusable->step_labels[position]};
   for (const BufferUse& use : buffers_used_by(planned)) use_of(step, call, use.buffer, use.written);
   std::visit(Overloaded{[&](const GeneratedKernel& kernel) { describe_kernel(call, kernel, step); },
                         [&](const auto& other) { step.computes = {other.tensor}; }},
@@ -85,8 +87,9 @@ StepDescription describe_step(const CallPlan& call, size_t position, int rank, c
                           step.estimated_seconds = links.launch_latency + memory_seconds(step, links);
                         },
                         [&](const MatmulCall& matmul) {
-                          step.estimated_seconds = links.launch_latency + std::max(memory_seconds(step, links),
-                                                                                   arithmetic_seconds(matmul.gemm, links));
+                          step.estimated_seconds =
+                              links.launch_latency +
+                              std::max(memory_seconds(step, links), arithmetic_seconds(matmul.gemm, links));
                         },
                         [&](const CommunicationCall& communication) {
                           step.bytes_received = communication.transfer.bytes_received;
@@ -111,7 +114,8 @@ std::vector<TensorDescription> describe_tensors(const CallPlan& call, int rank) 
     TensorDescription& entry = described.emplace_back(
         TensorDescription{graph.label(id), !tensor.name.empty(), std::string(ir::name_of(tensor.op)),
                           tensor.operands, tensor.dtype, values_of(tensor.shape)});
-    if (position.holds(tensor)) entry.local_shape = tensor.sharding ? values_of(tensor.layout().extents()) : entry.shape;
+    if (position.holds(tensor))
+      entry.local_shape = tensor.sharding ? values_of(tensor.layout().extents()) : entry.shape;
     if (tensor.sharding) entry.sharding = ir::to_string(*tensor.sharding);
   }
   return described;

@@ -21,7 +21,8 @@ DLDataType to_dlpack(DType dtype) {
 std::optional<DType> from_dlpack(DLDataType dtype) {
   for (size_t i = 0; i < kDLPackCodes.size(); ++i) {
     const auto candidate = static_cast<DType>(i);
-    if (dtype.code == kDLPackCodes[i] && dtype.bits == 8 * size_of(candidate) && dtype.lanes == 1) return candidate;
+    if (dtype.code == kDLPackCodes[i] && dtype.bits == 8 * size_of(candidate) && dtype.lanes == 1)
+      return candidate;
   }
   return std::nullopt;
 }

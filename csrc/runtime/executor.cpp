@@ -111,7 +111,8 @@ DeviceTensors Executor::scatter(const HostTensors& inputs, const SizeValues& siz
   return state_->runtime->or_abort([&] { return scatter_inputs(*state_->runtime, inputs, sizes); });
 }
 
-Executor::Gathered Executor::gather(const DeviceTensors& outputs, const SizeValues& sizes, Stream stream) const {
+Executor::Gathered Executor::gather(const DeviceTensors& outputs, const SizeValues& sizes,
+                                    Stream stream) const {
   return state_->runtime->or_abort([&] { return gather_outputs(*state_->runtime, outputs, sizes, stream); });
 }
 

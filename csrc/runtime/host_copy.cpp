@@ -14,7 +14,8 @@ template <typename Visit>
 void for_each_dense_run(const StridedView& view, const Visit& visit) {
   size_t outer_dims = view.extents.size();
   int64_t run = 1;
-  for (; outer_dims > 0 && (view.strides[outer_dims - 1] == run || view.extents[outer_dims - 1] == 1); --outer_dims) {
+  for (; outer_dims > 0 && (view.strides[outer_dims - 1] == run || view.extents[outer_dims - 1] == 1);
+       --outer_dims) {
     run *= view.extents[outer_dims - 1];
   }
   const int64_t bytes = run * view.element_bytes;
@@ -40,13 +41,15 @@ bool is_worth_staging(const StridedView& view) {
 
 std::vector<int64_t> strides_or_dense(std::span<const int64_t> shape, std::vector<int64_t> strides) {
   if (strides.empty()) return dense_strides(shape);
-  if (strides.size() != shape.size()) fail("a tensor of {} dims has {} strides", shape.size(), strides.size());
+  if (strides.size() != shape.size())
+    fail("a tensor of {} dims has {} strides", shape.size(), strides.size());
   return strides;
 }
 
 }  // namespace
 
-DeviceTensor upload(const Device& device, const HostTensor& tensor, std::vector<int64_t> strides, int64_t offset) {
+DeviceTensor upload(const Device& device, const HostTensor& tensor, std::vector<int64_t> strides,
+                    int64_t offset) {
   DeviceTensor result{nullptr, tensor.dtype, tensor.shape, strides_or_dense(tensor.shape, std::move(strides)),
                       to_dlpack(device)};
   const StridedView view{result.shape, result.strides, size_of(tensor.dtype)};
@@ -56,7 +59,8 @@ DeviceTensor upload(const Device& device, const HostTensor& tensor, std::vector<
   }
   // Only the offset's effect on alignment can matter, so it costs less than one aligned block.
   constexpr int64_t kBlock = 256;
-  const int64_t lead = (-span.begin + kBlock - 1) / kBlock * kBlock + (offset & (kBlock - 1)) * view.element_bytes % kBlock;
+  const int64_t lead =
+      (-span.begin + kBlock - 1) / kBlock * kBlock + (offset & (kBlock - 1)) * view.element_bytes % kBlock;
   result.owner = share_device_memory(device, nullptr, lead + span.end, nullptr);
   std::byte* first = static_cast<std::byte*>(result.owner.get()) + lead;
   result.data = first;

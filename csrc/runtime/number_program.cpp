@@ -55,7 +55,8 @@ void NumberProgram::run(std::span<const Number> scalars, std::span<Number> slots
     } else if (const auto* pointwise = std::get_if<ir::Pointwise>(&op)) {
       std::array<Number, 3> operands;
       for (size_t i = 0; i < operand_slots.size(); ++i) operands.at(i) = slots[operand_slots[i]];
-      slots[slot] = ops::evaluate_number(pointwise->kind, std::span(operands).first(operand_slots.size()), dtype);
+      slots[slot] =
+          ops::evaluate_number(pointwise->kind, std::span(operands).first(operand_slots.size()), dtype);
     }
   }
 }
@@ -64,7 +65,8 @@ std::uint64_t argument_bits(const Number& value, DType dtype) {
   static_assert(std::endian::native == std::endian::little);
   const Number converted = ops::convert_number(value, dtype);
   if (dtype == DType::F64) return std::bit_cast<std::uint64_t>(std::get<double>(converted));
-  if (dtype == DType::F32) return std::bit_cast<std::uint32_t>(static_cast<float>(std::get<double>(converted)));
+  if (dtype == DType::F32)
+    return std::bit_cast<std::uint32_t>(static_cast<float>(std::get<double>(converted)));
   if (dtype == DType::Bool) return std::get<bool>(converted) ? 1 : 0;
   return std::get<int64_t>(converted);
 }

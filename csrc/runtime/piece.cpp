@@ -38,7 +38,9 @@ void check_host_tensor(const HostTensor& tensor, DType dtype, const std::vector<
 
 Number add_numbers(const Number& a, const Number& b) {
   if (const auto* real = std::get_if<double>(&a)) return *real + std::get<double>(b);
-  const auto bits = [](const Number& n) { return std::visit([](auto v) { return static_cast<std::uint64_t>(v); }, n); };
+  const auto bits = [](const Number& n) {
+    return std::visit([](auto v) { return static_cast<std::uint64_t>(v); }, n);
+  };
   return static_cast<int64_t>(bits(a) + bits(b));
 }
 

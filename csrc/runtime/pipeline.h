@@ -6,10 +6,15 @@
 
 namespace meshfuse {
 
+/// How many launch configurations tuning tries, the heuristics' own included.
+inline constexpr int kLaunchVariants = 4;
+
 struct PipelineOptions {
   Target target;
   int rank = 0;
   bool keep_intermediate_text = false;  ///< fill GeneratedKernel::loop_domains and kernel_ir
+  int variant =
+      0;  ///< 0 is the heuristics' choice; the rest, below kLaunchVariants, are other launch configurations
 };
 
 /// The half of planning that all ranks share: `guards` is asked about global sizes only. Every

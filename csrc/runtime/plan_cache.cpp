@@ -12,7 +12,8 @@ namespace meshfuse {
 namespace {
 
 [[noreturn]] void refuse_local_shape(const Program& program, size_t index, const ir::Tensor& tensor,
-                                     const Signature& signature, std::span<const int64_t> expected, int rank) {
+                                     const Signature& signature, std::span<const int64_t> expected,
+                                     int rank) {
   const Argument& argument = program.arguments()[index];
   const Bindings sizes = program.bindings(signature.values);
   std::vector<std::string> extents;
@@ -22,8 +23,8 @@ namespace {
   }
   const bool is_sharded = tensor.sharding && tensor.sharding->mesh;
   fail("{} has the shape [{}], but rank {} must hold [{}] of its global shape [{}]{}", argument.label(),
-       fmt::join(signature.extents(argument), ", "), rank, fmt::join(expected, ", "), fmt::join(extents, ", "),
-       is_sharded ? " under the sharding " + ir::to_string(*tensor.sharding) : "");
+       fmt::join(signature.extents(argument), ", "), rank, fmt::join(expected, ", "),
+       fmt::join(extents, ", "), is_sharded ? " under the sharding " + ir::to_string(*tensor.sharding) : "");
 }
 
 const ir::Tensor& tensor_of_argument(const Program& program, const Distribution& distribution, size_t index) {
@@ -80,8 +81,9 @@ PlanCache::DistributionPlans& PlanCache::plans_for(const Signature& signature) {
     const ir::Shape& shape = shapes[i].emplace(tensor.layout().extents());
     extents.insert(extents.end(), shape.begin(), shape.end());
   }
-  return distributions_.emplace_back(DistributionPlans{
-      std::move(distribution), std::move(shapes), ExpressionTable(program_.dims(), position.coordinates(), extents)});
+  return distributions_.emplace_back(
+      DistributionPlans{std::move(distribution), std::move(shapes),
+                        ExpressionTable(program_.dims(), position.coordinates(), extents)});
 }
 
 void PlanCache::check_views(const DistributionPlans& known, const Signature& signature) const {
@@ -101,10 +103,10 @@ void PlanCache::check_views(const DistributionPlans& known, const Signature& sig
       fail("{}: {}", argument.label(), error.what());
     }
     if (argument.is_output && view.overlaps_itself()) {
-      const std::string message =
-          fmt::format("{} cannot be written to {}, whose elements overlap: shape [{}], strides [{}]", argument.label(),
-                      argument.into ? program_.inputs()[*argument.into].label() : "the given view",
-                      fmt::join(view.extents, ", "), fmt::join(view.strides, ", "));
+      const std::string message = fmt::format(
+          "{} cannot be written to {}, whose elements overlap: shape [{}], strides [{}]", argument.label(),
+          argument.into ? program_.inputs()[*argument.into].label() : "the given view",
+          fmt::join(view.extents, ", "), fmt::join(view.strides, ", "));
       fail("{}", ir::located(program_.graph().outputs[i - program_.inputs().size()].origin, message));
     }
   }

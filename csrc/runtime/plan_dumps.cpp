@@ -34,8 +34,8 @@ std::string segments_text(const ReusablePlan& reusable) {
     for (const BufferUse& use : buffers_used_by(plan.steps[position])) {
       (use.written ? written : read).push_back(plan.buffers[use.buffer].name);
     }
-    text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_labels[position], fmt::join(read, ", "),
-                        fmt::join(written, ", "));
+    text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_labels[position],
+                        fmt::join(read, ", "), fmt::join(written, ", "));
     if (const auto* kernel = std::get_if<GeneratedKernel>(&plan.steps[position].work)) {
       for (const ir::TensorId id : kernel->computes) computed.push_back(plan.graph.label(id));
       text += fmt::format("  computes {}\n", fmt::join(computed, ", "));
@@ -47,17 +47,18 @@ std::string segments_text(const ReusablePlan& reusable) {
 std::string widths_text(const Plan& plan, const GeneratedKernel& kernel) {
   std::string text;
   for (const AccessWidth& access : kernel.accesses) {
-    text += fmt::format("  {} {}: width {} of {}, projected extent {}. {}\n", access.is_store ? "store" : "load",
-                        plan.buffers[access.buffer].name, access.width, access.limit, access.projected_extent,
-                        access.reason);
+    text += fmt::format("  {} {}: width {} of {}, projected extent {}. {}\n",
+                        access.is_store ? "store" : "load", plan.buffers[access.buffer].name, access.width,
+                        access.limit, access.projected_extent, access.reason);
   }
   return text;
 }
 
 std::string launch_text(const CallPlan& call, const GeneratedKernel& kernel, int position) {
   const auto& launch = std::get<KernelCall>(call.steps[position]);
-  std::string text = fmt::format("  grid ({}), block ({}), {} bytes of shared memory\n", fmt::join(launch.grid, ", "),
-                                 fmt::join(kernel.block, ", "), kernel.shared_bytes);
+  std::string text =
+      fmt::format("  grid ({}), block ({}), {} bytes of shared memory\n", fmt::join(launch.grid, ", "),
+                  fmt::join(kernel.block, ", "), kernel.shared_bytes);
   const Bindings bound = call.reusable->parameters.bind(call.signature);
   for (const KernelParameter& parameter : kernel.parameters) {
     if (parameter.kind == KernelParameter::Kind::Index || parameter.kind == KernelParameter::Kind::Divisor) {
@@ -76,7 +77,8 @@ std::string host_program_text(const CallPlan& call) {
     const std::string place =
         buffer.role == PlanBuffer::Role::Workspace
             ? fmt::format("workspace + {}", call.buffers[id].workspace_offset)
-            : fmt::format("{} {}", buffer.role == PlanBuffer::Role::Input ? "input" : "output", buffer.position);
+            : fmt::format("{} {}", buffer.role == PlanBuffer::Role::Input ? "input" : "output",
+                          buffer.position);
     text += fmt::format("%{} {}: {} bytes at {}\n", id, buffer.name, call.buffers[id].span.size(), place);
   }
   for (size_t position = 0; position < plan.steps.size(); ++position) {
@@ -105,7 +107,8 @@ std::string transfer_text(const Transfer& transfer) {
     text += fmt::format("  receive {} bytes at {} from rank {}\n", run.bytes, run.offset, run.peer);
   }
   for (const SelfCopy& copy : transfer.copies) {
-    text += fmt::format("  keep {} bytes, from {} to {}\n", copy.bytes, copy.source_offset, copy.target_offset);
+    text +=
+        fmt::format("  keep {} bytes, from {} to {}\n", copy.bytes, copy.source_offset, copy.target_offset);
   }
   return text;
 }
@@ -134,11 +137,13 @@ void dump_program(const Dumps& dumps, const ir::Graph& program) {
 void dump_plan(const Dumps& dumps, const ReusablePlan& reusable, const Target& target) {
   const Plan& plan = reusable.plan;
   const auto by_kernel = [&](Dump dump, const auto& text_of) {
-    dumps.write(dump, [&] { return text_by_kernel(reusable, [&](const auto& k, int) { return text_of(k); }); });
+    dumps.write(dump,
+                [&] { return text_by_kernel(reusable, [&](const auto& k, int) { return text_of(k); }); });
   };
   dumps.write(Dump::FusionIrMath, [&] { return ir::math_text(plan.graph); });
   dumps.write(Dump::FusionIr, [&] {
-    return ir::domains_text(plan.graph) + text_by_kernel(reusable, [](const auto& k, int) { return k.loop_domains; });
+    return ir::domains_text(plan.graph) +
+           text_by_kernel(reusable, [](const auto& k, int) { return k.loop_domains; });
   });
   dumps.write(Dump::SegmentedFusion, [&] { return segments_text(reusable); });
   by_kernel(Dump::SchedulerParams, [](const GeneratedKernel& k) { return indented_lines(k.decisions); });
@@ -149,12 +154,14 @@ void dump_plan(const Dumps& dumps, const ReusablePlan& reusable, const Target& t
     dumps.write(Dump::CudaKernel, [&] { return kernel.source.substr(kernel.function_start); });
     dumps.write(Dump::Ptx, [&] { return compile_with_nvrtc(kernel.source, target).ptx; });
   }
-  by_kernel(Dump::PtxasVerbose, [&](const GeneratedKernel& k) { return compile_with_nvrtc(k.source, target).log; });
+  by_kernel(Dump::PtxasVerbose,
+            [&](const GeneratedKernel& k) { return compile_with_nvrtc(k.source, target).log; });
 }
 
 void dump_call(const Dumps& dumps, const CallPlan& call) {
   dumps.write(Dump::LaunchParam, [&] {
-    return text_by_kernel(*call.reusable, [&](const auto& k, int position) { return launch_text(call, k, position); });
+    return text_by_kernel(*call.reusable,
+                          [&](const auto& k, int position) { return launch_text(call, k, position); });
   });
   dumps.write(Dump::HostIr, [&] { return host_program_text(call); });
   dumps.write(Dump::Communication, [&] { return communications_text(call); });

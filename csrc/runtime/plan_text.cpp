@@ -46,7 +46,8 @@ std::vector<std::string> tensor_lines(const PlanDescription& plan) {
     const TensorDescription& tensor = plan.tensors[i];
     if (!tensor.named && !shown[i]) continue;
     rows.push_back({tensor.name, type_text(tensor), tensor.sharding,
-                    tensor.local_shape ? fmt::format("holds [{}]", fmt::join(*tensor.local_shape, ", ")) : "holds nothing"});
+                    tensor.local_shape ? fmt::format("holds [{}]", fmt::join(*tensor.local_shape, ", "))
+                                       : "holds nothing"});
     for (size_t column = 0; column < widths.size(); ++column) {
       widths[column] = std::max(widths[column], rows.back()[column].size());
     }
@@ -54,7 +55,8 @@ std::vector<std::string> tensor_lines(const PlanDescription& plan) {
   std::vector<std::string> lines;
   lines.reserve(rows.size());
   for (const auto& row : rows) {
-    lines.push_back(fmt::format("  {:{}}  {:{}}  {:{}}  {}", row[0], widths[0], row[1], widths[1], row[2], widths[2], row[3]));
+    lines.push_back(fmt::format("  {:{}}  {:{}}  {:{}}  {}", row[0], widths[0], row[1], widths[1], row[2],
+                                widths[2], row[3]));
   }
   return lines;
 }
@@ -75,13 +77,14 @@ std::vector<std::string> step_lines(const PlanDescription& plan, const StepDescr
         fmt::format("  {} {} ({})", use.written ? "writes" : "reads ", use.name, bytes_text(use.local_bytes));
     if (use.accesses.empty()) lines.push_back(subject);
     for (const AccessDescription& access : use.accesses) {
-      const std::string line = fmt::format("{}: width {} of {}. {}", subject, access.width, access.limit, access.reason);
+      const std::string line =
+          fmt::format("{}: width {} of {}. {}", subject, access.width, access.limit, access.reason);
       if (line != lines.back()) lines.push_back(line);
     }
   }
   if (step.coalescing) {
-    lines.push_back(fmt::format("  counted by the emulator: coalescing {:.3f}, {} bank conflicts", *step.coalescing,
-                                step.bank_conflicts.value_or(0)));
+    lines.push_back(fmt::format("  counted by the emulator: coalescing {:.3f}, {} bank conflicts",
+                                *step.coalescing, step.bank_conflicts.value_or(0)));
   }
   return lines;
 }
@@ -112,12 +115,14 @@ std::string to_text(const PlanDescription& plan) {
   add(fmt::format("workspace {}, peak memory {}, estimated {}", bytes_text(plan.workspace_bytes),
                   bytes_text(plan.peak_bytes), seconds_text(plan.estimated_seconds)));
   const LinkModel& links = plan.links;
-  add(fmt::format("estimates assume: memory {:g} GB/s, launch {}, matmul {:g} TFLOP/s", links.memory_bandwidth / 1e9,
-                  seconds_text(links.launch_latency), links.matmul_flops / 1e12));
+  add(fmt::format("estimates assume: memory {:g} GB/s, launch {}, matmul {:g} TFLOP/s",
+                  links.memory_bandwidth / 1e9, seconds_text(links.launch_latency),
+                  links.matmul_flops / 1e12));
   if (plan.world_size > 1) {
     add(fmt::format("  and nodes of {} ranks: {:g} GB/s and {} inside one, {:g} GB/s and {} between them",
-                    links.ranks_per_node, links.intra_node_bandwidth / 1e9, seconds_text(links.intra_node_latency),
-                    links.inter_node_bandwidth / 1e9, seconds_text(links.inter_node_latency)));
+                    links.ranks_per_node, links.intra_node_bandwidth / 1e9,
+                    seconds_text(links.intra_node_latency), links.inter_node_bandwidth / 1e9,
+                    seconds_text(links.inter_node_latency)));
   }
   return text;
 }
@@ -133,8 +138,8 @@ std::string to_dot(const PlanDescription& plan) {
                         dot_label({tensor.name + " = " + tensor.op, type_text(tensor), tensor.sharding}));
   };
   for (const StepDescription& step : plan.steps) {
-    text += fmt::format("  subgraph cluster_{} {{\n    {};\n    style={};\n", step.id, dot_label({step.label}),
-                        step.bytes_received ? "dashed" : "solid");
+    text += fmt::format("  subgraph cluster_{} {{\n    {};\n    style={};\n", step.id,
+                        dot_label({step.label}), step.bytes_received ? "dashed" : "solid");
     for (const int id : step.computes) draw(id, "    ");
     text += "  }\n";
   }

@@ -19,7 +19,8 @@ CallPlan plan_as_declared(const Program& program, const PlanOptions& options) {
   check_link_model(options.links);
   PlanCache plans(program, Target::named(options.arch), options.rank,
                   [&](int rank) { return rank / options.links.ranks_per_node; });
-  plans.dumps().write(Dump::Repro, [&] { return text::write_repro(program.fusion(), {.sizes = options.sizes}); });
+  plans.dumps().write(Dump::Repro,
+                      [&] { return text::write_repro(program.fusion(), {.sizes = options.sizes}); });
   return plans.plan_call(declared_signature(program, options.rank, options.sizes));
 }
 
@@ -40,11 +41,13 @@ Piece Planner::output_piece(std::string_view name, int rank, const SizeValues& s
   const std::vector<int64_t> values = program_->sizes_from(sizes);
   const auto distribution = program_->distribution(values);
   const ir::Graph& graph = distribution->graph;
-  return piece_of(graph[graph.outputs[program_->position_of(name, true)].tensor], rank, program_->bindings(values));
+  return piece_of(graph[graph.outputs[program_->position_of(name, true)].tensor], rank,
+                  program_->bindings(values));
 }
 
 PlanDescription Planner::describe(const PlanOptions& options) const {
-  return describe_call(*program_, plan_as_declared(*program_, options), options.rank, options.arch, options.links);
+  return describe_call(*program_, plan_as_declared(*program_, options), options.rank, options.arch,
+                       options.links);
 }
 
 std::vector<EmittedKernel> Planner::emit(EmitFormat format, const PlanOptions& options) const {

@@ -17,9 +17,7 @@ std::vector<Expr> dim_symbols(const ir::Graph& graph) {
 }
 
 /// True of any tensor, unless evaluating it overflows.
-Expr bytes_fit(const ir::Tensor& tensor) {
-  return max(product(tensor.shape) * size_of(tensor.dtype), 1);
-}
+Expr bytes_fit(const ir::Tensor& tensor) { return max(product(tensor.shape) * size_of(tensor.dtype), 1); }
 
 std::vector<Expr> conditions_on_sizes(const ir::Graph& graph) {
   std::vector<Expr> conditions;
@@ -39,7 +37,8 @@ Program::Program(const Fusion& fusion, bool strict_communication)  // NOLINT(mod
       size_conditions_(dims_, {}, conditions_on_sizes(graph_)),
       signature_length_(static_cast<int>(dims_.size())) {
   if (graph_.outputs.empty()) fail("the program has no output");
-  const auto declare = [&](const std::string& name, ir::TensorId id, bool is_output, std::optional<int> into) {
+  const auto declare = [&](const std::string& name, ir::TensorId id, bool is_output,
+                           std::optional<int> into) {
     const ir::Tensor& tensor = graph_[id];
     auto& positions = is_output ? output_positions_ : input_positions_;
     positions.emplace(name, static_cast<int>(positions.size()));

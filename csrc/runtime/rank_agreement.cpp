@@ -14,7 +14,8 @@ namespace {
 std::string text_that_ranks_share(const Program& program) {
   text::CallFacts facts;
   for (const ir::ScalarDeclaration& scalar : program.graph().scalars) {
-    facts.scalars[scalar.name] = std::visit([](auto v) -> Number { return decltype(v){}; }, scalar.default_value);
+    facts.scalars[scalar.name] =
+        std::visit([](auto v) -> Number { return decltype(v){}; }, scalar.default_value);
   }
   return fmt::format("{}strict_communication = {}\n", text::write_repro(program.fusion(), facts),
                      program.strict_communication());
@@ -45,9 +46,11 @@ void RankAgreement::check(const Signature& signature) {
   if (!every_call_ && agreed_.contains(sizes)) return;
 
   std::vector<std::string> lines;
-  for (const auto& [name, value] : program_.named_sizes(sizes)) lines.push_back(fmt::format("{} = {}", name, value));
+  for (const auto& [name, value] : program_.named_sizes(sizes))
+    lines.push_back(fmt::format("{} = {}", name, value));
   const std::string sizes_text = fmt::to_string(fmt::join(lines, "\n"));
-  const std::string what = fmt::format("the check that all ranks run this program with the sizes [{}]", fmt::join(lines, ", "));
+  const std::string what =
+      fmt::format("the check that all ranks run this program with the sizes [{}]", fmt::join(lines, ", "));
   const std::string digest = fmt::format("{:016x}{}", std::hash<std::string>()(program_text_), sizes_text);
   const std::vector<std::string> digests = exchange(digest, what);
   if (std::ranges::count(digests, digest) != std::ssize(digests)) {
@@ -63,8 +66,8 @@ void RankAgreement::compare_lines(const std::string& text, std::string_view subj
   for (size_t rank = 1; rank < texts.size(); ++rank) {
     if (texts[rank] == texts[0]) continue;
     const size_t at = std::ranges::mismatch(texts[0], texts[rank]).in1 - texts[0].begin();
-    fail("the ranks disagree on {}: rank 0 has `{}` where rank {} has `{}`", subject, line_around(texts[0], at),
-         rank, line_around(texts[rank], at));
+    fail("the ranks disagree on {}: rank 0 has `{}` where rank {} has `{}`", subject,
+         line_around(texts[0], at), rank, line_around(texts[rank], at));
   }
 }
 

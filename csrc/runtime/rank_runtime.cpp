@@ -20,8 +20,8 @@ NodeOfRank nodes_of(const std::optional<Communicator>& communicator) {
 std::vector<KernelSource> kernel_sources(const Plan& plan) {
   std::vector<KernelSource> sources;
   for (const auto& [position, kernel] : kernels_of(plan)) {
-    KernelSource& source = sources.emplace_back(
-        KernelSource{kernel->name, kernel->source, kernel->synchronizes, kernel->block, kernel->shared_bytes});
+    KernelSource& source = sources.emplace_back(KernelSource{
+        kernel->name, kernel->source, kernel->synchronizes, kernel->block, kernel->shared_bytes});
     for (const KernelParameter& parameter : kernel->parameters) {
       source.parameters.push_back({parameter.name, parameter.written});
     }
@@ -82,8 +82,8 @@ CallPlan RankRuntime::plan(const Signature& signature) {
 }
 
 int64_t RankRuntime::workspace_bytes(const CallPlan& call) const {
-  const bool multiplies =
-      std::ranges::any_of(call.steps, [](const auto& step) { return std::holds_alternative<MatmulCall>(step); });
+  const bool multiplies = std::ranges::any_of(
+      call.steps, [](const auto& step) { return std::holds_alternative<MatmulCall>(step); });
   const auto scratch = multiplies ? static_cast<int64_t>(device_.impl().gemm_workspace_bytes()) : 0;
   return call.workspace_bytes + (scratch > 0 ? scratch + kBufferAlignment : 0);
 }
@@ -111,7 +111,8 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const Signature& sig
 }
 
 void RankRuntime::adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant) {
-  record_variant(heuristic.call.plan(), device_.impl().target(), device_.kind() == DeviceKind::Emulator, variant);
+  record_variant(heuristic.call.plan(), device_.impl().target(), device_.kind() == DeviceKind::Emulator,
+                 variant);
   const std::scoped_lock lock(planning_mutex_, loaded_mutex_);
   plans_.prefer(best.call);
   loaded_.clear();

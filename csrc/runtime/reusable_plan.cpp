@@ -31,7 +31,8 @@ std::vector<Expr> signature_symbols(const Program& program, const Signature& sig
   return symbols;
 }
 
-ExternalViews external_views(const Program& program, const Signature& signature, std::span<const Expr> symbols) {
+ExternalViews external_views(const Program& program, const Signature& signature,
+                             std::span<const Expr> symbols) {
   const auto view_of = [&](const Argument& argument) {
     const auto strides = symbols.subspan(argument.stride_index(0), argument.rank);
     return ExternalView{symbols[argument.misalignment_index()], {strides.begin(), strides.end()}};
@@ -128,8 +129,8 @@ std::shared_ptr<const ReusablePlan> make_plan(const Program& program, const Dist
     if (!position.holds(tensor)) continue;
     const ir::LocalLayout layout = tensor.layout(plan.output_allocations[i]);
     const auto& supplied = views.outputs[i];
-    const auto& output = outputs[i].emplace(
-        ReusablePlan::Output{layout.extents(), supplied ? supplied->strides : layout.strides, supplied.has_value()});
+    const auto& output = outputs[i].emplace(ReusablePlan::Output{
+        layout.extents(), supplied ? supplied->strides : layout.strides, supplied.has_value()});
     expressions.insert(expressions.end(), output.extents.begin(), output.extents.end());
     expressions.insert(expressions.end(), output.strides.begin(), output.strides.end());
   }
@@ -156,7 +157,8 @@ std::optional<ExpressionTable::Values> ReusablePlan::match(const Program& progra
     const auto& output = outputs[i];
     if (output && output->supplied && !signature.given(program.outputs()[i])) return std::nullopt;
   }
-  if (negative_values(signature) != negative_strides || !guards.all_hold(signature.values)) return std::nullopt;
+  if (negative_values(signature) != negative_strides || !guards.all_hold(signature.values))
+    return std::nullopt;
   ExpressionTable::Values values = expressions.evaluate(signature.values);
   // A plan that chose an output's layout also serves a caller who supplies just that layout.
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -165,7 +167,8 @@ std::optional<ExpressionTable::Values> ReusablePlan::match(const Program& progra
     if (!output || output->supplied || !signature.given(argument)) continue;
     if (signature.misalignment(argument) != 0) return std::nullopt;
     for (int dim = 0; dim < argument.rank; ++dim) {
-      if (signature.extents(argument)[dim] > 1 && signature.strides(argument)[dim] != values(output->strides[dim])) {
+      if (signature.extents(argument)[dim] > 1 &&
+          signature.strides(argument)[dim] != values(output->strides[dim])) {
         return std::nullopt;
       }
     }

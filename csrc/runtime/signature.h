@@ -26,8 +26,8 @@ struct Argument {
   DLDataType dlpack_dtype{};
   int element_bytes = 0;
   int rank = 0;
-  std::optional<int> into;  ///< the input that it overwrites
-  int first_value = 0;      ///< where its part of a Signature starts
+  std::optional<int> into;            ///< the input that it overwrites
+  int first_value = 0;                ///< where its part of a Signature starts
   std::optional<int> overwritten_by;  ///< the output that does so
 
   std::string label() const { return (is_output ? "output '" : "input '") + name + "'"; }

@@ -17,7 +17,8 @@ std::vector<BufferUse> buffers_used_by(const PlanStep& step) {
   std::vector<BufferUse> uses;
   std::visit(Overloaded{[&](const GeneratedKernel& kernel) {
                           for (const KernelParameter& p : kernel.parameters) {
-                            if (p.kind == KernelParameter::Kind::Pointer) uses.push_back({p.buffer, p.written});
+                            if (p.kind == KernelParameter::Kind::Pointer)
+                              uses.push_back({p.buffer, p.written});
                           }
                         },
                         [&](const MatmulStep& matmul) {

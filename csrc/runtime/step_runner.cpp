@@ -99,7 +99,8 @@ void StepRunner::communicate(const CommunicationCall& communication, size_t posi
     switch (transfer.kind) {
       using enum ir::CommunicationKind;
       case AllGather: return communicator->all_gather(group, source, target, bytes, site);
-      case ReduceScatter: return communicator->reduce_scatter(group, source, target, count, collective->dtype, site);
+      case ReduceScatter:
+        return communicator->reduce_scatter(group, source, target, count, collective->dtype, site);
       case AllReduce: return communicator->all_reduce(group, source, target, count, collective->dtype, site);
       case Broadcast: return communicator->broadcast(group, source, target, bytes, 0, site);
       default: internal_error("{} is no collective", site.step);
@@ -111,7 +112,8 @@ void StepRunner::communicate(const CommunicationCall& communication, size_t posi
   if (communicator == nullptr) return;
   const auto list_messages = [](const auto& runs, std::byte* base, std::vector<Message>& messages) {
     messages.clear();
-    for (const auto& run : runs) messages.push_back({run.peer, base + run.offset, static_cast<size_t>(run.bytes)});
+    for (const auto& run : runs)
+      messages.push_back({run.peer, base + run.offset, static_cast<size_t>(run.bytes)});
   };
   list_messages(transfer.sends, source, sends_);
   list_messages(transfer.receives, target, receives_);

@@ -13,8 +13,9 @@ namespace {
 constexpr int kTuningRecordVersion = 1;
 
 std::string tuning_key(const Plan& plan, const Target& target, bool is_emulator) {
-  std::string key = fmt::format("tuning record {} of {} variants\n{} {} with {} multiprocessors\n", kTuningRecordVersion,
-                                kLaunchVariants, is_emulator ? "emulated" : "real", target.arch(), target.multiprocessors);
+  std::string key =
+      fmt::format("tuning record {} of {} variants\n{} {} with {} multiprocessors\n", kTuningRecordVersion,
+                  kLaunchVariants, is_emulator ? "emulated" : "real", target.arch(), target.multiprocessors);
   for (const auto& [position, kernel] : kernels_of(plan)) key += kernel->source;
   for (const Expr& guard : plan.guards) key += to_string(guard) + "\n";
   return key;

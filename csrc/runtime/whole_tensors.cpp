@@ -8,20 +8,22 @@
 namespace meshfuse {
 namespace {
 
-HostTensor download_own_piece(const RankRuntime& runtime, const DeviceTensors& outputs, const Argument& output,
-                              const Piece& piece, Stream stream) {
+HostTensor download_own_piece(const RankRuntime& runtime, const DeviceTensors& outputs,
+                              const Argument& output, const Piece& piece, Stream stream) {
   const auto found = outputs.find(output.name);
-  if (found == outputs.end()) fail("{} is missing; rank {} holds a piece of it", output.label(), runtime.rank());
+  if (found == outputs.end())
+    fail("{} is missing; rank {} holds a piece of it", output.label(), runtime.rank());
   if (found->second.dtype != piece.dtype || found->second.shape != piece.shape) {
-    fail("{} is {} [{}], but at these sizes rank {} holds {} [{}]", output.label(), name_of(found->second.dtype),
-         fmt::join(found->second.shape, ", "), runtime.rank(), name_of(piece.dtype), fmt::join(piece.shape, ", "));
+    fail("{} is {} [{}], but at these sizes rank {} holds {} [{}]", output.label(),
+         name_of(found->second.dtype), fmt::join(found->second.shape, ", "), runtime.rank(),
+         name_of(piece.dtype), fmt::join(piece.shape, ", "));
   }
   return download(runtime.device(), found->second, stream);
 }
 
 /// Fills in, on rank 0, the other ranks' values. They cross as device memory, which any communicator moves.
-void send_pieces_to_first_rank(const RankRuntime& runtime, std::span<HostTensor> values, const std::string& what,
-                               Stream stream) {
+void send_pieces_to_first_rank(const RankRuntime& runtime, std::span<HostTensor> values,
+                               const std::string& what, Stream stream) {
   const int rank = runtime.rank();
   std::vector<DeviceTensor> staged;
   std::vector<Message> messages;
@@ -50,7 +52,8 @@ DeviceTensors scatter_inputs(const RankRuntime& runtime, const HostTensors& inpu
     const auto view = declared_view(graph, i, runtime.rank(), bound);
     if (!view) continue;
     const ir::InputDeclaration& input = graph.inputs[i];
-    const HostTensor piece = cut_piece(inputs.at(input.name), piece_of(graph[input.tensor], runtime.rank(), bound));
+    const HostTensor piece =
+        cut_piece(inputs.at(input.name), piece_of(graph[input.tensor], runtime.rank(), bound));
     pieces.emplace(input.name, upload(runtime.device(), piece, view->strides, view->offset));
   }
   return pieces;

@@ -1,0 +1,103 @@
+#include "harness/run_program.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "meshfuse/program_text.h"
+
+namespace meshfuse::harness {
+namespace {
+
+/// The whole outputs come from one replica of each element, so the other replicas are compared with it.
+void compare_replicas(const Planner& planner, const Executor::Gathered& gathered,
+                      std::vector<std::string>& mismatches) {
+  for (int rank = 0; rank < std::ssize(gathered.pieces); ++rank) {
+    for (const auto& [name, values] : gathered.pieces[rank]) {
+      const Piece piece = planner.output_piece(name, rank);
+      if (piece.placement.partial.empty() && values.bytes != cut_piece(gathered.whole.at(name), piece).bytes) {
+        mismatches.push_back(name + ": rank " + std::to_string(rank) + " differs from another replica");
+      }
+    }
+  }
+}
+
+}  // namespace
+
+int ProgramRun::count(std::string_view kind, int rank) const {
+  return static_cast<int>(std::ranges::count(ranks.at(rank).steps, kind, &StepDescription::kind));
+}
+
+int ProgramRun::width(std::string_view tensor, int rank) const {
+  int narrowest = 0;
+  for (const StepDescription& step : ranks.at(rank).steps) {
+    for (const TensorUse& use : step.tensors) {
+      if (use.name != tensor || use.accesses.empty()) continue;
+      narrowest = narrowest == 0 ? use.vector_width : std::min(narrowest, use.vector_width);
+    }
+  }
+  return narrowest;
+}
+
+std::int64_t ProgramRun::counted_bytes(std::string_view tensor) const {
+  std::int64_t bytes = 0;
+  for (const PlanDescription& rank : ranks) {
+    for (const StepDescription& step : rank.steps) {
+      for (const TensorUse& use : step.tensors) bytes += use.name == tensor ? use.counted_bytes.value_or(0) : 0;
+    }
+  }
+  return bytes;
+}
+
+std::int64_t ProgramRun::bytes_received(int rank) const {
+  std::int64_t bytes = 0;
+  for (const StepDescription& step : ranks.at(rank).steps) bytes += step.bytes_received.value_or(0);
+  return bytes;
+}
+
+Device test_device(const std::string& arch) {
+  const char* kind = std::getenv("MESHFUSE_TEST_DEVICE");
+  const bool on_gpu = arch.empty() && kind != nullptr && std::string_view(kind) == "cuda";
+  return Device::open({.kind = on_gpu ? DeviceKind::Cuda : DeviceKind::Emulator, .arch = arch});
+}
+
+ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings) {
+  HostTensors inputs = settings.inputs;
+  inputs.merge(random_inputs(fusion, settings.seed));
+  ProgramRun run{.ranks = std::vector<PlanDescription>(fusion.world_size())};
+  const auto run_rank = [&](const Communicator& communicator) {
+    const Executor executor(fusion, communicator, {.strict_communication = settings.strict_communication});
+    const DeviceTensors pieces = executor.scatter(inputs);
+    BoundCall call = executor.bind(pieces, {}, {.sizes = fusion.default_sizes()});
+    run.ranks[communicator.rank()] = call.profile();
+    Executor::Gathered gathered = executor.gather(call.outputs());
+    if (communicator.rank() != 0) return;
+    compare_replicas(executor.planner(), gathered, run.mismatches);
+    run.outputs = std::move(gathered.whole);
+  };
+  run_in_process(fusion.world_size(), run_rank, {.device = test_device(settings.arch)});
+  for (const Comparison& comparison : compare_with_reference(fusion, inputs, run.outputs)) {
+    if (comparison.mismatches == 0) continue;
+    run.mismatches.push_back(comparison.name + comparison.first_mismatch + " (" +
+                             std::to_string(comparison.mismatches) + " wrong)");
+  }
+  return run;
+}
+
+ProgramRun run_and_check(std::string_view program, const RunSettings& settings) {
+  ProgramRun run = run_fusion(read_program(program, {.defaults = settings.set}), settings);
+  for (const std::string& mismatch : run.mismatches) ADD_FAILURE() << mismatch << ", in:\n" << program;
+  return run;
+}
+
+std::string refusal_of(std::string_view program, const RunSettings& settings) {
+  try {
+    run_fusion(read_program(program, {.defaults = settings.set}), settings);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
+}
+
+}  // namespace meshfuse::harness

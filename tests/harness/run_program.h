@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "meshfuse/executor.h"
+
+namespace meshfuse::harness {
+
+struct RunSettings {
+  ScalarValues set;  ///< new defaults for the dims and scalars of program text
+  std::uint64_t seed = 0;
+  std::string arch;    ///< of the emulator; empty is sm_90
+  HostTensors inputs;  ///< those left out are random
+  bool strict_communication = false;
+};
+
+struct ProgramRun {
+  std::vector<PlanDescription> ranks;  ///< with the emulator's counts
+  HostTensors outputs;
+  std::vector<std::string> mismatches;  ///< with the reference, or between ranks that hold the same element
+
+  /// Steps of a kind such as "kernel" or "all_gather".
+  int count(std::string_view kind, int rank = 0) const;
+  /// The narrowest access of the tensor in any kernel; 0 if there is none.
+  int width(std::string_view tensor, int rank = 0) const;
+  /// Loaded plus stored by all kernels of all ranks.
+  std::int64_t counted_bytes(std::string_view tensor) const;
+  std::int64_t bytes_received(int rank) const;
+};
+
+/// The emulator, unless MESHFUSE_TEST_DEVICE is "cuda".
+Device test_device(const std::string& arch = {});
+
+/// Runs every rank in this process, and compares with the reference evaluator. A refusal is thrown.
+ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings = {});
+
+/// The same for program text. Each mismatch also fails the current test.
+ProgramRun run_and_check(std::string_view program, const RunSettings& settings = {});
+
+/// The message of the Error that running the program throws; empty if it throws none.
+std::string refusal_of(std::string_view program, const RunSettings& settings = {});
+
+}  // namespace meshfuse::harness
