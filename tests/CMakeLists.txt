@@ -3,6 +3,11 @@ find_package(GTest REQUIRED)
 # Tests spend their time in the library, so optimizing them would only slow the build.
 add_compile_options(-O0)
 
+# Runs whole programs; a test folder gets it by naming `harness` in place of `runtime`.
+add_library(meshfuse_harness STATIC harness/run_program.cpp)
+target_include_directories(meshfuse_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(meshfuse_harness PUBLIC meshfuse_runtime GTest::gtest)
+
 # Builds tests/<folder>/*.cpp as <folder>_test. A folder with further needs has a Tests.cmake.
 function(meshfuse_tests folder)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
@@ -24,9 +29,9 @@ meshfuse_tests(ops ops)
 meshfuse_tests(text text)
 meshfuse_tests(reference reference text)
 meshfuse_tests(sharding sharding text)
-meshfuse_tests(schedule runtime)
-meshfuse_tests(lower runtime)
-meshfuse_tests(codegen runtime)
+meshfuse_tests(schedule harness)
+meshfuse_tests(lower harness)
+meshfuse_tests(codegen harness)
 meshfuse_tests(device device)
 meshfuse_tests(comm comm)
-meshfuse_tests(runtime runtime)
+meshfuse_tests(runtime harness)

@@ -16,7 +16,8 @@ void compare_replicas(const Planner& planner, const Executor::Gathered& gathered
   for (int rank = 0; rank < std::ssize(gathered.pieces); ++rank) {
     for (const auto& [name, values] : gathered.pieces[rank]) {
       const Piece piece = planner.output_piece(name, rank);
-      if (piece.placement.partial.empty() && values.bytes != cut_piece(gathered.whole.at(name), piece).bytes) {
+      if (piece.placement.partial.empty() &&
+          values.bytes != cut_piece(gathered.whole.at(name), piece).bytes) {
         mismatches.push_back(name + ": rank " + std::to_string(rank) + " differs from another replica");
       }
     }
@@ -44,7 +45,8 @@ std::int64_t ProgramRun::counted_bytes(std::string_view tensor) const {
   std::int64_t bytes = 0;
   for (const PlanDescription& rank : ranks) {
     for (const StepDescription& step : rank.steps) {
-      for (const TensorUse& use : step.tensors) bytes += use.name == tensor ? use.counted_bytes.value_or(0) : 0;
+      for (const TensorUse& use : step.tensors)
+        bytes += use.name == tensor ? use.counted_bytes.value_or(0) : 0;
     }
   }
   return bytes;
