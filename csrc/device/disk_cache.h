@@ -23,7 +23,9 @@ class DiskCache {
 
  private:
   bool is_private() const;
-  void evict() const;
+  std::string path_of(std::string_view key) const;
+  /// Returns the bytes that are left.
+  std::uint64_t evict() const;
 
   std::string folder_;
   std::uint64_t max_bytes_;

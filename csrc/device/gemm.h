@@ -27,6 +27,13 @@ struct Gemm {
   std::size_t workspace_bytes = 0;
 };
 
+/// A matrix as BLAS libraries take it.
+struct GemmLayout {
+  bool row_major = true;   ///< true where both readings fit
+  std::int64_t pitch = 0;  ///< elements from one row to the next, or one column to the next
+};
+GemmLayout layout_of(const GemmMatrix& matrix, std::int64_t rows, std::int64_t columns);
+
 /// Refuses types and strides that the comments above rule out, the same on every device.
 void check_supported(const Gemm& gemm);
 

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <memory>
+
+#include "device/device.h"
+
+namespace meshfuse {
+
+/// 0 where there is no driver, or it finds no GPU.
+int cuda_device_count();
+
+/// A negative `ordinal` means the calling thread's current GPU, else the first.
+std::shared_ptr<DeviceImpl> open_cuda_device(int ordinal);
+
+}  // namespace meshfuse

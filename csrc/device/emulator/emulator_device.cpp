@@ -1,0 +1,135 @@
+#include "device/emulator/emulator_device.h"
+
+#include <chrono>
+#include <cstring>
+#include <mutex>
+#include <new>
+#include <unordered_map>
+
+#include "device/compile_in_parallel.h"
+#include "device/emulator/host_compiler.h"
+#include "device/emulator/host_gemm.h"
+#include "device/emulator/launch.h"
+#include "device/emulator/pages.h"
+#include "device/launch_limits.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+class EmulatedKernel final : public Kernel {
+ public:
+  EmulatedKernel(const KernelSource& source, const Target& target) : source_(source), target_(target) {
+    check_block(source, target);
+    module_ = emulator::load_module(source);
+    source_.text = std::string();
+    if (const int threads = source.block[0] * source.block[1] * source.block[2];
+        threads > module_->max_threads) {
+      fail("kernel {}: a block of {} threads is over its launch bound of {}", source.name, threads,
+           module_->max_threads);
+    }
+    if (module_->parameter_bytes > kMaxParameterBytes) {
+      fail("kernel {}: {} bytes of parameters are over the limit of {}", source.name,
+           module_->parameter_bytes, kMaxParameterBytes);
+    }
+  }
+
+  void launch(const Grid& grid, void** arguments, Stream /*stream*/,
+              const LaunchChecks& checks) const override {
+    check_grid(source_.name, grid, target_);
+    emulator::run_grid(*module_, source_, target_, grid, arguments, checks);
+  }
+
+ private:
+  KernelSource source_;
+  Target target_;
+  std::shared_ptr<const emulator::Module> module_;
+};
+
+class HostEvent final : public Event {
+ public:
+  void record(Stream /*stream*/) override { time_ = std::chrono::steady_clock::now(); }
+  void hold(Stream /*stream*/) override {}
+  bool reached() override { return true; }
+  double seconds_since(Event& start) override {
+    return std::chrono::duration<double>(time_ - dynamic_cast<HostEvent&>(start).time_).count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_;
+};
+
+/// Small blocks come from the heap, where sanitizers see them; large ones are poisoned lazily.
+std::shared_ptr<void> poisoned_block(std::size_t bytes) {
+  if (bytes >= std::size_t{16} << 20) return emulator::poisoned_pages(bytes);
+  static constexpr std::align_val_t kAlignment{256};
+  return {std::memset(operator new(bytes, kAlignment), emulator::kPoison, bytes),
+          [](void* memory) { operator delete(memory, kAlignment); }};
+}
+
+class EmulatorDevice final : public DeviceImpl {
+ public:
+  explicit EmulatorDevice(const Target& target) : target_(target) {}
+
+  DeviceKind kind() const override { return DeviceKind::Emulator; }
+  int ordinal() const override { return 0; }
+  const Target& target() const override { return target_; }
+  std::string description() const override { return fmt::format("emulator ({})", target_.arch()); }
+
+  void* allocate(std::size_t bytes, Stream /*stream*/) override {
+    if (bytes == 0) return nullptr;
+    const std::shared_ptr<void> block = poisoned_block(bytes);
+    const std::scoped_lock lock(mutex_);
+    blocks_.emplace(block.get(), block);
+    return block.get();
+  }
+  void free(void* memory, Stream /*stream*/) override {
+    const std::scoped_lock lock(mutex_);
+    if (memory != nullptr && blocks_.erase(memory) == 0) {
+      fail("cannot free {}: this device did not allocate it, or has freed it already", memory);
+    }
+  }
+  void copy_from_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
+    copy(target, source, bytes, stream);
+  }
+  void copy_to_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
+    copy(target, source, bytes, stream);
+  }
+  void copy(void* target, const void* source, std::size_t bytes, Stream /*stream*/) override {
+    if (bytes > 0) std::memmove(target, source, bytes);
+  }
+  void discard(void* memory, std::size_t bytes) override {
+    if (bytes > 0) std::memset(memory, emulator::kPoison, bytes);
+  }
+  ErrorFlag create_error_flag() override { return ErrorFlag(std::make_shared<std::int32_t>(0)); }
+
+  std::shared_ptr<void> create_stream() override { return std::make_shared<char>(); }
+  std::unique_ptr<Event> create_event() override { return std::make_unique<HostEvent>(); }
+  void synchronize(Stream /*stream*/) override {}
+  bool is_capturing(Stream /*stream*/) override { return false; }
+
+  std::vector<std::shared_ptr<const Kernel>> compile(std::span<const KernelSource> sources) override {
+    return compile_in_parallel(sources, [&](const KernelSource& source) {
+      return std::make_shared<EmulatedKernel>(source, target_);
+    });
+  }
+
+  void gemm(const Gemm& gemm, Stream /*stream*/) override {
+    check_supported(gemm);
+    emulator::host_gemm(gemm);
+  }
+  std::size_t gemm_workspace_bytes() const override { return 0; }
+
+ private:
+  Target target_;
+  std::mutex mutex_;
+  std::unordered_map<void*, std::shared_ptr<void>> blocks_;
+};
+
+}  // namespace
+
+std::shared_ptr<DeviceImpl> open_emulator(const Target& target) {
+  return std::make_shared<EmulatorDevice>(target);
+}
+
+}  // namespace meshfuse

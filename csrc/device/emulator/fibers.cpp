@@ -1,0 +1,69 @@
+#include "device/emulator/fibers.h"
+
+#include <boost/context/fiber.hpp>
+#include <vector>
+
+#include "device/emulator/pages.h"
+
+namespace meshfuse::emulator {
+namespace {
+
+namespace context = boost::context;
+
+// With room for the hooks. The odd part keeps the stacks' tops out of one another's cache sets.
+constexpr std::size_t kStackBytes = kMaxFrameBytes + 64 * 1024 + 7 * 256;
+
+struct BorrowedStack {
+  std::byte* top;
+
+  context::stack_context allocate() const {
+    context::stack_context stack;
+    stack.size = kStackBytes;
+    stack.sp = top;
+    return stack;
+  }
+  void deallocate(context::stack_context& /*stack*/) const noexcept {}
+};
+
+std::byte* pooled_stacks(int count) {
+  thread_local Pages stacks;
+  if (stacks.get_deleter().bytes < count * kStackBytes) stacks = zeroed_pages(count * kStackBytes);
+  return stacks.get();
+}
+
+}  // namespace
+
+struct Fibers::State {
+  std::function<void(int)> task;
+  /// While fiber i runs, entry i is the way back to its caller.
+  std::vector<context::fiber> contexts;
+  bool closing = false;
+};
+
+Fibers::Fibers(int count, std::function<void(int)> task) : state_(std::make_unique<State>()) {
+  state_->task = std::move(task);
+  state_->contexts.reserve(count);
+  std::byte* stacks = pooled_stacks(count);
+  for (int i = 0; i < count; ++i) {
+    const auto repeat = [this, i](context::fiber&& caller) {
+      state_->contexts[i] = std::move(caller);
+      while (!state_->closing) {
+        state_->task(i);
+        yield(i);
+      }
+      return std::move(state_->contexts[i]);
+    };
+    state_->contexts.emplace_back(std::allocator_arg, BorrowedStack{stacks + (i + 1) * kStackBytes}, repeat);
+  }
+}
+
+Fibers::~Fibers() {
+  state_->closing = true;
+  for (int i = 0; i < std::ssize(state_->contexts); ++i) resume(i);
+}
+
+void Fibers::resume(int i) { state_->contexts[i] = std::move(state_->contexts[i]).resume(); }
+
+void Fibers::yield(int i) { resume(i); }
+
+}  // namespace meshfuse::emulator

@@ -1,0 +1,108 @@
+#include "device/emulator/host_gemm.h"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "device/half.h"
+
+namespace meshfuse::emulator {
+namespace {
+
+// A tile of the result fills the vector registers, and a panel of a stays in cache.
+constexpr std::int64_t kTileRows = 4;
+constexpr std::int64_t kTileBytes = 32;
+constexpr std::int64_t kPanelRows = 256;
+// Summing in runs keeps the error of a long sum near that of a GPU's tree.
+constexpr std::int64_t kRun = 256;
+
+template <typename Sum>
+constexpr std::int64_t kTileColumns = kTileBytes / sizeof(Sum);
+template <typename Sum>
+using Tile = std::array<std::array<Sum, kTileColumns<Sum>>, kTileRows>;
+
+/// Copies `count` lines of length `k` as `width` interleaved ones; the rest are zero.
+template <typename Sum, typename Operand>
+void interleave(const Operand* first, std::int64_t line_stride, std::int64_t k_stride, std::int64_t count,
+                std::int64_t k, std::int64_t width, Sum* packed) {
+  for (std::int64_t p = 0; p < k; ++p) {
+    for (std::int64_t line = 0; line < width; ++line) {
+      packed[p * width + line] =
+          line < count ? static_cast<Sum>(first[line * line_stride + p * k_stride]) : 0;
+    }
+  }
+}
+
+template <typename Sum>
+Tile<Sum> multiply_tile(const Sum* a, const Sum* b, std::int64_t k) {
+  Tile<Sum> total{};
+  for (std::int64_t start = 0; start < k; start += kRun) {
+    Tile<Sum> run{};
+    for (std::int64_t p = start; p < std::min(k, start + kRun); ++p) {
+#pragma GCC unroll 4
+      for (std::int64_t i = 0; i < kTileRows; ++i) {
+#pragma GCC unroll 8
+        for (std::int64_t j = 0; j < kTileColumns<Sum>; ++j) {
+          run[i][j] += a[p * kTileRows + i] * b[p * kTileColumns<Sum> + j];
+        }
+      }
+    }
+    for (std::int64_t i = 0; i < kTileRows; ++i) {
+      for (std::int64_t j = 0; j < kTileColumns<Sum>; ++j) total[i][j] += run[i][j];
+    }
+  }
+  return total;
+}
+
+template <typename T>
+T* element_of(const GemmMatrix& matrix, std::int64_t batch, std::int64_t row, std::int64_t column) {
+  return static_cast<T*>(matrix.data) + batch * matrix.batch_stride + row * matrix.row_stride +
+         column * matrix.column_stride;
+}
+
+template <typename Sum, typename Operand, typename Result>
+void multiply(const Gemm& g) {
+  constexpr std::int64_t kColumns = kTileColumns<Sum>;
+  const auto* bias = static_cast<const Result*>(g.bias);
+  std::vector<Sum> a(std::min(kPanelRows, g.m + kTileRows) * g.k), b(kColumns * g.k);
+  for (std::int64_t batch = 0; batch < g.batches; ++batch) {
+    for (std::int64_t top = 0; top < g.m; top += kPanelRows) {
+      const std::int64_t bottom = std::min(g.m, top + kPanelRows);
+      for (std::int64_t row = top; row < bottom && g.k > 0; row += kTileRows) {
+        interleave(element_of<Operand>(g.a, batch, row, 0), g.a.row_stride, g.a.column_stride, bottom - row,
+                   g.k, kTileRows, a.data() + (row - top) * g.k);
+      }
+      for (std::int64_t column = 0; column < g.n; column += kColumns) {
+        if (g.k > 0) {
+          interleave(element_of<Operand>(g.b, batch, 0, column), g.b.column_stride, g.b.row_stride,
+                     g.n - column, g.k, kColumns, b.data());
+        }
+        for (std::int64_t row = top; row < bottom; row += kTileRows) {
+          const Tile<Sum> tile = multiply_tile(a.data() + (row - top) * g.k, b.data(), g.k);
+          for (std::int64_t i = 0; i < std::min(kTileRows, bottom - row); ++i) {
+            for (std::int64_t j = 0; j < std::min(kColumns, g.n - column); ++j) {
+              const Sum sum = bias != nullptr ? tile[i][j] + static_cast<Sum>(bias[column + j]) : tile[i][j];
+              *element_of<Result>(g.result, batch, row + i, column + j) = static_cast<Result>(sum);
+            }
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void host_gemm(const Gemm& gemm) {
+  if (gemm.batches == 0 || gemm.m == 0 || gemm.n == 0) return;
+  const bool widens = gemm.result_type != gemm.operand_type;
+  switch (gemm.operand_type) {
+    case DType::F64: return multiply<double, double, double>(gemm);
+    case DType::F16: return widens ? multiply<float, Half, float>(gemm) : multiply<float, Half, Half>(gemm);
+    case DType::BF16:
+      return widens ? multiply<float, BFloat16, float>(gemm) : multiply<float, BFloat16, BFloat16>(gemm);
+    default: return multiply<float, float, float>(gemm);
+  }
+}
+
+}  // namespace meshfuse::emulator

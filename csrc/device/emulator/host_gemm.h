@@ -1,0 +1,9 @@
+#pragma once
+
+#include "device/gemm.h"
+
+namespace meshfuse::emulator {
+
+void host_gemm(const Gemm& gemm);
+
+}  // namespace meshfuse::emulator

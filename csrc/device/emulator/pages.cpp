@@ -1,0 +1,56 @@
+#include "device/emulator/pages.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <string>
+#include <system_error>
+
+#include "support/check.h"
+
+namespace meshfuse::emulator {
+namespace {
+
+constexpr std::size_t kPoisonFileBytes = std::size_t{8} << 20;
+
+[[noreturn]] void refuse_pages(std::size_t bytes) {
+  fail("the emulator is out of memory: cannot allocate {} bytes ({})", bytes,
+       std::generic_category().message(errno));
+}
+
+int create_poison_file() {
+  const std::string poison(kPoisonFileBytes, static_cast<char>(kPoison));
+  const int file = memfd_create("meshfuse-poison", MFD_CLOEXEC);
+  if (file < 0 || write(file, poison.data(), poison.size()) != std::ssize(poison))
+    refuse_pages(poison.size());
+  return file;
+}
+
+Pages map_anonymous(std::size_t bytes, int flags) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0);
+  if (pages == MAP_FAILED) refuse_pages(bytes);
+  return {static_cast<std::byte*>(pages), Unmap{bytes}};
+}
+
+}  // namespace
+
+void Unmap::operator()(std::byte* pages) const { munmap(pages, bytes); }
+
+Pages zeroed_pages(std::size_t bytes) { return map_anonymous(bytes, MAP_NORESERVE); }
+
+// Copy-on-write views of one small file, side by side.
+Pages poisoned_pages(std::size_t bytes) {
+  static const int file = create_poison_file();
+  Pages pages = map_anonymous(bytes, 0);  // which the system refuses if it could never be backed
+  for (std::size_t offset = 0; offset < bytes; offset += kPoisonFileBytes) {
+    if (mmap(pages.get() + offset, std::min(kPoisonFileBytes, bytes - offset), PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED, file, 0) == MAP_FAILED) {
+      refuse_pages(bytes);
+    }
+  }
+  return pages;
+}
+
+}  // namespace meshfuse::emulator

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+// Memory that costs nothing until it is touched.
+namespace meshfuse::emulator {
+
+struct Unmap {
+  std::size_t bytes = 0;
+  void operator()(std::byte* pages) const;
+};
+using Pages = std::unique_ptr<std::byte, Unmap>;
+
+/// Repeated, this byte is a NaN of every float type, and an index that is out of range.
+inline constexpr int kPoison = 0xff;
+
+Pages zeroed_pages(std::size_t bytes);
+Pages poisoned_pages(std::size_t bytes);
+
+}  // namespace meshfuse::emulator

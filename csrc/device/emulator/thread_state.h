@@ -1,0 +1,43 @@
+// What an emulated kernel shares with the emulator. This text is also compiled in front of each
+// kernel, so it has no includes, and a guard in place of `#pragma once`.
+#ifndef MESHFUSE_EMULATOR_THREAD_STATE_H
+#define MESHFUSE_EMULATOR_THREAD_STATE_H
+
+namespace meshfuse::emulator {
+
+struct Index3 {
+  unsigned x = 0, y = 0, z = 0;
+};
+
+enum class Access : unsigned char { Load, Store, Atomic, Flag };
+
+struct ThreadState;
+
+/// The first two check an access and return the address to use. After a fault that is scratch memory,
+/// so a kernel always runs to its end and nothing unwinds through it.
+struct Hooks {
+  void* (*global)(ThreadState*, int parameter, const void* pointer, long long byte, int bytes, Access);
+  void* (*shared)(ThreadState*, int byte, int bytes, Access);
+  void (*barrier)(ThreadState*, int line);
+  unsigned (*shuffle_xor)(ThreadState*, unsigned value, int lane_mask, int line);
+};
+
+struct ThreadState {
+  Hooks hooks{};
+  Index3 thread_index, block_index;
+  /// A hash of the enclosing loops and their trip counts so far. Two threads at the same instruction
+  /// with the same hash would run it together on a GPU.
+  unsigned long long iteration = 0;
+};
+
+/// Each compiled kernel exports one of these as `meshfuse_module`.
+struct Module {
+  ThreadState* (*current_thread)();  ///< set by the loader
+  void (*run_thread)(void** arguments);
+  int max_threads;      ///< from its launch bounds
+  int parameter_bytes;  ///< on a GPU
+};
+
+}  // namespace meshfuse::emulator
+
+#endif
