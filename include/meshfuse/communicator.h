@@ -19,11 +19,13 @@ class CommunicatorImpl;
 
 using Seconds = std::chrono::duration<double>;
 
-struct ConnectOptions {
+struct MESHFUSE_API ConnectOptions {
   /// This rank's device; by default `Device::open()`.
   std::optional<Device> device;
   /// How long a rank waits for the others in one step; by default MESHFUSE_TIMEOUT, else 300 seconds.
   std::optional<Seconds> timeout;
+
+  Seconds effective_timeout() const;
 };
 
 /// One rank's device, and its link to the other ranks. Copies are the same communicator.

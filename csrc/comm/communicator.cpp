@@ -1,0 +1,55 @@
+#include "comm/communicator.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "comm/host_communicator.h"
+#include "comm/nccl/connect.h"
+#include "comm/side_channel.h"
+#include "device/files.h"
+#include "support/check.h"
+
+namespace meshfuse {
+
+Seconds ConnectOptions::effective_timeout() const {
+  constexpr double kLongest = 1e8;  // three years, which clocks can still add up
+  double seconds = 300;
+  if (timeout) {
+    seconds = timeout->count();
+    if (!(seconds > 0)) fail("the timeout must be a positive number of seconds; got {}", seconds);
+  } else if (const std::string text = environment("MESHFUSE_TIMEOUT"); !text.empty()) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
+    if (error != std::errc() || *end != '\0' || !(seconds > 0)) {
+      fail("MESHFUSE_TIMEOUT must be a positive number of seconds; got '{}'", text);
+    }
+  }
+  return Seconds(std::min(seconds, kLongest));
+}
+
+int Communicator::rank() const { return impl_->rank(); }
+int Communicator::size() const { return impl_->size(); }
+const Device& Communicator::device() const { return impl_->device(); }
+std::string Communicator::description() const { return impl_->description(); }
+
+std::vector<std::string> Communicator::all_gather_host(std::string_view bytes, std::string_view what) const {
+  return impl_->all_gather_host(bytes, what);
+}
+
+void Communicator::abort(std::string_view reason) const noexcept { impl_->abort(reason); }
+
+Communicator connect(HostTransport transport, const ConnectOptions& options) {
+  const Seconds timeout = options.effective_timeout();
+  const auto link = std::make_shared<HostLink>(std::move(transport), timeout);
+  try {
+    const Device device = options.device ? *options.device : Device::open();
+    std::vector<int> nodes = nodes_of(link->all_gather(greeting(device), "connecting"));
+    if (device.kind() == DeviceKind::Cuda && link->size() > 1)
+      return nccl::connect_over(link, device, timeout);
+    return Communicator(make_host_communicator(link, device, std::move(nodes)));
+  } catch (const std::exception& error) {
+    link->abort(error.what());
+    throw;
+  }
+}
+
+}  // namespace meshfuse
