@@ -2,11 +2,14 @@ include(GNUInstallDirs)
 
 # The shared library is all the layers. Only what include/meshfuse declares is exported.
 get_property(layers GLOBAL PROPERTY MESHFUSE_LAYERS)
-list(JOIN layers "," layers)
+foreach(layer ${layers})
+  list(APPEND overrides LINK_LIBRARY_OVERRIDE_${layer} WHOLE_ARCHIVE)
+endforeach()
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/library.cpp CONTENT "// The code is in the layers.\n")
 add_library(meshfuse SHARED ${PROJECT_BINARY_DIR}/library.cpp)
 add_library(meshfuse::meshfuse ALIAS meshfuse)
-target_link_libraries(meshfuse PRIVATE "$<LINK_LIBRARY:WHOLE_ARCHIVE,${layers}>")
+target_link_libraries(meshfuse PRIVATE ${layers})
+set_target_properties(meshfuse PROPERTIES ${overrides})
 target_link_options(meshfuse PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
                     "LINKER:-Bsymbolic-functions")
 target_include_directories(meshfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
