@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(meshfuse VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHFUSE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MESHFUSE_INSTALL "Define the install rules and the CPack archive" ${PROJECT_IS_TOP_LEVEL})
 option(MESHFUSE_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)
@@ -24,6 +25,10 @@ meshfuse_layer(comm USES device)
 meshfuse_layer(runtime USES text reference codegen comm)
 
 include(cmake/Library.cmake)
+
+if(MESHFUSE_INSTALL)
+  include(cmake/Install.cmake)
+endif()
 
 if(MESHFUSE_BUILD_TESTS)
   enable_testing()

@@ -1,2 +1,1 @@
-target_include_directories(meshfuse_runtime SYSTEM PUBLIC ${DLPACK_INCLUDE_DIR})
-target_link_libraries(meshfuse_runtime PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(meshfuse_runtime PUBLIC dlpack::dlpack PRIVATE nlohmann_json::nlohmann_json)

@@ -29,7 +29,7 @@ std::vector<Expr> conditions_on_sizes(const ir::Graph& graph) {
 
 }  // namespace
 
-Program::Program(const Fusion& fusion, bool strict_communication)  // NOLINT(modernize-pass-by-value)
+Program::Program(const Fusion& fusion, bool strict_communication)
     : fusion_(fusion),
       graph_(graph_of(fusion_)),
       strict_communication_(strict_communication),
