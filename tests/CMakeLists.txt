@@ -3,6 +3,11 @@ find_package(GTest REQUIRED)
 # Tests spend their time in the library, so optimizing them would only slow the build.
 add_compile_options(-O0)
 
+# The environment of tests that use MPI: on one machine, with more ranks than cores, and as root too.
+set(LOOPBACK_MPI OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
+    OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_plm=isolated OMPI_MCA_mpi_yield_when_idle=1
+    OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none)
+
 # Runs whole programs; a test folder gets it by naming `harness` in place of `runtime`.
 add_library(meshfuse_harness STATIC harness/run_program.cpp)
 target_include_directories(meshfuse_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -35,3 +40,5 @@ meshfuse_tests(codegen harness)
 meshfuse_tests(device device)
 meshfuse_tests(comm comm)
 meshfuse_tests(runtime harness)
+include(docs/Tests.cmake)
+include(package/Tests.cmake)

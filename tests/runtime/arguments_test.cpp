@@ -29,7 +29,8 @@ y = x + z * k
 w = x - z
 output(y)
 output(w)
-)"), emulator());
+)"),
+                          emulator());
   using C = EditableCall;
   const std::vector<std::pair<const char*, void (*)(C&)>> cases{
       {"input 'z' is missing", [](C& c) { c.inputs.erase("z"); }},
@@ -38,7 +39,8 @@ output(w)
       {"input 'x' must be f32, but is i32", [](C& c) { c.inputs["x"].dtype = DType::I32; }},
       {"output 'y' is on cuda:1", [](C& c) { c.outputs["y"].device = {kDLCUDA, 1}; }},
       {"input 'x' must have 2 dims, but has 1", [](C& c) { c.inputs["x"].shape = {12}; }},
-      {"input 'z' has the shape [2, 4], but rank 0 must hold [3, 4]", [](C& c) { c.inputs["z"].shape[0] = 2; }},
+      {"input 'z' has the shape [2, 4], but rank 0 must hold [3, 4]",
+       [](C& c) { c.inputs["z"].shape[0] = 2; }},
       {"output 'y' has the shape [3, 5]", [](C& c) { c.outputs["y"].shape[1] = 5; }},
       {"global shape [t = 2, 4]", [](C& c) { c.options.sizes["t"] = 2; }},
       {"input 'x' has the negative extent", [](C& c) { c.inputs["x"].shape[1] = -4; }},
@@ -49,7 +51,8 @@ output(w)
       {"no scalar named 'j'", [](C& c) { c.options.scalars["j"] = 1; }},
       {"scalar 'k' is i64, so it cannot be 0.5", [](C& c) { c.options.scalars["k"] = 0.5; }},
       {"input 'x' has elements, but its data is null", [](C& c) { c.inputs["x"].data = nullptr; }},
-      {"must be aligned to 4 bytes", [](C& c) { c.inputs["x"].data = reinterpret_cast<char*>(&c.memory[0]) + 2; }},
+      {"must be aligned to 4 bytes",
+       [](C& c) { c.inputs["x"].data = reinterpret_cast<char*>(&c.memory[0]) + 2; }},
       {"output 'y' cannot be written to the given view, whose elements overlap",
        [](C& c) { c.outputs["y"].strides = {3, 1}; }},
       {"output 'y' overlaps input 'z'", [](C& c) { c.outputs["y"].data = &c.memory[75]; }},
@@ -66,7 +69,8 @@ output(w)
     EditableCall call;
     executor.run_into(call.inputs, call.outputs);  // so that a warm call is what must notice
     edit(call);
-    EXPECT_THAT(error_of([&] { executor.run_into(call.inputs, call.outputs, call.options); }), HasSubstr(message));
+    EXPECT_THAT(error_of([&] { executor.run_into(call.inputs, call.outputs, call.options); }),
+                HasSubstr(message));
   }
   EditableCall call;
   EXPECT_THAT(error_of([&] { executor.run({{"x", call.inputs["x"]}, {"x", call.inputs["x"]}}); }),
@@ -97,7 +101,8 @@ TEST(Arguments, SizesComeFromUnshardedDimsAndNeverFromShards) {
 
 TEST(Arguments, SizesMustMeetTheProgramsRequirements) {
   const Executor executor(
-      read_program("a = dim(4)\nb = dim(4)\nx = input(f32, [a])\nz = input(f32, [b])\ny = x + z\noutput(y)"), emulator());
+      read_program("a = dim(4)\nb = dim(4)\nx = input(f32, [a])\nz = input(f32, [b])\ny = x + z\noutput(y)"),
+      emulator());
   const DeviceTensor x{nullptr, DType::F32, {4}}, z{nullptr, DType::F32, {5}};
   EXPECT_THAT(error_of([&] { executor.layout({{"x", x}, {"z", z}}); }), HasSubstr("<program>:5:"));
 }
@@ -115,7 +120,8 @@ TEST(Overlap, AgreesWithListingEveryByte) {
     for (std::int64_t i = 0; i < view.element_count() * view.element_bytes; ++i) {
       const std::int64_t element = i / view.element_bytes, columns = view.extents[1];
       bytes.insert(start + i % view.element_bytes +
-                   (element / columns * view.strides[0] + element % columns * view.strides[1]) * view.element_bytes);
+                   (element / columns * view.strides[0] + element % columns * view.strides[1]) *
+                       view.element_bytes);
     }
     return bytes;
   };

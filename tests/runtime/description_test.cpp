@@ -38,8 +38,11 @@ std::map<std::string, std::string> dumps_in(const std::string& folder) {
 
 TEST(Description, EstimatesFollowTheLinkModel) {
   const Planner planner(read_program(kScaleThenGather));
-  const LinkModel links{.ranks_per_node = 4, .intra_node_bandwidth = 1e6, .intra_node_latency = 1,
-                        .inter_node_bandwidth = 1e3, .inter_node_latency = 2};
+  const LinkModel links{.ranks_per_node = 4,
+                        .intra_node_bandwidth = 1e6,
+                        .intra_node_latency = 1,
+                        .inter_node_bandwidth = 1e3,
+                        .inter_node_latency = 2};
   PlanOptions options{.rank = 3, .sizes = {{"t", 128}}, .links = links};
   const auto gather = [&] {
     const PlanDescription plan = planner.describe(options);
@@ -68,12 +71,14 @@ TEST(Description, TheReportMergesRanksAndHasCountsOnlyAfterARun) {
   EXPECT_EQ(kernel.at("tensors").at("x").at("bytes"), 16 * 256 * 2);
 
   const std::vector planned{Planner(read_program(kScaleThenGather)).describe()};
-  EXPECT_THAT(to_json(planned), AllOf(HasSubstr("\"vector_width\""), Not(HasSubstr("\"bytes\"")), Not(HasSubstr("coalescing"))));
+  EXPECT_THAT(to_json(planned), AllOf(HasSubstr("\"vector_width\""), Not(HasSubstr("\"bytes\"")),
+                                      Not(HasSubstr("coalescing"))));
 }
 
 TEST(Description, ReportsTheNarrowestOfATensorsAccesses) {
   const std::vector plan{
-      Planner(read_program("x = input(f32, [68])\ny = slice(x, 0, 0, 64) + slice(x, 0, 2, 66)\noutput(y)")).describe()};
+      Planner(read_program("x = input(f32, [68])\ny = slice(x, 0, 0, 64) + slice(x, 0, 2, 66)\noutput(y)"))
+          .describe()};
   const nlohmann::json x = nlohmann::json::parse(to_json(plan))["ranks"][0]["steps"][0]["tensors"]["x"];
   EXPECT_EQ(x["accesses"].size(), 2);
   EXPECT_EQ(x["vector_width"], 2);
@@ -84,13 +89,15 @@ TEST(Description, NamesStayInertText) {
   Fusion fusion;
   fusion.output(name + "\xff", -fusion.input(name, DType::F32, {fusion.dim(name + "d", 8)}));
   const ScratchFolder folder;
-  const ScopedVariable dump("MESHFUSE_DUMP", "cuda_kernel,host_ir,repro"), place("MESHFUSE_DUMP_DIR", folder.path);
+  const ScopedVariable dump("MESHFUSE_DUMP", "cuda_kernel,host_ir,repro"),
+      place("MESHFUSE_DUMP_DIR", folder.path);
   const harness::ProgramRun run = harness::run_fusion(fusion);
   EXPECT_THAT(run.mismatches, testing::IsEmpty());
   EXPECT_EQ(dumps_in(folder.path).size(), 3);
   EXPECT_TRUE(nlohmann::json::parse(to_json(run.ranks))["ranks"][0]["steps"][0]["tensors"].contains(name));
   EXPECT_THAT(to_text(run.ranks[0]), Not(HasSubstr("\x1b")));
-  EXPECT_THAT(to_dot(run.ranks[0]), AllOf(HasSubstr("subgraph cluster_0"), HasSubstr(R"(label="a\"]; evil [x=\"\\??[2J*/ &amp;lt;)")));
+  EXPECT_THAT(to_dot(run.ranks[0]), AllOf(HasSubstr("subgraph cluster_0"),
+                                          HasSubstr(R"(label="a\"]; evil [x=\"\\??[2J*/ &amp;lt;)")));
 }
 
 TEST(Dumps, EachNameWritesItsOwnText) {
@@ -118,11 +125,13 @@ TEST(Dumps, EachNameWritesItsOwnText) {
 }
 
 TEST(Dumps, GoToStandardErrorForTheChosenRanks) {
-  const ScopedVariable dump("NVFUSER_DUMP", "python_definition,launch_param"), ranks("MESHFUSE_DUMP_RANKS", "1,3");
+  const ScopedVariable dump("NVFUSER_DUMP", "python_definition,launch_param"),
+      ranks("MESHFUSE_DUMP_RANKS", "1,3");
   testing::internal::CaptureStderr();
   harness::run_and_check(kScaleThenGather);
-  EXPECT_THAT(testing::internal::GetCapturedStderr(),
-              AllOf(HasSubstr("launch_param, rank 1"), HasSubstr("launch_param, rank 3"), Not(HasSubstr("rank 0"))));
+  EXPECT_THAT(
+      testing::internal::GetCapturedStderr(),
+      AllOf(HasSubstr("launch_param, rank 1"), HasSubstr("launch_param, rank 3"), Not(HasSubstr("rank 0"))));
   const ScopedVariable own("MESHFUSE_DUMP", "python_definition");
   EXPECT_THAT(harness::refusal_of(kScaleThenGather), HasSubstr("MESHFUSE_DUMP names 'python_definition'"));
 }
@@ -131,7 +140,8 @@ TEST(Dumps, AReproReplaysSizesScalarsStridesAndAlignment) {
   const ScratchFolder folder;
   const Device device = emulator();
   const DeviceTensor x = upload(device, counting({3, 8}), {12, 1}, 2);
-  const Fusion fusion = read_program("t = dim(9)\ns = scalar(2.0)\nx = input(f32, [t, 8])\ny = x * s\noutput(y)");
+  const Fusion fusion =
+      read_program("t = dim(9)\ns = scalar(2.0)\nx = input(f32, [t, 8])\ny = x * s\noutput(y)");
   const ScopedVariable dump("MESHFUSE_DUMP", "repro"), place("MESHFUSE_DUMP_DIR", folder.path);
   BoundCall call = Executor(fusion, device).bind({{"x", x}}, {}, {.scalars = {{"s", 0.25}}});
   const Fusion replay = read_program(dumps_in(folder.path).at("repro"));
@@ -145,7 +155,8 @@ TEST(Emit, TheKernelsCompileAsOneFile) {
   const std::vector<EmittedKernel> cubins = planner.emit(EmitFormat::Cubin, {.arch = "sm_80"});
   ASSERT_EQ(cubins.size(), 2);
   const std::string source = planner.emit_source();
-  const std::string ptx = compile_with_nvrtc(source.substr(cuda_intrinsics().size()), Target::named("sm_90")).ptx;
+  const std::string ptx =
+      compile_with_nvrtc(source.substr(cuda_intrinsics().size()), Target::named("sm_90")).ptx;
   for (const EmittedKernel& kernel : cubins) {
     EXPECT_THAT(kernel.code, testing::StartsWith("\177ELF"));
     EXPECT_THAT(ptx, HasSubstr(".entry " + kernel.name));

@@ -80,7 +80,9 @@ TEST_F(ExecutorTest, NewSizesAndScalarsReuseThePlan) {
 TEST_F(ExecutorTest, NoPlanGoesStaleOverRandomShapesStridesAndAlignments) {
   const Executor executor(read_program(kAxpy), device);
   std::mt19937 random(7);
-  const auto pick = [&](std::initializer_list<int> choices) { return choices.begin()[random() % choices.size()]; };
+  const auto pick = [&](std::initializer_list<int> choices) {
+    return choices.begin()[random() % choices.size()];
+  };
   const auto place = [&](const HostTensor& tensor) {
     std::vector<int> order(tensor.shape.size());
     std::iota(order.begin(), order.end(), 0);
@@ -142,7 +144,8 @@ TEST_F(ExecutorTest, ABoundCallTakesNewPointersOfAnyAlignmentAndNewScalars) {
 
 TEST_F(ExecutorTest, AnInPlaceOutputIsItsInputsView) {
   const Executor executor(read_program("x = input(f32, [2, 2])\ny = x + 1\noutput(y, into=x)"), device);
-  const DeviceTensor x = upload(device, counting({2, 2}), {1, 3}), other = upload(device, counting({2, 2}, 5), {1, 3});
+  const DeviceTensor x = upload(device, counting({2, 2}), {1, 3}),
+                     other = upload(device, counting({2, 2}, 5), {1, 3});
   const DeviceTensor y = executor.run({{"x", x}}).at("y");
   EXPECT_EQ(y.data, x.data);
   EXPECT_THAT(y.strides, ElementsAre(1, 3));
@@ -192,14 +195,17 @@ TEST_F(ExecutorTest, OutputsAndWorkspaceComeFromTheAllocatorAndGoBack) {
 
 TEST_F(ExecutorTest, AnIndexOutOfRangeIsRaisedOnceBySynchronizeOrTheNextRun) {
   const Executor executor(
-      read_program("table = input(f32, [4, 8])\ni = input(i64, [1])\ny = index_select(table, 0, i)\noutput(y)"), device);
+      read_program(
+          "table = input(f32, [4, 8])\ni = input(i64, [1])\ny = index_select(table, 0, i)\noutput(y)"),
+      device);
   HostTensor index = HostTensor::zeros(DType::I64, {1});
   const DeviceTensor table = upload(device, counting({4, 8})), good = upload(device, index);
   index.set(0, 4);
   const DeviceTensor bad = upload(device, index);
 
   executor.run({{"table", table}, {"i", bad}});
-  EXPECT_THAT(error_of([&] { executor.synchronize(); }), HasSubstr("an index into table is out of range, in step 0"));
+  EXPECT_THAT(error_of([&] { executor.synchronize(); }),
+              HasSubstr("an index into table is out of range, in step 0"));
   executor.run({{"table", table}, {"i", bad}});
   device.synchronize();
   EXPECT_THAT(error_of([&] { executor.run({{"table", table}, {"i", good}}); }), HasSubstr("out of range"));
@@ -211,7 +217,8 @@ TEST_F(ExecutorTest, TuningKeepsTheFastestVariantForLaterExecutors) {
   const ScratchFolder cache;
   const ScopedVariable folder("MESHFUSE_CACHE_DIR", cache.path);
   const Fusion fusion = read_program(kAxpy);
-  const DeviceTensors inputs{{"x", upload(device, counting({512, 512}))}, {"b", upload(device, counting({512}))}};
+  const DeviceTensors inputs{{"x", upload(device, counting({512, 512}))},
+                             {"b", upload(device, counting({512}))}};
   const Executor executor(fusion, device);
   BoundCall call = executor.bind(inputs);
   std::vector<double> seconds;

@@ -19,7 +19,8 @@ output(y, shard=[None, None])
 )";
 
 /// Each of two ranks' errors.
-std::vector<std::string> errors_of_ranks(const std::function<void(const Communicator&)>& body, double timeout = 60) {
+std::vector<std::string> errors_of_ranks(const std::function<void(const Communicator&)>& body,
+                                         double timeout = 60) {
   std::vector<std::string> errors(2);
   run_in_process(2, [&](const Communicator& c) { errors[c.rank()] = error_of([&] { body(c); }); },
                  {.device = harness::test_device(), .timeout = Seconds(timeout)});
@@ -65,7 +66,8 @@ TEST(Ranks, StayInStepWhenOnlyOneMissesItsCache) {
     const Executor executor(read_program(kGatherRows), c);
     for (const int offset : {0, c.rank(), 0}) {
       const DeviceTensor x = upload(c.device(), counting({2, 2}, 4 * c.rank()), {}, offset);
-      EXPECT_THAT(values_of(c.device(), executor.run({{"x", x}}).at("y")), ElementsAre(1, 2, 3, 4, 5, 6, 7, 8));
+      EXPECT_THAT(values_of(c.device(), executor.run({{"x", x}}).at("y")),
+                  ElementsAre(1, 2, 3, 4, 5, 6, 7, 8));
     }
     EXPECT_EQ(executor.statistics().calls, 1 + c.rank());
   });
