@@ -64,7 +64,9 @@ class DeviceImpl {
   virtual ErrorFlag create_error_flag() = 0;
 
   virtual std::shared_ptr<void> create_stream() = 0;
-  virtual std::unique_ptr<Event> create_event() = 0;
+  /// Only a timed event has `seconds_since`; the other kind is cheaper to record.
+  virtual std::unique_ptr<Event> create_event(bool timed) = 0;
+  std::unique_ptr<Event> create_event() { return create_event(true); }
   virtual void synchronize(Stream stream) = 0;
   /// Whether work on `stream` is being recorded into a CUDA graph instead of run.
   virtual bool is_capturing(Stream stream) = 0;

@@ -104,7 +104,7 @@ class EmulatorDevice final : public DeviceImpl {
   ErrorFlag create_error_flag() override { return ErrorFlag(std::make_shared<std::int32_t>(0)); }
 
   std::shared_ptr<void> create_stream() override { return std::make_shared<char>(); }
-  std::unique_ptr<Event> create_event() override { return std::make_unique<HostEvent>(); }
+  std::unique_ptr<Event> create_event(bool /*timed*/) override { return std::make_unique<HostEvent>(); }
   void synchronize(Stream /*stream*/) override {}
   bool is_capturing(Stream /*stream*/) override { return false; }
 

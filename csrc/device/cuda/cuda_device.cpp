@@ -1,0 +1,321 @@
+#include "device/cuda/cuda_device.h"
+
+#include <array>
+#include <limits>
+#include <map>
+#include <mutex>
+
+#include "device/compile_in_parallel.h"
+#include "device/cuda/cublaslt.h"
+#include "device/cuda/driver.h"
+#include "device/cuda/nvrtc.h"
+#include "device/launch_limits.h"
+#include "device/once_cache.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+using cuda::BesideCapture;
+using cuda::Context;
+using cuda::ContextScope;
+using cuda::Driver;
+
+CUstream as_stream(Stream stream) { return static_cast<CUstream>(stream); }
+CUdeviceptr as_address(const void* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
+
+int attribute_of(const Context& context, CUdevice_attribute attribute) {
+  int value = 0;
+  context.driver.DeviceGetAttribute(&value, attribute, context.device);
+  return value;
+}
+
+Target target_of(const Context& context) {
+  const int capability = 10 * attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
+                         attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
+  return {.compute_capability = capability,
+          .multiprocessors = attribute_of(context, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+          .max_shared_bytes = attribute_of(context, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+          .max_vector_bytes = capability >= 100 ? 32 : 16};
+}
+
+class CudaKernel final : public Kernel {
+ public:
+  CudaKernel(const Context& context, const Target& target, const KernelSource& source, CUfunction function)
+      : context_(context),
+        target_(target),
+        name_(source.name),
+        block_(source.block),
+        shared_bytes_(source.shared_bytes),
+        function_(function) {}
+
+  void launch(const Grid& grid, void** arguments, Stream stream,
+              const LaunchChecks& /*checks*/) const override {
+    if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
+    check_grid(name_, grid, target_);
+    const ContextScope scope(context_);
+    const CUresult result = context_.driver.LaunchKernel.unchecked(
+        function_, static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1]),
+        static_cast<unsigned>(grid[2]), block_[0], block_[1], block_[2], shared_bytes_, as_stream(stream),
+        arguments, nullptr);
+    if (result != CUDA_SUCCESS) cuda::refuse(result, ("launching " + name_).c_str());
+  }
+
+ private:
+  const Context& context_;
+  const Target& target_;
+  std::string name_;
+  std::array<int, 3> block_;
+  int shared_bytes_;
+  CUfunction function_;
+};
+
+class CudaEvent final : public Event {
+ public:
+  CudaEvent(const Context& context, bool timed) : context_(context) {
+    const ContextScope scope(context_);
+    context_.driver.EventCreate(&event_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
+  }
+  ~CudaEvent() override { context_.driver.EventDestroy.unchecked(event_); }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+
+  void record(Stream stream) override {
+    const ContextScope scope(context_);
+    context_.driver.EventRecord(event_, as_stream(stream));
+  }
+  void hold(Stream stream) override {
+    const ContextScope scope(context_);
+    context_.driver.StreamWaitEvent(as_stream(stream), event_, CU_EVENT_WAIT_DEFAULT);
+  }
+  bool reached() override {
+    const ContextScope scope(context_);
+    const BesideCapture beside(context_.driver);
+    const CUresult result = context_.driver.EventQuery.unchecked(event_);
+    if (result != CUDA_SUCCESS && result != CUDA_ERROR_NOT_READY) cuda::refuse(result, "cuEventQuery");
+    return result == CUDA_SUCCESS;
+  }
+  double seconds_since(Event& start) override {
+    const ContextScope scope(context_);
+    CUevent earlier = dynamic_cast<CudaEvent&>(start).event_;
+    context_.driver.EventSynchronize(earlier);
+    context_.driver.EventSynchronize(event_);
+    float milliseconds = 0;
+    context_.driver.EventElapsedTime(&milliseconds, earlier, event_);
+    return milliseconds / 1e3;
+  }
+
+ private:
+  const Context& context_;
+  CUevent event_ = nullptr;
+};
+
+/// One for each GPU, for the life of the process: a CUDA graph may use its kernels and flags at any time.
+class CudaDevice final : public DeviceImpl {
+ public:
+  explicit CudaDevice(int ordinal) : ordinal_(ordinal), context_(ordinal), target_(target_of(context_)) {
+    if (attribute_of(context_, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0) return;
+    // A pool of our own, so that keeping its memory changes nothing for the rest of the process.
+    const ContextScope scope(context_);
+    CUmemPoolProps properties{};
+    properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
+    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    properties.location.id = ordinal;
+    driver_.MemPoolCreate(&pool_, &properties);
+    cuuint64_t keep = std::numeric_limits<cuuint64_t>::max();
+    driver_.MemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep);
+  }
+
+  void release_unused_memory() const {
+    const BesideCapture beside(driver_);
+    if (pool_ != nullptr) driver_.MemPoolTrimTo.unchecked(pool_, 0);
+  }
+
+  DeviceKind kind() const override { return DeviceKind::Cuda; }
+  int ordinal() const override { return ordinal_; }
+  const Target& target() const override { return target_; }
+  std::string description() const override {
+    std::array<char, 256> name{};
+    driver_.DeviceGetName(name.data(), static_cast<int>(name.size() - 1), context_.device);
+    return fmt::format("cuda:{} ({}, {})", ordinal_, name.data(), target_.arch());
+  }
+
+  void* allocate(std::size_t bytes, Stream stream) override {
+    if (bytes == 0) return nullptr;
+    if (pool_ == nullptr)
+      fail("{} has no stream-ordered memory; give the executor an allocator", description());
+    const ContextScope scope(context_);
+    CUdeviceptr address = 0;
+    const CUresult result =
+        driver_.MemAllocFromPoolAsync.unchecked(&address, bytes, pool_, as_stream(stream));
+    if (result != CUDA_SUCCESS)
+      cuda::refuse(result, fmt::format("allocating {} bytes on cuda:{}", bytes, ordinal_).c_str());
+    return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): the driver's type
+  }
+  void free(void* memory, Stream stream) override {
+    if (memory == nullptr) return;
+    const ContextScope scope(context_);
+    driver_.MemFreeAsync(as_address(memory), as_stream(stream));
+  }
+  void copy_from_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const ContextScope scope(context_);
+    refuse_under_capture(stream, "copy from the host");
+    driver_.MemcpyHtoDAsync(as_address(target), source, bytes, as_stream(stream));
+    driver_.StreamSynchronize(as_stream(stream));
+  }
+  void copy_to_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const ContextScope scope(context_);
+    refuse_under_capture(stream, "copy to the host");
+    driver_.MemcpyDtoHAsync(target, as_address(source), bytes, as_stream(stream));
+    driver_.StreamSynchronize(as_stream(stream));
+  }
+  void copy(void* target, const void* source, std::size_t bytes, Stream stream) override {
+    if (bytes == 0) return;
+    const ContextScope scope(context_);
+    driver_.MemcpyDtoDAsync(as_address(target), as_address(source), bytes, as_stream(stream));
+  }
+  void discard(void* /*memory*/, std::size_t /*bytes*/) override {}
+
+  // Flags are never freed, which would wait for the whole GPU. With unified addressing, kernels use the
+  // host's pointer.
+  ErrorFlag create_error_flag() override {
+    constexpr size_t kFlagsPerPage = 1024;
+    const std::scoped_lock lock(mutex_);
+    if (spare_flags_.empty()) {
+      const ContextScope scope(context_);
+      const BesideCapture beside(driver_);
+      void* page = nullptr;
+      driver_.MemHostAlloc(&page, kFlagsPerPage * sizeof(std::int32_t),
+                           CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+      spare_flags_ = {static_cast<std::int32_t*>(page), kFlagsPerPage};
+    }
+    std::int32_t& flag = spare_flags_[0] = 0;
+    spare_flags_ = spare_flags_.subspan(1);
+    return ErrorFlag({&flag, [](std::int32_t* /*flag*/) {}});
+  }
+
+  std::shared_ptr<void> create_stream() override {
+    const ContextScope scope(context_);
+    CUstream stream = nullptr;
+    driver_.StreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+    return {stream, driver_.StreamDestroy.unchecked};
+  }
+  std::unique_ptr<Event> create_event(bool timed) override {
+    return std::make_unique<CudaEvent>(context_, timed);
+  }
+  void synchronize(Stream stream) override {
+    const ContextScope scope(context_);
+    refuse_under_capture(stream, "synchronize");
+    driver_.StreamSynchronize(as_stream(stream));
+  }
+  bool is_capturing(Stream stream) override {
+    if (stream == nullptr) return false;  // it never is, and asking fails while another stream captures
+    const ContextScope scope(context_);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    driver_.StreamIsCapturing(as_stream(stream), &status);
+    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  std::vector<std::shared_ptr<const Kernel>> compile(std::span<const KernelSource> sources) override {
+    return compile_in_parallel(sources, [&](const KernelSource& source) {
+      check_block(source, target_);
+      return std::make_shared<CudaKernel>(context_, target_, source, load(source));
+    });
+  }
+
+  void gemm(const Gemm& gemm, Stream stream) override {
+    check_supported(gemm);
+    const ContextScope scope(context_);
+    cublaslt_.multiply(gemm, stream);
+  }
+  std::size_t gemm_workspace_bytes() const override {
+    return std::size_t{target_.compute_capability >= 90 ? 32U : 4U} << 20;  // as cuBLAS's manual advises
+  }
+
+ private:
+  /// Before the driver would, so that the capture survives.
+  void refuse_under_capture(Stream stream, std::string_view action) {
+    if (is_capturing(stream)) fail("cannot {} on a stream that is being captured in a CUDA graph", action);
+  }
+
+  CUfunction load(const KernelSource& source) {
+    CUmodule module = modules_.get(source.text, [&] {
+      const std::string cubin = compile_with_nvrtc(source.text, target_).cubin;
+      const ContextScope scope(context_);
+      const BesideCapture beside(driver_);
+      CUmodule loaded = nullptr;
+      driver_.ModuleLoadData(&loaded, cubin.data());
+      return loaded;
+    });
+    const ContextScope scope(context_);
+    const BesideCapture beside(driver_);
+    CUfunction function = nullptr;
+    driver_.ModuleGetFunction(&function, module, source.name.c_str());
+    if (source.shared_bytes > 48 * 1024) {
+      driver_.FuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                               target_.max_shared_bytes);
+    }
+    return function;
+  }
+
+  const Driver& driver_ = Driver::get();
+  int ordinal_;
+  Context context_;
+  Target target_;
+  CUmemoryPool pool_ = nullptr;
+  OnceCache<CUmodule> modules_{std::numeric_limits<size_t>::max()};
+  cuda::CublasLt cublaslt_{*this};
+  std::mutex mutex_;
+  std::span<std::int32_t> spare_flags_;
+};
+
+int count_gpus() {
+  int count = 0;
+  Driver::get().Init(0);
+  Driver::get().DeviceGetCount(&count);
+  return count;
+}
+
+int current_gpu() {
+  CUdevice device = 0;  // a CUdevice is the ordinal
+  return Driver::get().CtxGetDevice.unchecked(&device) == CUDA_SUCCESS ? device : 0;
+}
+
+}  // namespace
+
+int cuda_device_count() {
+  static const int count = [] {
+    try {
+      return count_gpus();
+    } catch (const Error&) {
+      return 0;  // asking for a GPU gives the reason
+    }
+  }();
+  return count;
+}
+
+std::shared_ptr<DeviceImpl> open_cuda_device(int ordinal) {
+  const int count = count_gpus();
+  if (ordinal < 0) ordinal = current_gpu();
+  if (ordinal >= count) fail("there is no cuda:{}: this process sees {} GPUs", ordinal, count);
+
+  struct Opened {
+    CudaDevice device;
+    std::weak_ptr<DeviceImpl> users;
+    explicit Opened(int ordinal) : device(ordinal) {}
+  };
+  static std::mutex mutex;
+  static auto& opened = *new std::map<int, Opened>;
+  const std::scoped_lock lock(mutex);
+  Opened& gpu = opened.try_emplace(ordinal, ordinal).first->second;
+  std::shared_ptr<DeviceImpl> device = gpu.users.lock();
+  if (!device) {
+    gpu.users = device =
+        std::shared_ptr<CudaDevice>(&gpu.device, [](CudaDevice* idle) { idle->release_unused_memory(); });
+  }
+  return device;
+}
+
+}  // namespace meshfuse

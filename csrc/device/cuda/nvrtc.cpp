@@ -1,0 +1,126 @@
+#include "device/cuda/nvrtc.h"
+
+#include <dlfcn.h>
+#include <nvrtc.h>
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "device/cuda/shared_library.h"
+#include "device/disk_cache.h"
+#include "device/files.h"
+#include "device/once_cache.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace embedded {
+std::string_view cuda_intrinsics();
+}
+namespace {
+
+std::vector<std::string> nvrtc_names() { return {"libnvrtc.so.13", "libnvrtc.so.12"}; }
+
+struct Nvrtc {
+  SharedLibrary library{nvrtc_names(),
+                        "Install NVRTC 12 or 13, from the CUDA Toolkit or with pip (nvidia-cuda-nvrtc)"};
+  MESHFUSE_IMPORT(nvrtcVersion);
+  MESHFUSE_IMPORT(nvrtcGetErrorString);
+  MESHFUSE_IMPORT(nvrtcCreateProgram);
+  MESHFUSE_IMPORT(nvrtcDestroyProgram);
+  MESHFUSE_IMPORT(nvrtcCompileProgram);
+  MESHFUSE_IMPORT(nvrtcGetProgramLogSize);
+  MESHFUSE_IMPORT(nvrtcGetProgramLog);
+  MESHFUSE_IMPORT(nvrtcGetPTXSize);
+  MESHFUSE_IMPORT(nvrtcGetPTX);
+  MESHFUSE_IMPORT(nvrtcGetCUBINSize);
+  MESHFUSE_IMPORT(nvrtcGetCUBIN);
+  std::pair<int, int> version;
+
+  Nvrtc() {
+    check(nvrtcVersion(&version.first, &version.second));
+    // NVRTC opens this by name alone, which fails unless the system's loader knows the folder.
+    const std::string folder = library.path().substr(0, library.path().rfind('/') + 1);
+    dlopen(fmt::format("{}libnvrtc-builtins.so.{}.{}", folder, version.first, version.second).c_str(),
+           RTLD_LAZY);
+  }
+  void check(nvrtcResult result) const {
+    if (result != NVRTC_SUCCESS) fail("NVRTC failed: {}", nvrtcGetErrorString(result));
+  }
+};
+
+/// Those that decide the result.
+std::vector<std::string> nvrtc_options(const Target& target) {
+  return {"--gpu-architecture=" + target.arch(), "--std=c++20", "--fmad=false", "--ptxas-options=-v"};
+}
+
+NvrtcOutput run_nvrtc(const std::string& text, const Target& target) {
+  static const Nvrtc nvrtc;
+  std::vector<std::string> options = nvrtc_options(target);
+  if (nvrtc.version >= std::pair(12, 4))
+    options.insert(options.end(), {"--minimal", "--modify-stack-limit=false"});
+  // Its own cache would start the driver, and lose ptxas's log.
+  if (nvrtc.version >= std::pair(12, 9)) options.emplace_back("--no-cache");
+  std::vector<const char*> words(options.size());
+  std::ranges::transform(options, words.begin(), &std::string::c_str);
+
+  nvrtcProgram program = nullptr;
+  nvrtc.check(nvrtc.nvrtcCreateProgram(&program, text.c_str(), "kernel.cu", 0, nullptr, nullptr));
+  const std::unique_ptr<nvrtcProgram, decltype(nvrtc.nvrtcDestroyProgram)> owner(&program,
+                                                                                 nvrtc.nvrtcDestroyProgram);
+  const nvrtcResult result = nvrtc.nvrtcCompileProgram(program, static_cast<int>(words.size()), words.data());
+
+  const auto fetch = [&](auto get_size, auto get) {
+    size_t size = 0;
+    nvrtc.check(get_size(program, &size));
+    std::string bytes(size, '\0');
+    nvrtc.check(get(program, bytes.data()));
+    return bytes;
+  };
+  const auto fetch_text = [&](auto get_size, auto get) {
+    const std::string terminated = fetch(get_size, get);
+    return terminated.substr(0, terminated.find('\0'));
+  };
+  std::string log = fetch_text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog);
+  if (result != NVRTC_SUCCESS) {
+    fail("NVRTC {}.{} could not compile a kernel for {} ({}):\n{}", nvrtc.version.first, nvrtc.version.second,
+         target.arch(), nvrtc.nvrtcGetErrorString(result), log);
+  }
+  return {fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+          fetch_text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), std::move(log)};
+}
+
+// The two texts hold no zero byte, so those can separate the parts.
+std::string pack_output(const NvrtcOutput& output) {
+  return output.log + '\0' + output.ptx + '\0' + output.cubin;
+}
+
+NvrtcOutput unpack_output(const std::string& packed) {
+  const size_t ptx = packed.find('\0') + 1, cubin = packed.find('\0', ptx) + 1;
+  return {packed.substr(cubin), packed.substr(ptx, cubin - ptx - 1), packed.substr(0, ptx - 1)};
+}
+
+}  // namespace
+
+NvrtcOutput compile_with_nvrtc(std::string_view text, const Target& target) {
+  static OnceCache<NvrtcOutput> outputs(256);
+  // The file stands for the version, so a hit on disk never loads NVRTC.
+  static const std::string version = file_identity(SharedLibrary::locate(nvrtc_names()).value_or(""));
+  const std::string whole = fmt::format("{}#line 1\n{}", cuda_intrinsics(), text);
+  std::string key = "nvrtc " + version;
+  for (const std::string& option : nvrtc_options(target)) key += " " + option;
+  key += "\n" + whole;
+  return outputs.get(key, [&] {
+    const DiskCache disk = DiskCache::from_environment();
+    if (const std::optional<std::string> packed = disk.load(key)) return unpack_output(*packed);
+    NvrtcOutput output = run_nvrtc(whole, target);
+    disk.store(key, pack_output(output));
+    return output;
+  });
+}
+
+bool nvrtc_available() { return SharedLibrary::locate(nvrtc_names()).has_value(); }
+
+std::string_view cuda_intrinsics() { return embedded::cuda_intrinsics(); }
+
+}  // namespace meshfuse
