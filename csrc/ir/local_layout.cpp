@@ -6,30 +6,45 @@
 namespace meshfuse::ir {
 
 Expr LocalDim::Level::count_below(const Expr& index) const {
-  if (!cyclic) return min(block, max(index - coordinate * block, 0));
+  if (!cyclic) return min(block, max(index - start, 0));
   const Expr period = block * devices;
-  return index / period * block + min(block, max(index % period - coordinate * block, 0));
+  return index / period * block + min(block, max(index % period - start, 0));
 }
 
 Expr LocalDim::Level::to_inner(const Expr& index) const {
-  return cyclic ? recombine(index / (block * devices) * block + index % block) : index - coordinate * block;
+  return cyclic ? recombine(index / (block * devices) * block + index % block) : index - start;
 }
 
-LocalDim::LocalDim(Expr global_extent, const Mesh* mesh, std::span<const Cut> cuts,
+LocalDim::LocalDim(const Expr& global_extent, const Mesh* mesh, std::span<const Cut> cuts,
                    std::span<const Expr> coordinate)
-    : extent_(std::move(global_extent)) {
+    : extent_(global_extent) {
+  const Window* window = !cuts.empty() && cuts.front().window ? &*cuts.front().window : nullptr;
+  if (window != nullptr) extent_ = window->extent;
   for (const Cut& cut : cuts) {
     const MeshAxis& axis = mesh->axes[cut.axis];
     if (axis.size == 1) continue;
     const bool cyclic = cut.cyclic_block != 0;
-    const Level level{.block = cyclic ? Expr(cut.cyclic_block) : ceil_div(extent_, axis.size),
-                      .coordinate = coordinate.empty() ? axis.coordinate : coordinate[cut.axis],
-                      .devices = axis.size,
-                      .cyclic = cyclic};
+    Level level{.block = cyclic ? cut.cyclic_block : ceil_div(extent_, axis.size),
+                .coordinate = coordinate.empty() ? axis.coordinate : coordinate[cut.axis],
+                .devices = axis.size,
+                .cyclic = cyclic};
+    level.start = level.coordinate * level.block;
     const bool even = !cyclic && level.block * axis.size == extent_;
     extent_ = even ? level.block : level.count_below(extent_);
     levels_.push_back(level);
   }
+  if (window != nullptr) look_through(*window, global_extent);
+}
+
+/// Replaces the range held of the viewed dim by the range of indices that view it.
+void LocalDim::look_through(const Window& window, const Expr& global_extent) {
+  const auto first_reaching = [&](const Expr& viewed) {
+    return min(global_extent, ceil_div(max(viewed * window.scale - window.offset, 0), window.step));
+  };
+  const Expr viewed_start = to_global(0);
+  const Expr start = first_reaching(viewed_start);
+  extent_ = max(first_reaching(viewed_start + extent_) - start, 0);
+  levels_ = {{.block = extent_, .start = start, .devices = 1, .cyclic = false}};
 }
 
 Expr LocalDim::to_global(const Expr& local) const {
@@ -37,7 +52,7 @@ Expr LocalDim::to_global(const Expr& local) const {
   for (size_t i = levels_.size(); i-- > 0;) {
     const Level& level = levels_[i];
     if (level.cyclic) index = index / level.block * level.block * level.devices + index % level.block;
-    index = index + level.coordinate * level.block;
+    index = index + level.start;
   }
   return index;
 }

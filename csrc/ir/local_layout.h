@@ -23,7 +23,8 @@ struct Allocation {
 /// The indices of one dim that a device holds, in ascending order.
 class LocalDim {
  public:
-  LocalDim(Expr global_extent, const Mesh* mesh, std::span<const Cut> cuts, std::span<const Expr> coordinate);
+  LocalDim(const Expr& global_extent, const Mesh* mesh, std::span<const Cut> cuts,
+           std::span<const Expr> coordinate);
 
   const Expr& extent() const { return extent_; }
   Expr to_global(const Expr& local) const;
@@ -38,11 +39,14 @@ class LocalDim {
   struct Level {
     Expr block;  ///< the chunk length, or the cyclic block
     Expr coordinate;
+    Expr start;  ///< of the device's first block
     int64_t devices;
     bool cyclic;
     Expr count_below(const Expr& index) const;
     Expr to_inner(const Expr& index) const;
   };
+  void look_through(const Window& window, const Expr& global_extent);
+
   std::vector<Level> levels_;
   Expr extent_;
 };

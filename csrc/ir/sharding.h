@@ -27,10 +27,25 @@ struct Mesh {
   int rank_at(std::span<const int64_t> coordinate) const;
 };
 
+/// Says that a dim is cut as if it were a view of another dim, of `extent`. That is how a slice,
+/// a concat's operand or a reshape lies when its elements stay on the devices that have them.
+struct Window {
+  Expr extent;
+  Expr offset = 0;
+  int64_t step = 1;
+  Expr scale = 1;
+
+  Expr index_of(const Expr& index) const { return (index * step + offset) / scale; }
+  bool operator==(const Window&) const = default;
+};
+
 /// One device split of a dim.
 struct Cut {
   int axis = 0;
-  int64_t cyclic_block = 0;  ///< 0 cuts into one chunk a device
+  Expr cyclic_block = 0;  ///< 0 cuts into one chunk a device
+  /// Only on the first cut of a dim with no cyclic cuts, and it holds for them all. Only
+  /// propagation makes windows and symbolic blocks, and no input or output has one.
+  std::optional<Window> window;
   bool operator==(const Cut&) const = default;
 };
 

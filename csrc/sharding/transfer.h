@@ -54,8 +54,8 @@ using NodeOfRank = std::function<int(int rank)>;
 
 /// The part of `rank`, in or out of the meshes, in the Communicate op that defines `tensor`. The
 /// allocations come from `wire_layout`, and `sizes` binds the program's dims.
-Transfer plan_transfer(const ir::Graph& graph, ir::TensorId tensor, const ir::Allocation& source,
-                       const ir::Allocation& target, const Bindings& sizes, int rank,
+Transfer plan_transfer(const ir::Graph& graph, ir::TensorId tensor, const ir::Allocation& source_allocation,
+                       const ir::Allocation& target_allocation, const Bindings& sizes, int rank,
                        const NodeOfRank& node_of = {});
 
 }  // namespace meshfuse

@@ -1,0 +1,122 @@
+#include "sharding/traffic.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "ir/tiled_layout.h"
+#include "sharding/layout.h"
+
+namespace meshfuse {
+namespace {
+
+constexpr int64_t kSampledDevices = 8;
+
+/// Positions in the mesh: all of a small one, else the two ends and some scattered between them.
+std::vector<int64_t> sampled_positions(const ir::Mesh& mesh) {
+  const int64_t count = std::ssize(mesh.devices);
+  std::vector<int64_t> positions;
+  for (int64_t i = 0; i < std::min(count, kSampledDevices); ++i) {
+    positions.push_back(count <= kSampledDevices ? i : i * 2654435761 % 1000003 % count);
+  }
+  if (count > kSampledDevices) positions.back() = count - 1;
+  return positions;
+}
+
+/// One device's pieces under two shardings.
+struct TwoPieces {
+  std::vector<Expr> from_coordinate, to_coordinate;
+  bool in_both = true;
+
+  TwoPieces(const ir::Sharding& from, const ir::Sharding& to, int64_t position)
+      : to_coordinate(coordinate_at(*to.mesh, position)) {
+    if (from.mesh == to.mesh) {
+      from_coordinate = to_coordinate;
+    } else if (const auto coordinate = from.mesh->coordinate_of(to.mesh->devices[position])) {
+      from_coordinate.assign(coordinate->begin(), coordinate->end());
+    } else {
+      in_both = false;
+    }
+  }
+
+  /// How many indices of a dim it needs, and how many of those it has where that has a closed form.
+  std::pair<Expr, std::optional<Expr>> needed_and_held(const Expr& extent, const ir::Sharding& from,
+                                                       const ir::Sharding& to, size_t d) const {
+    const ir::LocalDim needed(extent, to.mesh.get(), to.dims[d], to_coordinate);
+    if (!in_both) return {needed.extent(), 0};
+    if (!ir::DimTiling::exists(to, from, d)) return {needed.extent(), std::nullopt};
+    return {needed.extent(), ir::DimTiling(needed, extent, to, from, d).cell(from_coordinate).extent};
+  }
+};
+
+}  // namespace
+
+ir::Shape Traffic::nominal(const ir::Shape& shape) const {
+  ir::Shape extents;
+  for (const Expr& extent : shape) {
+    extents.push_back(extent.constant() ? extent : std::max<int64_t>(evaluate(extent, nominal_), 1));
+  }
+  return extents;
+}
+
+double Traffic::elements(const ir::Shape& shape) const {
+  double count = 1;
+  for (const Expr& extent : nominal(shape)) count *= static_cast<double>(extent.offset());
+  return count;
+}
+
+double Traffic::largest_piece(const ir::Shape& shape, const ir::Sharding& sharding) const {
+  if (!sharding.mesh) return elements(shape);
+  const ir::Shape extents = nominal(shape);
+  const ir::Sharding concrete = ir::with_sizes(sharding, nominal_);
+  const bool windowed = std::ranges::any_of(sharding.dims, ir::has_window);
+  double largest = 0;
+  for (const int64_t position : windowed ? sampled_positions(*sharding.mesh) : std::vector<int64_t>{0}) {
+    const std::vector<Expr> coordinate = coordinate_at(*sharding.mesh, position);
+    largest = std::max(largest, elements(ir::local_layout(extents, concrete, {}, coordinate).extents()));
+  }
+  return largest;
+}
+
+double Traffic::most_lacking(const ir::Shape& shape, const ir::Sharding& from, const ir::Sharding& to) const {
+  const ir::Shape extents = nominal(shape);
+  const ir::Sharding source = ir::with_sizes(from, nominal_);
+  const ir::Sharding target = ir::with_sizes(to, nominal_);
+  double most = 0;
+  for (const int64_t position : sampled_positions(*to.mesh)) {
+    const TwoPieces pieces(source, target, position);
+    double needed = 1;
+    double held = pieces.in_both ? 1 : 0;
+    for (size_t d = 0; d < shape.size(); ++d) {
+      const auto [count, shared] = pieces.needed_and_held(extents[d], source, target, d);
+      needed *= static_cast<double>(count.offset());
+      held *= static_cast<double>(
+          shared.value_or(count / ir::part_count(from.mesh.get(), from.dims[d])).offset());
+    }
+    most = std::max(most, needed - held);
+  }
+  return most;
+}
+
+bool Traffic::moves_nothing(const ir::Shape& shape, const ir::Sharding& from, const ir::Sharding& to) const {
+  if (!from.mesh) return true;
+  const auto refined = [&](size_t d) { return ir::refines(to.dims[d], from.dims[d]); };
+  if (from.mesh == to.mesh && std::ranges::all_of(std::views::iota(size_t{0}, shape.size()), refined))
+    return true;
+  // Different cuts may give the same pieces. The estimate spares most pairs the exact test.
+  if (most_lacking(shape, from, to) > 0) return false;
+  for (int64_t position = 0; position < std::ssize(to.mesh->devices); ++position) {
+    const TwoPieces pieces(from, to, position);
+    if (!pieces.in_both) return false;
+    Expr empty = 0;
+    Expr whole = 1;
+    for (size_t d = 0; d < shape.size(); ++d) {
+      const auto [count, shared] = pieces.needed_and_held(shape[d], from, to, d);
+      empty = either(empty, eq(count, 0));
+      whole = both(whole, shared ? eq(*shared, count) : 0);
+    }
+    if (!guards_->holds(either(empty, whole))) return false;
+  }
+  return true;
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,190 @@
+#include "sharding/transfer.h"
+
+#include <algorithm>
+
+#include "sharding/layout.h"
+#include "sharding/sender_choice.h"
+#include "sharding/shared_runs.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+using Kind = ir::CommunicationKind;
+
+/// Visits a device of `end` for each part in `box`. Along partial axes it is level with `origin`.
+template <typename Visit>
+void for_each_part(const TransferEnd& end, const PartBox& box, const Coordinate& origin, const Visit& visit) {
+  Coordinate coordinate(end.sharding.mesh->axes.size());
+  for (const int axis : end.sharding.partial) coordinate[axis] = origin[axis];
+  int64_t count = 1;
+  for (const Interval& range : box) count *= range.max - range.min + 1;
+  for (int64_t i = 0; i < count; ++i) {
+    int64_t rest = i;
+    for (size_t d = box.size(); d-- > 0;) {
+      const int64_t length = box[d].max - box[d].min + 1;
+      end.select_part(end.sharding.dims[d], box[d].min + rest % length, coordinate);
+      rest /= length;
+    }
+    visit(coordinate);
+  }
+}
+
+void add_receives(const TransferEnd& source, const TransferEnd& target, int rank, const HomeNode& home,
+                  int64_t element_size, Transfer& transfer) {
+  const std::optional<Coordinate> own = target.coordinate_of(rank);
+  const std::optional<PartBox> parts = own ? parts_meeting(target, *own, source) : std::nullopt;
+  if (!own || !parts) return;
+  for_each_part(source, *parts, *own, [&](const Coordinate& holder) {
+    const std::vector<SelfCopy> runs = shared_runs(source, holder, target, *own, element_size);
+    if (runs.empty()) return;
+    const int sender = SenderChoice(source, holder, target, home).sender_for(rank).value_or(rank);
+    for (const SelfCopy& run : runs) {
+      if (sender == rank) {
+        transfer.copies.push_back(run);
+      } else {
+        transfer.receives.push_back({sender, run.target_offset, run.bytes});
+        transfer.bytes_received += run.bytes;
+      }
+    }
+  });
+}
+
+void add_sends(const TransferEnd& source, const TransferEnd& target, int rank, const HomeNode& home,
+               int64_t element_size, Transfer& transfer) {
+  const std::optional<Coordinate> own = source.coordinate_of(rank);
+  const std::optional<PartBox> parts = own ? parts_meeting(source, *own, target) : std::nullopt;
+  if (!own || !parts) return;
+  const SenderChoice choice(source, *own, target, home);
+  const int64_t replicas = ir::part_count(target.sharding.mesh.get(), target.replicas);
+  for_each_part(target, *parts, *own, [&](Coordinate needer) {
+    const std::vector<SelfCopy> runs = shared_runs(source, *own, target, needer, element_size);
+    for (int64_t i = 0; i < replicas && !runs.empty(); ++i) {
+      target.select_part(target.replicas, i, needer);
+      const int receiver = target.rank_at(needer);
+      if (receiver == rank || choice.sender_for(receiver) != rank) continue;
+      for (const SelfCopy& run : runs) transfer.sends.push_back({receiver, run.source_offset, run.bytes});
+    }
+  });
+}
+
+/// The cuts that `fine` has beyond `coarse`, in the order of the tiles that they make.
+ir::Cuts cuts_beyond(const TransferEnd& fine, const TransferEnd& coarse) {
+  ir::Cuts beyond;
+  for (const int d : fine.order) {
+    const ir::Cuts& cuts = fine.sharding.dims[d];
+    beyond.insert(beyond.end(), cuts.begin() + std::ssize(coarse.sharding.dims[d]), cuts.end());
+  }
+  return beyond;
+}
+
+/// The groups of ranks that differ only along `axes`.
+std::vector<std::vector<int>> groups_along(const TransferEnd& end, const ir::Cuts& axes) {
+  const ir::Mesh* mesh = end.sharding.mesh.get();
+  ir::Cuts others;
+  for (int axis = 0; axis < std::ssize(mesh->axes); ++axis) {
+    if (std::ranges::count(axes, axis, &ir::Cut::axis) == 0) others.push_back({axis});
+  }
+  std::vector<std::vector<int>> groups(ir::part_count(mesh, others));
+  const int64_t size = ir::part_count(mesh, axes);
+  Coordinate coordinate(mesh->axes.size());
+  for (int64_t g = 0; g < std::ssize(groups); ++g) {
+    end.select_part(others, g, coordinate);
+    for (int64_t i = 0; i < size; ++i) {
+      end.select_part(axes, i, coordinate);
+      groups[g].push_back(end.rank_at(coordinate));
+    }
+  }
+  return groups;
+}
+
+bool gathers_equal_pieces(const TransferEnd& source, const TransferEnd& target) {
+  for (size_t d = 0; d < source.shape.size(); ++d) {
+    const ir::Cuts& cuts = source.sharding.dims[d];
+    if (cuts.size() == target.sharding.dims[d].size()) continue;
+    if (ir::cuts_evenly(source.shape[d], source.sharding.mesh.get(), cuts) == 0) return false;
+  }
+  return true;
+}
+
+/// The groups of the library call that does the transfer, or none where it takes messages.
+std::vector<std::vector<int>> collective_groups(Kind kind, const TransferEnd& source,
+                                                const TransferEnd& target) {
+  if (kind == Kind::ReduceScatter) return groups_along(source, cuts_beyond(target, source));
+  if (kind == Kind::AllGather && gathers_equal_pieces(source, target)) {
+    return groups_along(source, cuts_beyond(source, target));
+  }
+  if (kind == Kind::AllReduce) {
+    ir::Cuts summed;
+    for (const int axis : without(source.sharding.partial, target.sharding.partial)) summed.push_back({axis});
+    return groups_along(source, summed);
+  }
+  if (kind != Kind::Broadcast) return {};
+  const bool one_mesh = source.sharding.mesh == target.sharding.mesh;
+  if (!one_mesh && !target.coordinate_of(source.sharding.mesh->devices.front())) return {};
+  std::vector<std::vector<int>> groups =
+      groups_along(target, one_mesh ? cuts_beyond(source, target) : target.replicas);
+  for (std::vector<int>& group : groups) {
+    const auto root = std::ranges::find_if(group, [&](int rank) {
+      const std::optional<Coordinate> coordinate = source.coordinate_of(rank);
+      return coordinate && source.element_count(*coordinate) > 0;
+    });
+    if (root != group.end()) {
+      std::rotate(group.begin(), root, root + 1);
+    } else if (!one_mesh) {
+      return {};
+    }
+  }
+  return groups;
+}
+
+void add_collective(const TransferEnd& source, const TransferEnd& target, int rank, Collective collective,
+                    Transfer& transfer) {
+  if (const std::optional<Coordinate> own = target.coordinate_of(rank)) {
+    const auto group = std::ranges::find_if(collective.groups, [&](const std::vector<int>& ranks) {
+      return std::ranges::count(ranks, rank) > 0;
+    });
+    collective.own_group = static_cast<int>(group - collective.groups.begin());
+    collective.count = (transfer.kind == Kind::AllGather ? source : target).element_count(*own);
+    const int64_t bytes = collective.count * size_of(collective.dtype);
+    const int64_t size = std::ssize(*group);
+    if (transfer.kind == Kind::Broadcast) {
+      transfer.bytes_received = group->front() == rank ? 0 : bytes;
+    } else {
+      transfer.bytes_received =
+          transfer.kind == Kind::AllReduce ? 2 * bytes * (size - 1) / size : bytes * (size - 1);
+    }
+  }
+  transfer.collective = std::move(collective);
+}
+
+}  // namespace
+
+Transfer plan_transfer(const ir::Graph& graph, ir::TensorId tensor, const ir::Allocation& source_allocation,
+                       const ir::Allocation& target_allocation, const Bindings& sizes, int rank,
+                       const NodeOfRank& node_of) {
+  const ir::Tensor& result = graph[tensor];
+  const ir::Tensor& operand = graph[result.operands.front()];
+  const TransferEnd source(operand, source_allocation, sharding_of(result), sizes);
+  const TransferEnd target(result, target_allocation, sharding_of(operand), sizes);
+  MESHFUSE_ASSERT(source.order == target.order);
+
+  Transfer transfer{.kind = std::get<ir::Communicate>(result.op).kind};
+  if (auto groups = collective_groups(transfer.kind, source, target); !groups.empty()) {
+    add_collective(source, target, rank, {.groups = std::move(groups), .dtype = result.dtype}, transfer);
+    return transfer;
+  }
+  HomeNode home{.node_of = node_of};
+  if (node_of) {
+    home.node = node_of(rank);
+    for (const int receiver : target.sharding.mesh->devices) {
+      if (node_of(receiver) == home.node) home.receivers.push_back(receiver);
+    }
+    std::ranges::sort(home.receivers);
+  }
+  add_receives(source, target, rank, home, size_of(result.dtype), transfer);
+  add_sends(source, target, rank, home, size_of(result.dtype), transfer);
+  return transfer;
+}
+
+}  // namespace meshfuse

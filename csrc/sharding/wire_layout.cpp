@@ -1,0 +1,46 @@
+#include "sharding/wire_layout.h"
+
+#include <numeric>
+
+#include "ir/cuts.h"
+
+namespace meshfuse {
+namespace {
+
+/// Whether a dense piece in `order` already has its tiles one after another: only its outermost
+/// dim of more than one element is divided, and into ranges.
+bool order_suffices(const ir::Tensor& end, const ir::Sharding& own, const ir::Sharding& other,
+                    std::span<const int> order) {
+  const ir::LocalLayout layout = ir::local_layout(end.shape, own);
+  bool outermost = true;
+  for (const int d : order) {
+    if (layout.dims[d].extent().range().max <= 1) continue;
+    const ir::Cuts theirs = ir::effective_cuts(other, d);
+    const bool whole = theirs.empty() || (own.mesh == other.mesh && ir::refines(own.dims[d], theirs));
+    const size_t shared = own.mesh == other.mesh ? ir::common_prefix(own.dims[d], theirs) : 0;
+    const bool ranges =
+        ir::gives_intervals(std::span(theirs).subspan(shared == own.dims[d].size() ? shared : 0));
+    if (!whole && !(outermost && ranges)) return false;
+    outermost = false;
+  }
+  return true;
+}
+
+}  // namespace
+
+WireLayout wire_layout(const ir::Graph& graph, ir::TensorId tensor, std::span<const int> preferred_order) {
+  const ir::Tensor& result = graph[tensor];
+  std::vector<int> order(preferred_order.begin(), preferred_order.end());
+  if (order.empty()) {
+    order.resize(result.shape.size());
+    std::iota(order.begin(), order.end(), 0);
+  }
+  const ir::Sharding source = ir::effective(graph[result.operands.front()].layout().sharding);
+  const ir::Sharding target = ir::effective(result.layout().sharding);
+  WireLayout wire{.source = {.order = order}, .target = {.order = order}};
+  if (!order_suffices(result, source, target, order)) wire.source.tiled_by = target;
+  if (!order_suffices(result, target, source, order)) wire.target.tiled_by = source;
+  return wire;
+}
+
+}  // namespace meshfuse
