@@ -109,8 +109,8 @@ std::string tensor_text(const Graph& graph, TensorId id, const Allocation& alloc
           axis("S", LocalDim(tensor.shape[d], sharding.mesh.get(), cuts.first(c + 1), {}).extent());
       splits += cuts[c].cyclic_block == 0
                     ? fmt::format("    Outer split: {} by factor {}", rest, mesh_axis.size)
-                    : fmt::format("    Cyclic split: {} by factors {} and {}", rest, cuts[c].cyclic_block,
-                                  mesh_axis.size);
+                    : fmt::format("    Cyclic split: {} by factors {} and {}", rest,
+                                  to_string(cuts[c].cyclic_block), mesh_axis.size);
       splits += fmt::format(" -> {}, {}\n", allocated.back(), held);
       rest = held;
     }

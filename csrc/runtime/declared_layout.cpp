@@ -56,7 +56,7 @@ Placement placement_of(const ir::Sharding& sharding) {
   }
   for (const std::vector<ir::Cut>& cuts : sharding.dims) {
     auto& described = placement.dims.emplace_back();
-    for (const ir::Cut& cut : cuts) described.push_back({cut.axis, cut.cyclic_block});
+    for (const ir::Cut& cut : cuts) described.push_back({cut.axis, cut.cyclic_block.offset()});
   }
   return placement;
 }

@@ -5,6 +5,7 @@
 #include <set>
 #include <tuple>
 
+#include "support/check.h"
 #include "support/dtype.h"
 
 namespace meshfuse {
@@ -77,7 +78,9 @@ class Rewriter {
     const LayoutId from = supplies_[id].at(layout);
     TensorId value = version(id, from);
     const ir::Shape& shape = program_.graph[id].shape;
-    for (const RouteStep& step : layouts_.route(id, from, layout).steps) {
+    const Route& route = layouts_.route(id, from, layout);
+    MESHFUSE_ASSERT(route.cost != Route::kImpossible);
+    for (const RouteStep& step : route.steps) {
       switch (step.kind) {
         case RouteStep::Kind::Keep: value = derive(ir::Reshard{}, value, shape, step.result); break;
         case RouteStep::Kind::Communicate:

@@ -126,8 +126,7 @@ class RouteBuilder {
 };
 
 /// Tries the ways to combine along `summed` on the way to `to`, and returns the cheapest.
-RouteBuilder combined(const ir::Tensor& tensor, RouteBuilder start, const Axes& summed, const Sharding& to,
-                      ir::ReduceKind pending) {
+RouteBuilder combined(RouteBuilder start, const Axes& summed, const Sharding& to, ir::ReduceKind pending) {
   // The fields of a state stay together until it is whole.
   const size_t cuttable = to.dims.size() - (ir::field_count(pending) > 1 ? 1 : 0);
   Sharding goal = to;
@@ -180,6 +179,8 @@ Slots::Slots(const ir::Shape& value_shape, const Sharding& from, const Sharding&
 }
 
 Route plan_route(const ir::Tensor& tensor, const Layout& from, const Sharding& to, const Traffic& traffic) {
+  // Only what was made on every rank is on every rank.
+  if (from.sharding.mesh && !to.mesh) return {.cost = Route::kImpossible};
   const bool same_addends = from.sharding.mesh == to.mesh && from.pending == ir::ReduceKind::Sum;
   Sharding moved = to;
   moved.partial = same_addends ? common(from.sharding.partial, to.partial) : Axes{};
@@ -189,7 +190,7 @@ Route plan_route(const ir::Tensor& tensor, const Layout& from, const Sharding& t
   if (summed.empty()) {
     builder.move(moved);
   } else {
-    builder = combined(tensor, builder, summed, moved, from.pending);
+    builder = combined(builder, summed, moved, from.pending);
   }
   builder.keep(to);
   return builder.route();

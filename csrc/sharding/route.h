@@ -21,6 +21,7 @@ struct RouteStep {
 
 /// How a tensor gets from one layout to another.
 struct Route {
+  static constexpr double kImpossible = 1e14;
   std::vector<RouteStep> steps;
   /// Bytes that the busiest device receives, plus a little for each communication; 0 if there is none.
   double cost = 0;
