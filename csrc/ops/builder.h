@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_set>
+#include <vector>
+
+#include "ir/graph.h"
+#include "ops/statement.h"
+#include "support/check.h"
+
+namespace meshfuse::ops {
+
+using ir::Shape;
+using ir::TensorId;
+
+/// The state behind a Fusion: the graph so far, and what building it has assumed about sizes.
+class Builder : public std::enable_shared_from_this<Builder> {
+ public:
+  ir::Graph graph;
+  std::vector<Statement> statements;
+  std::string origin;
+  std::string_view op_name;  ///< of the API call in progress
+  std::unordered_set<std::string> input_names, output_names, parameter_names;
+
+  /// Good until the next `add`.
+  const ir::Tensor& operator[](TensorId id) const { return graph[id]; }
+  TensorId add(ir::Op op, std::vector<TensorId> operands, DType dtype, Shape shape);
+  TensorId add_number(ir::Op op, std::vector<TensorId> operands, DType dtype);
+
+  /// The mesh that the tensor, or else one of its sources, was put on by name; else the first.
+  std::shared_ptr<const ir::Mesh> mesh_of(TensorId id) const;
+  void place(TensorId id, std::shared_ptr<const ir::Mesh> mesh) { named_meshes_[id] = std::move(mesh); }
+
+  template <typename... Args>
+  [[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) const {
+    fail("{}: {}", op_name, fmt::format(message, std::forward<Args>(args)...));
+  }
+
+  void check_name(std::string_view name) const;
+
+  Expr add_dim(std::string name, std::optional<int64_t> default_value);
+  /// Nothing if `e` uses a dim that has no default.
+  std::optional<int64_t> default_of(const Expr& e) const;
+  /// False if the defaults rule the condition out. Otherwise every call must meet it, and `need`
+  /// tells one that does not what was wanted.
+  [[nodiscard]] bool assume(const Expr& condition, std::string_view need);
+  /// Assumes that two extents are equal, and rewrites the graph to use only the simpler of the two.
+  /// So equal extents are always the same expression, and shapes read earlier are stale.
+  [[nodiscard]] bool unify(const Expr& a, const Expr& b);
+  /// `e` as the graph now spells it.
+  Expr canonical(const Expr& e) const;
+
+  /// "37", or "t=37" for a size with a default.
+  std::string describe(const Expr& e) const;
+  std::string describe(const Shape& shape) const;
+
+ private:
+  void check_shape(const Shape& shape);
+  void respell(const Expr& from, const Expr& to);
+
+  std::vector<std::shared_ptr<const ir::Mesh>> named_meshes_;  ///< by tensor
+  Bindings defaults_;
+  std::unordered_set<Expr> assumed_;
+  Substitution solved_dims_;
+  Substitution respelled_extents_;  ///< for whole extents that are not plain dims
+};
+
+/// Refuses a size that has grown past the limit, before work on it can take long or recurse deeply.
+void check_complexity(const Expr& e);
+
+}  // namespace meshfuse::ops

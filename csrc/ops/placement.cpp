@@ -1,0 +1,173 @@
+// Inputs, outputs and reshards: the calls that say how a tensor lies on a mesh.
+
+#include <algorithm>
+
+#include "meshfuse/ops.h"
+#include "ops/call.h"
+#include "ops/primitives.h"
+
+namespace meshfuse {
+namespace {
+
+using namespace ops;
+
+std::shared_ptr<const ir::Mesh> own_mesh(const Builder& b, const std::shared_ptr<const ir::Mesh>& mesh) {
+  if (std::ranges::count(b.graph.meshes, mesh) == 0) b.refuse("the mesh belongs to another fusion");
+  return mesh;
+}
+
+/// Its mesh is null where neither `mesh` nor an axis names one.
+ir::Sharding requested_sharding(const Builder& b, int rank, const std::vector<Shard>& shard,
+                                const std::vector<Partial>& partial, const std::optional<Mesh>& mesh) {
+  if (!shard.empty() && std::ssize(shard) != rank) {
+    b.refuse("shard needs one entry for each of {} dims, and has {}", rank, shard.size());
+  }
+  ir::Sharding sharding = ir::Sharding::replicated(mesh ? own_mesh(b, Access::mesh(*mesh)) : nullptr, rank);
+  std::vector<int> used;
+  const auto use = [&](const MeshAxis& axis) {
+    if (!sharding.mesh) sharding.mesh = own_mesh(b, Access::mesh(axis));
+    if (sharding.mesh != Access::mesh(axis)) {
+      b.refuse("axis {} belongs to another mesh; a tensor lies on only one", axis.name());
+    }
+    if (std::ranges::count(used, Access::position(axis)) > 0)
+      b.refuse("mesh axis {} is used twice", axis.name());
+    return used.emplace_back(Access::position(axis));
+  };
+  for (size_t dim = 0; dim < shard.size(); ++dim) {
+    for (const auto& cut : Access::cuts(shard[dim]))
+      sharding.dims[dim].push_back({use(cut.axis), cut.cyclic_block});
+  }
+  for (const Partial& pending : partial) sharding.partial.push_back(use(Access::axis(pending)));
+  std::ranges::sort(sharding.partial);
+  return sharding;
+}
+
+/// Without a mesh of its own, `sharding` takes the one that the tensor's sources have.
+void set_sharding(Builder& b, TensorId id, ir::Sharding sharding) {
+  if (!sharding.partial.empty() && b[id].dtype == DType::Bool)
+    b.refuse("a bool tensor cannot be a partial sum");
+  if (sharding.mesh) b.place(id, sharding.mesh);
+  sharding.mesh = b.mesh_of(id);
+  b.graph[id].sharding = std::move(sharding);
+}
+
+TensorId resharded(Builder& b, TensorId x, ir::Sharding sharding) {
+  const TensorId id = b.add(ir::Reshard{}, {x}, b[x].dtype, b[x].shape);
+  set_sharding(b, id, std::move(sharding));
+  return id;
+}
+
+std::vector<int> memory_order(const Builder& b, const std::vector<int>& order, int rank) {
+  return order.empty() ? order : wrap_permutation(b, "order", order, rank);
+}
+
+/// The position of the input that `result` may overwrite.
+int destination_of(Builder& b, TensorId result, TensorId target) {
+  const auto* input = b[target].as<ir::Input>();
+  if (!input) b.refuse("into must name an input");
+  for (const ir::OutputDeclaration& other : b.graph.outputs) {
+    if (other.into == input->position)
+      b.refuse("output {} overwrites input {} already", other.name, b[target].name);
+  }
+  bool fits = b[result].dtype == b[target].dtype && b[result].rank() == b[target].rank();
+  for (int dim = 0; fits && dim < b[target].rank(); ++dim)
+    fits = b.unify(b[target].shape[dim], b[result].shape[dim]);
+  if (!fits) {
+    b.refuse("a result of {} {} cannot overwrite input {}, which is {} {}", name_of(b[result].dtype),
+             b.describe(b[result].shape), b[target].name, name_of(b[target].dtype),
+             b.describe(b[target].shape));
+  }
+  return input->position;
+}
+
+}  // namespace
+
+Tensor Fusion::input(std::string name, DType dtype, const std::vector<Size>& shape,
+                     const InputOptions& options) {
+  Builder& b = Access::builder(*this);
+  Call call("input",
+            {dtype, shape, keyword("shard", options.shard), keyword("partial", options.partial),
+             keyword("mesh", options.mesh), keyword("order", options.order),
+             keyword("strides", options.strides), keyword("offset", options.offset)},
+            &b);
+  b.check_name(name);
+  if (b.input_names.contains(name)) b.refuse("there is an input named {} already", name);
+  const int rank = static_cast<int>(shape.size());
+  if (!options.strides.empty() && !options.order.empty()) b.refuse("takes order or strides, not both");
+  if (!options.strides.empty() && options.strides.size() != shape.size()) {
+    b.refuse("strides needs one entry for each of {} dims, and has {}", rank, options.strides.size());
+  }
+  if (!b.assume(le(0, call.size(options.offset)), "an offset that is not negative")) {
+    b.refuse("the offset {} is negative", options.offset.to_string());
+  }
+  const int position = static_cast<int>(b.graph.inputs.size());
+  Shape extents = call.shape(shape);
+  std::vector<int> order = memory_order(b, options.order, rank);
+  ir::Sharding sharding = requested_sharding(b, rank, options.shard, options.partial, options.mesh);
+  const TensorId id = b.add(ir::Input{position}, {}, dtype, std::move(extents));
+  set_sharding(b, id, std::move(sharding));
+  b.graph[id].name = name;
+  b.input_names.insert(name);
+  b.graph.inputs.push_back(
+      {std::move(name), id, std::move(order), call.shape(options.strides), call.size(options.offset)});
+  call.record(Statement::Kind::Input, position);
+  return Access::tensor(b, id);
+}
+
+void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions& options) {
+  Builder& b = Access::builder(*this);
+  Call call("output",
+            {tensor, keyword("shard", options.shard), keyword("partial", options.partial),
+             keyword("mesh", options.mesh), keyword("order", options.order), keyword("into", options.into)},
+            &b);
+  b.check_name(name);
+  if (b.output_names.contains(name)) b.refuse("there is an output named {} already", name);
+  const TensorId value = tensor.is_number() ? broadcast_to(b, Access::id(tensor), {}) : Access::id(tensor);
+  ir::OutputDeclaration output{.name = name,
+                               .tensor = value,
+                               .order = memory_order(b, options.order, tensor.rank()),
+                               .origin = b.origin};
+  ir::Sharding sharding = requested_sharding(b, tensor.rank(), options.shard, options.partial, options.mesh);
+  // At rank 0 there is only one sharding to demand.
+  bool demanded = !options.shard.empty() || !options.partial.empty() || tensor.rank() == 0;
+
+  if (options.into) {
+    const TensorId target = Access::id(*options.into);
+    const int position = destination_of(b, value, target);
+    const ir::InputDeclaration& input = b.graph.inputs[position];
+    if (!output.order.empty() &&
+        output.order != (input.order.empty() ? other_dims(tensor.rank()) : input.order)) {
+      b.refuse("with into, the order is that of input {}", input.name);
+    }
+    const ir::Sharding held = b[target].sharding.value_or(sharding);
+    const bool says_how = !options.shard.empty() || !options.partial.empty();
+    if ((sharding.mesh && sharding.mesh != held.mesh) ||
+        (says_how && (sharding.dims != held.dims || sharding.partial != held.partial))) {
+      b.refuse("with into, the sharding is that of input {}: {}", input.name, to_string(held));
+    }
+    output.into = position;
+    sharding = held;
+    demanded = true;
+  }
+
+  if (demanded) {
+    output.tensor = resharded(b, value, std::move(sharding));
+  } else {
+    output.mesh = sharding.mesh;
+  }
+  for (const TensorId id : {value, output.tensor}) {
+    if (b[id].name.empty()) b.graph[id].name = name;
+  }
+  call.record(Statement::Kind::Output, static_cast<int>(b.graph.outputs.size()));
+  b.output_names.insert(std::move(name));
+  b.graph.outputs.push_back(std::move(output));
+}
+
+Tensor reshard(const Tensor& x, const std::vector<Shard>& shard, const ReshardOptions& options) {
+  Call call("reshard", {x, shard, keyword("mesh", options.mesh), keyword("partial", options.partial)});
+  Builder& b = call.builder();
+  return call.finish(
+      resharded(b, call.tensor(x), requested_sharding(b, x.rank(), shard, options.partial, options.mesh)));
+}
+
+}  // namespace meshfuse
