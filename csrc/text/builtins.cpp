@@ -1,0 +1,218 @@
+// The ops and constants of program files, each bound to its counterpart in the C++ API.
+
+#include "text/builtins.h"
+
+#include <limits>
+#include <tuple>
+#include <utility>
+
+namespace meshfuse::text {
+namespace {
+
+using Parameters = std::vector<Parameter>;
+
+/// Converts the arguments to `Types`, left to right.
+template <typename... Types>
+std::tuple<std::decay_t<Types>...> converted(const Invocation& call, const Parameters& parameters) {
+  const Arguments arguments(call, parameters);
+  size_t position = 0;
+  return {arguments[position++].as<std::decay_t<Types>>()...};
+}
+
+template <typename... Types>
+Function bound(Tensor (*op)(Types...), Parameters parameters) {
+  return [op, parameters = std::move(parameters)](const Invocation& call) {
+    return Value::of(std::apply(op, converted<Types...>(call, parameters)));
+  };
+}
+
+template <typename... Types>
+Function bound(Tensor (Fusion::*factory)(Types...), Parameters parameters) {
+  return [factory, parameters = std::move(parameters)](const Invocation& call) {
+    const auto make = [&](const auto&... values) { return (call.program.fusion.*factory)(values...); };
+    return Value::of(std::apply(make, converted<Types...>(call, parameters)));
+  };
+}
+
+template <typename... Types>
+Function bound(const Tensor& (Tensor::*method)(Types...) const, Parameters parameters) {
+  return [method, parameters = std::move(parameters)](const Invocation& call) {
+    return Value{Tensor(std::apply(method, converted<Tensor, Types...>(call, parameters)))};
+  };
+}
+
+using BinaryOp = Tensor (*)(const Operand&, const Operand&);
+using SizeOp = Size (*)(const Size&, const Size&);
+
+/// Integers and sizes stay sizes, so that the result can be an extent.
+Function bound_with_sizes(BinaryOp on_tensors, SizeOp on_sizes) {
+  return [general = bound(on_tensors, {{"a"}, {"b"}}), on_sizes](const Invocation& call) {
+    const auto& given = call.positional;
+    const bool sizes =
+        call.keywords.empty() && given.size() == 2 && given[0].as<Size>() && given[1].as<Size>();
+    return sizes ? Value{on_sizes(*given[0].as<Size>(), *given[1].as<Size>())} : general(call);
+  };
+}
+
+Function bound_negation() {
+  return [general = bound(neg, {{"x"}})](const Invocation& call) {
+    const auto& given = call.positional;
+    const bool size = call.keywords.empty() && given.size() == 1 && given[0].as<Size>();
+    return size ? Value{-*given[0].as<Size>()} : general(call);
+  };
+}
+
+void add_pointwise_ops(Functions& table) {
+  const std::initializer_list<std::pair<std::string_view, Tensor (*)(const Operand&)>> unary{
+      {"clone", clone},
+      {"abs", abs},
+      {"sign", sign},
+      {"floor", floor},
+      {"ceil", ceil},
+      {"round", round},
+      {"trunc", trunc},
+      {"exp", exp},
+      {"exp2", exp2},
+      {"expm1", expm1},
+      {"log", log},
+      {"log2", log2},
+      {"log1p", log1p},
+      {"sqrt", sqrt},
+      {"rsqrt", rsqrt},
+      {"reciprocal", reciprocal},
+      {"sin", sin},
+      {"cos", cos},
+      {"tanh", tanh},
+      {"erf", erf},
+      {"sigmoid", sigmoid},
+      {"relu", relu},
+      {"silu", silu},
+      {"gelu", gelu},
+      {"isnan", isnan},
+      {"logical_not", logical_not},
+      {"bitwise_not", bitwise_not}};
+  const std::initializer_list<std::pair<std::string_view, BinaryOp>> binary{{"div", div},
+                                                                            {"fmod", fmod},
+                                                                            {"pow", pow},
+                                                                            {"eq", eq},
+                                                                            {"ne", ne},
+                                                                            {"lt", lt},
+                                                                            {"le", le},
+                                                                            {"gt", gt},
+                                                                            {"ge", ge},
+                                                                            {"logical_and", logical_and},
+                                                                            {"logical_or", logical_or},
+                                                                            {"bitwise_and", bitwise_and},
+                                                                            {"bitwise_or", bitwise_or},
+                                                                            {"bitwise_xor", bitwise_xor}};
+  for (const auto& [name, op] : unary) table[name] = bound(op, {{"x"}});
+  for (const auto& [name, op] : binary) table[name] = bound(op, {{"a"}, {"b"}});
+  table["neg"] = bound_negation();
+  table["add"] = bound_with_sizes(add, operator+);
+  table["sub"] = bound_with_sizes(sub, operator-);
+  table["mul"] = bound_with_sizes(mul, operator*);
+  table["floor_divide"] = bound_with_sizes(floor_divide, operator/);
+  table["remainder"] = bound_with_sizes(remainder, operator%);
+  table["minimum"] = bound_with_sizes(minimum, smaller);
+  table["maximum"] = bound_with_sizes(maximum, larger);
+}
+
+Functions all_functions() {
+  const Value none;
+  const Value no{false};
+  const Value zero{Size(0)};
+  const Value one{Size(1)};
+  const Parameters reduction{{"x"}, {"dim", none}, {"keepdim", no}};
+  Functions table;
+  add_pointwise_ops(table);
+  table["where"] = bound(where, {{"condition"}, {"a"}, {"b"}});
+  table["clamp"] = bound(clamp, {{"x"}, {"min", none}, {"max", none}});
+  table["cast"] = bound(cast, {{"x"}, {"dtype"}, {"saturate", no}});
+
+  table["number"] = bound(&Fusion::number, {{"value"}});
+  table["full"] = bound(&Fusion::full, {{"dtype"}, {"shape"}, {"value"}});
+  table["arange"] = bound(&Fusion::arange, {{"dtype"}, {"n"}});
+  table["rand"] = bound(&Fusion::rand, {{"shape"}, {"seed"}, {"stream", zero}});
+
+  table["reshape"] = bound(reshape, {{"x"}, {"shape"}});
+  table["permute"] = bound(permute, {{"x"}, {"dims"}});
+  table["transpose"] = bound(transpose, {{"x"}, {"d0"}, {"d1"}});
+  table["expand"] = bound(expand, {{"x"}, {"shape"}});
+  table["unsqueeze"] = bound(unsqueeze, {{"x"}, {"dim"}});
+  table["squeeze"] = bound(squeeze, {{"x"}, {"dim"}});
+  table["slice"] = bound(slice, {{"x"}, {"dim"}, {"start", none}, {"stop", none}, {"step", one}});
+  table["pad"] = bound(pad, {{"x"}, {"dim"}, {"before"}, {"after"}, {"value", zero}});
+  table["cat"] = bound(cat, {{"tensors"}, {"dim", zero}});
+
+  table["index_select"] = bound(index_select, {{"x"}, {"dim"}, {"index"}});
+  table["gather"] = bound(gather, {{"x"}, {"dim"}, {"index"}});
+  table["index_add"] = bound(index_add, {{"x"}, {"dim"}, {"index"}, {"source"}});
+
+  table["sum"] = bound(sum, reduction);
+  table["mean"] = bound(mean, reduction);
+  table["amax"] = bound(amax, reduction);
+  table["amin"] = bound(amin, reduction);
+  table["argmax"] = bound(argmax, reduction);
+  table["var"] = bound(var, {{"x"}, {"dim", none}, {"keepdim", no}, {"correction", one}});
+
+  table["softmax"] = bound(softmax, {{"x"}, {"dim"}});
+  table["log_softmax"] = bound(log_softmax, {{"x"}, {"dim"}});
+  table["rms_norm"] = bound(rms_norm, {{"x"}, {"weight"}, {"eps"}});
+  table["layer_norm"] = bound(layer_norm, {{"x"}, {"weight"}, {"bias"}, {"eps"}});
+  table["cross_entropy"] = bound(cross_entropy, {{"logits"}, {"target"}});
+  table["matmul"] = bound(matmul, {{"a"}, {"b"}, {"out_dtype", none}});
+  table["linear"] = bound(linear, {{"x"}, {"weight"}, {"bias", none}, {"out_dtype", none}});
+
+  table["named"] = bound(&Tensor::named, {{"x"}, {"name"}});
+  add_declarations(table);
+  return table;
+}
+
+std::map<std::string_view, Value> all_constants() {
+  using enum ParallelType;
+  std::map<std::string_view, Value> table{{"None", {}},
+                                          {"True", {true}},
+                                          {"False", {false}},
+                                          {"inf", {std::numeric_limits<double>::infinity()}},
+                                          {"nan", {std::numeric_limits<double>::quiet_NaN()}}};
+  for (const auto& [name, type] : {std::pair{"serial", Serial},
+                                   {"BIDx", BIDx},
+                                   {"BIDy", BIDy},
+                                   {"BIDz", BIDz},
+                                   {"TIDx", TIDx},
+                                   {"TIDy", TIDy},
+                                   {"TIDz", TIDz},
+                                   {"unroll", Unroll},
+                                   {"vectorize", Vectorize}}) {
+    table[name] = {type};
+  }
+  for (int dtype = 0; dtype <= static_cast<int>(DType::Bool); ++dtype) {
+    table[name_of(static_cast<DType>(dtype))] = {static_cast<DType>(dtype)};
+  }
+  return table;
+}
+
+}  // namespace
+
+const Functions& functions() {
+  static const Functions table = all_functions();
+  return table;
+}
+
+const Functions& methods() {
+  static const Functions table{
+      {"split", bound(&Tensor::split, {{"x"}, {"axis"}, {"factor"}})},
+      {"outer_split", bound(&Tensor::outer_split, {{"x"}, {"axis"}, {"factor"}})},
+      {"merge", bound(&Tensor::merge, {{"x"}, {"axis"}})},
+      {"reorder", bound(&Tensor::reorder, {{"x"}, {"order"}})},
+      {"parallelize", bound(&Tensor::parallelize, {{"x"}, {"axis"}, {"kind"}})},
+  };
+  return table;
+}
+
+const std::map<std::string_view, Value>& constants() {
+  static const auto table = all_constants();
+  return table;
+}
+
+}  // namespace meshfuse::text
