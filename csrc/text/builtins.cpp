@@ -15,8 +15,9 @@ using Parameters = std::vector<Parameter>;
 template <typename... Types>
 std::tuple<std::decay_t<Types>...> converted(const Invocation& call, const Parameters& parameters) {
   const Arguments arguments(call, parameters);
-  size_t position = 0;
-  return {arguments[position++].as<std::decay_t<Types>>()...};
+  return [&]<size_t... Positions>(std::index_sequence<Positions...>) {
+    return std::tuple<std::decay_t<Types>...>{arguments[Positions].template as<std::decay_t<Types>>()...};
+  }(std::index_sequence_for<Types...>());
 }
 
 template <typename... Types>
