@@ -82,7 +82,16 @@ AxisId Domain::parallelize(AxisId axis, ParallelType type) {
   return axis;
 }
 
-void Domain::fix_extent(AxisId axis, int64_t extent) { axes_[axis].extent = extent; }
+void Domain::fix_extent(AxisId axis, int64_t extent) {
+  Axis& loop = axes_[axis];
+  for (Transform& transform : transforms_) {
+    if (loop.extent.constant() && loop.extent != extent && transform.outputs.front() == axis)
+      transform.exact = false;
+  }
+  loop.extent = extent;
+  // A root's index is already in use.
+  if (axis >= root_count_) loop.index = index_variable(axis, extent);
+}
 
 RootSet Domain::roots_in(const Expr& e) const {
   RootSet roots = 0;

@@ -72,7 +72,7 @@ class Domain {
   PeeledAxes peel(AxisId axis, const Expr& head, int64_t width);
   /// Returns `axis`.
   AxisId parallelize(AxisId axis, ParallelType type);
-  /// Replaces a symbolic extent of a loop by the value that it is guarded to have.
+  /// Gives a loop the constant extent that it is guarded to have; the outer axis of a split may overshoot.
   void fix_extent(AxisId axis, int64_t extent);
 
   const Axis& operator[](AxisId axis) const { return axes_[axis]; }

@@ -7,7 +7,7 @@
 namespace meshfuse {
 
 /// How many launch configurations tuning tries, the heuristics' own included.
-inline constexpr int kLaunchVariants = 4;
+inline constexpr int kLaunchVariants = 5;
 
 struct PipelineOptions {
   Target target;

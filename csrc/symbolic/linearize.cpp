@@ -1,5 +1,7 @@
 #include "symbolic/linearize.h"
 
+#include <algorithm>
+
 #include "symbolic/expr_node.h"
 
 namespace meshfuse {
@@ -71,6 +73,26 @@ std::vector<Expr> delinearize(const Expr& position, std::span<const Expr> extent
     rest = rest / extents[i];
   }
   return coordinates;
+}
+
+VariableTerms collect_by_variables(const Expr& e) {
+  VariableTerms collected{.uniform = e.offset()};
+  for (const Term& term : e.terms()) {
+    VariableTerms::Part part{term.coefficient, 1};
+    for (const Expr& factor : factors_of(term.monomial)) {
+      Expr& side = factor.is_uniform() ? part.coefficient : part.variables;
+      side = side * factor;
+    }
+    const auto like = std::ranges::find(collected.parts, part.variables, &VariableTerms::Part::variables);
+    if (part.variables == 1) {
+      collected.uniform = collected.uniform + part.coefficient;
+    } else if (like == collected.parts.end()) {
+      collected.parts.push_back(std::move(part));
+    } else {
+      like->coefficient = like->coefficient + part.coefficient;
+    }
+  }
+  return collected;
 }
 
 }  // namespace meshfuse

@@ -17,4 +17,15 @@ Expr linearize(std::span<const Expr> coordinates, std::span<const Expr> extents)
 /// The inverse of `linearize`.
 std::vector<Expr> delinearize(const Expr& position, std::span<const Expr> extents);
 
+/// `uniform` plus the sum of `coefficient * variables` over the parts.
+struct VariableTerms {
+  struct Part {
+    Expr coefficient;  ///< uniform
+    Expr variables;    ///< a product of factors, none of them uniform
+  };
+  std::vector<Part> parts;
+  Expr uniform;
+};
+VariableTerms collect_by_variables(const Expr& e);
+
 }  // namespace meshfuse

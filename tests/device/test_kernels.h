@@ -22,7 +22,7 @@ inline KernelSource kernel_with_body(const std::string& body, int threads = 64, 
       .name = "probe",
       .text =
           "template <int N> struct alignas(4 * N) Floats { f32 at[N]; };\n"
-          "KERNEL(1024, 1) void probe(Global<const f32> x, Global<f32> y, i32 n) {\n"
+          "KERNEL(1024) void probe(Global<const f32> x, Global<f32> y, i32 n) {\n"
           "const i32 t = threadIdx.x;\n" +
           body + "\n}\n",
       .synchronizes = body.find("barrier") != std::string::npos || body.find("shuffle") != std::string::npos,

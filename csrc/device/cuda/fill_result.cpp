@@ -9,7 +9,7 @@ constexpr int kFillThreads = 256;
 
 KernelSource fill_source(int element_bytes) {
   constexpr std::string_view kText = R"(
-KERNEL({1}, 1) void fill_result(Global<u{0}> result, Global<const u{0}> bias, i32 has_bias, i64 m, i64 n,
+KERNEL({1}) void fill_result(Global<u{0}> result, Global<const u{0}> bias, i32 has_bias, i64 m, i64 n,
                                 i64 row_stride, i64 batch_stride) {{
   const i64 i = i64{{blockIdx.x}} * {1} + threadIdx.x;
   if (i >= m * n) return;

@@ -1,7 +1,7 @@
 // All that a kernel needs from a GPU. The emulator defines the same names; nothing else differs.
 // Inline PTX runs only on hardware, so this file stays tiny.
 
-#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks)
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")

@@ -6,7 +6,7 @@
 #pragma GCC optimize("no-thread-jumps")
 #endif
 
-#define KERNEL(threads, blocks)                 \
+#define KERNEL(threads)                         \
   constexpr int emulated_max_threads = threads; \
   static inline __attribute__((always_inline))
 #define DEVICE inline __attribute__((always_inline))

@@ -1,0 +1,26 @@
+#include "codegen/index_printer.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace meshfuse {
+
+std::optional<std::string> IndexPrinter::spelling(const Expr& e) const {
+  if (const auto named = names_.find(e); named != names_.end()) return named->second;
+  // A condition is only an int, so a product with it must be made wide by its other factor.
+  if (e.constant() && !is_32_bit_ && std::abs(e.offset()) > 65535) return fmt::format("{}LL", e.offset());
+  if (e.kind() != Expr::Kind::Div && e.kind() != Expr::Kind::Mod) return ExprPrinter::spelling(e);
+  const Expr& a = e.operands()[0];
+  const Expr& d = e.operands()[1];
+  const bool is_quotient = e.kind() == Expr::Kind::Div;
+  if (a.range().min < 0 || !is_32_bit_ || d.kind() != Expr::Kind::Symbol || !d.is_uniform()) {
+    return fmt::format("{}{}({}, {})", a.range().min < 0 ? "floor_" : "", is_quotient ? "quot" : "rem",
+                       print(a), print(d));
+  }
+  if (std::ranges::count(divisors_, d) == 0) divisors_.push_back(d);
+  const std::string quotient = fmt::format("quot({}, {}_divisor)", print(a), print(d));
+  return is_quotient ? quotient : fmt::format("({} - {} * {})", print(a), quotient, print(d));
+}
+
+}  // namespace meshfuse

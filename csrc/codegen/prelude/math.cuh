@@ -1,0 +1,164 @@
+// The pointwise ops, with PyTorch's meaning. Integers wrap, and dividing one by zero gives zero.
+namespace op {
+
+#define FROM_LIBRARY(name, function)                  \
+  DEVICE f32 name(f32 x) { return ::function##f(x); } \
+  DEVICE f64 name(f64 x) { return ::function(x); }
+FROM_LIBRARY(abs, fabs)
+FROM_LIBRARY(floor, floor)
+FROM_LIBRARY(ceil, ceil)
+FROM_LIBRARY(round, rint)
+FROM_LIBRARY(trunc, trunc)
+FROM_LIBRARY(exp, exp)
+FROM_LIBRARY(exp2, exp2)
+FROM_LIBRARY(expm1, expm1)
+FROM_LIBRARY(log, log)
+FROM_LIBRARY(log2, log2)
+FROM_LIBRARY(log1p, log1p)
+FROM_LIBRARY(sqrt, sqrt)
+FROM_LIBRARY(rsqrt, rsqrt)
+FROM_LIBRARY(sin, sin)
+FROM_LIBRARY(cos, cos)
+FROM_LIBRARY(tanh, tanh)
+FROM_LIBRARY(erf, erf)
+DEVICE f32 pow(f32 a, f32 b) { return ::powf(a, b); }
+DEVICE f64 pow(f64 a, f64 b) { return ::pow(a, b); }
+DEVICE f32 fmod(f32 a, f32 b) { return ::fmodf(a, b); }
+DEVICE f64 fmod(f64 a, f64 b) { return ::fmod(a, b); }
+DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
+DEVICE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
+
+template <typename T>
+constexpr bool is_float = T(1) / T(2) != T(0);
+// Signed overflow is undefined in C++, so integers are added and multiplied as these.
+template <typename T>
+using Wrapping = typename Either<is_float<T>, T, typename Either<sizeof(T) == 8, u64, u32>::Type>::Type;
+
+template <typename T>
+DEVICE T add(T a, T b) {
+  return Wrapping<T>(a) + Wrapping<T>(b);
+}
+template <typename T>
+DEVICE T sub(T a, T b) {
+  return Wrapping<T>(a) - Wrapping<T>(b);
+}
+template <typename T>
+DEVICE T mul(T a, T b) {
+  return Wrapping<T>(a) * Wrapping<T>(b);
+}
+template <typename T>
+DEVICE T neg(T x) {
+  return -Wrapping<T>(x);
+}
+template <typename T>
+DEVICE T abs(T x) {
+  return x < 0 ? neg(x) : x;
+}
+template <typename T>
+DEVICE T sign(T x) {
+  return T((x > 0) - (x < 0));
+}
+template <typename T>
+DEVICE T reciprocal(T x) {
+  return T(1) / x;
+}
+template <typename T>
+DEVICE bool isnan(T x) {
+  return x != x;
+}
+template <typename T>
+DEVICE T bitwise_not(T x) {
+  return ~x;
+}
+DEVICE bool bitwise_not(bool x) { return !x; }
+
+template <typename T>
+DEVICE T maximum(T a, T b) {
+  return a != a || a > b ? a : b;
+}
+template <typename T>
+DEVICE T minimum(T a, T b) {
+  return a != a || a < b ? a : b;
+}
+DEVICE f32 maximum(f32 a, f32 b) { return max_keeping_nan(a, b); }
+DEVICE f32 minimum(f32 a, f32 b) { return min_keeping_nan(a, b); }
+
+template <typename T>
+DEVICE T relu(T x) {
+  return maximum(x, T(0));
+}
+template <typename T>
+DEVICE T sigmoid(T x) {
+  return T(1) / (T(1) + exp(-x));
+}
+template <typename T>
+DEVICE T silu(T x) {
+  return x / (T(1) + exp(-x));
+}
+template <typename T>
+DEVICE T gelu(T x) {
+  return T(0.5) * x * (T(1) + erf(x * T(0.70710678118654752440)));
+}
+
+// Only integers reach this one. The lowest over -1 would trap.
+template <typename T>
+DEVICE T fmod(T a, T b) {
+  return b == 0 || i64(b) == -1 ? T(0) : T(a % b);
+}
+
+template <typename T>
+DEVICE T remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  return rest != 0 && (rest < 0) != (b < 0) ? T(rest + b) : rest;
+}
+
+template <typename T>
+DEVICE T floor_divide(T a, T b) {
+  const T rest = fmod(a, b);
+  const bool overshoots = rest != 0 && (rest < 0) != (b < 0);
+  if constexpr (is_float<T>) {
+    if (b == 0) return a / b;
+    const T near = (a - rest) / b - T(overshoots);
+    if (near == 0) return T(::copysign(0.0, f64(a / b)));
+    return near - floor(near) > T(0.5) ? floor(near) + T(1) : floor(near);
+  } else {
+    return b == 0 ? T(0) : i64(b) == -1 ? neg(a) : T(a / b - overshoots);
+  }
+}
+
+template <typename T>
+DEVICE T pow(T base, T exponent) {
+  if (exponent < 0) return base == 1 || i64(base) == -1 ? (exponent & 1 ? base : T(1)) : T(0);
+  T result = 1;
+  for (; exponent != 0; exponent >>= 1, base = mul(base, base)) {
+    if (exponent & 1) result = mul(result, base);
+  }
+  return result;
+}
+
+}  // namespace op
+
+// For results of 16 bits or fewer, where the hardware's approximations cannot show.
+namespace fast {
+
+DEVICE f32 exp2(f32 x) { return approximate_exp2(x); }
+DEVICE f32 exp(f32 x) { return approximate_exp2(x * 1.44269504f); }
+DEVICE f32 sigmoid(f32 x) { return approximate_reciprocal(1.f + approximate_exp2(x * -1.44269504f)); }
+DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
+
+// Near zero the difference would cancel, and two terms of the series are enough.
+DEVICE f32 tanh(f32 x) {
+  return fabsf(x) < 0.0625f ? fmaf(x * x * x, -1.f / 3, x) : fmaf(sigmoid(2.f * x), 2.f, -1.f);
+}
+
+// The normal distribution's tail by Abramowitz and Stegun 26.2.17, to within 1e-7.
+DEVICE f32 gelu(f32 x) {
+  const f32 t = approximate_reciprocal(fmaf(fabsf(x), 0.2316419f, 1.f));
+  const f32 series =
+      t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702714f, -0.726576013f), 0.710706871f), -0.142248368f),
+               0.127414796f);
+  const f32 tail = series * approximate_exp2(x * x * -0.72134752f);
+  return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+}  // namespace fast

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "schedule/kernel_schedule.h"
+
+namespace meshfuse::kir {
+
+/// A position in `Kernel::buffers`.
+using BufferRef = int;
+
+/// Typed memory, row-major in `shape`. A global buffer is flat: strides are in its accesses' indices.
+struct Buffer {
+  std::string name;
+  DType dtype = DType::F32;
+  MemorySpace space = MemorySpace::Registers;
+  ir::Shape shape;
+  Expr element_offset;  ///< of its first element, in the allocation that it lies in
+  int alignment = 1;    ///< in bytes: that of its widest access
+  Expr address;         ///< of the allocation, as far as alignment goes
+  BufferId plan_buffer = 0;
+  bool per_thread = false;  ///< in shared memory, but no thread reads what another wrote
+  bool fully_written = false;
+};
+
+enum class AccessMask : std::uint8_t { Read = 1, Write = 2, ReadWrite = 3 };
+
+inline bool reads(AccessMask mask) { return mask != AccessMask::Write; }
+inline bool writes(AccessMask mask) { return mask != AccessMask::Read; }
+
+/// Elements from the start of an allocation.
+struct LinearRange {
+  Expr start;
+  Expr count;  ///< how many are touched
+  Expr span;   ///< from the first that is touched to the last
+};
+
+/// A box of one buffer's elements, and what is done to it.
+class AccessPointer {
+ public:
+  /// `dtype` must be the buffer's. `extent` is that of the innermost dims; the others have one element.
+  AccessPointer(const std::vector<Buffer>& buffers, BufferRef buffer, DType dtype, std::vector<Expr> base,
+                ir::Shape extent, AccessMask mask);
+
+  BufferRef buffer() const { return buffer_; }
+  DType dtype() const { return dtype_; }
+  AccessMask mask() const { return mask_; }
+  const ir::Shape& extent() const { return extent_; }
+  const std::vector<Expr>& base() const { return base_; }
+  std::vector<Expr>& base() { return base_; }
+
+  /// The same box of a buffer that may have another type by now.
+  AccessPointer into(const std::vector<Buffer>& buffers, BufferRef buffer) const {
+    return {buffers, buffer, buffers[buffer].dtype, base_, extent_, mask_};
+  }
+  LinearRange range(const std::vector<Buffer>& buffers) const;
+
+ private:
+  BufferRef buffer_;
+  DType dtype_;
+  std::vector<Expr> base_;
+  ir::Shape extent_;
+  AccessMask mask_;
+};
+
+}  // namespace meshfuse::kir

@@ -1,0 +1,61 @@
+#include "lower/builder.h"
+
+#include <algorithm>
+
+namespace meshfuse::kir {
+
+Expr loop_variable(std::string name, const Expr& extent) {
+  return extent == 1 ? Expr(0) : Expr::variable(std::move(name), extent);
+}
+
+Expr extent_of(const Expr& variable) { return variable.constant() ? Expr(1) : variable.extent(); }
+
+void Builder::open_loop(const Expr& variable, bool unrolled) {
+  if (variable.constant()) return open_if(1);
+  open_.push_back({Loop{variable, variable.extent(), unrolled}});
+}
+
+void Builder::open_if(const Expr& condition) { open_.push_back({If{condition}}); }
+
+void Builder::close_to(size_t depth) {
+  while (open_.size() > depth) {
+    Statement closed = std::move(open_.back());
+    open_.pop_back();
+    const If* branch = closed.as<If>();
+    if (branch != nullptr && branch->condition == 1) {
+      for (Statement& inner : *closed.body()) emit(std::move(inner));
+    } else if (branch == nullptr || branch->condition != 0) {
+      emit(std::move(closed));
+    }
+  }
+}
+
+void Builder::emit_at(size_t depth, Statement statement) {
+  (depth == 0 ? kernel_.body : *open_[depth - 1].body()).push_back(std::move(statement));
+}
+
+ValueRef Builder::let(DType dtype, decltype(Let::operation) operation, std::vector<ValueRef> operands) {
+  const ValueRef value = kernel_.add_value(dtype);
+  emit({Let{value, std::move(operation), std::move(operands)}});
+  return value;
+}
+
+ValueRef Builder::read(BufferRef buffer, std::vector<Expr> at) {
+  return let(kernel_.buffers[buffer].dtype, Read{kernel_.pointer(buffer, std::move(at), AccessMask::Read)});
+}
+
+void Builder::write(BufferRef buffer, std::vector<Expr> at, ValueRef value) {
+  emit({Write{{kernel_.buffers, buffer, kernel_.value_types[value], std::move(at), {1}, AccessMask::Write},
+              value}});
+}
+
+BufferRef Builder::declare_registers(std::string name, DType dtype, const std::vector<Expr>& variables) {
+  ir::Shape shape(variables.size());
+  std::ranges::transform(variables, shape.begin(), extent_of);
+  const BufferRef buffer =
+      kernel_.add_buffer({.name = std::move(name), .dtype = dtype, .shape = std::move(shape)});
+  emit({Declare{buffer}});
+  return buffer;
+}
+
+}  // namespace meshfuse::kir

@@ -1,0 +1,176 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <unordered_map>
+#include <utility>
+
+#include "lower/passes.h"
+#include "support/dtype.h"
+
+namespace meshfuse::kir {
+namespace {
+
+/// Up to three forms of a narrow value. All are made, and dead code removal keeps those in use.
+struct Forms {
+  ValueRef bits;       ///< as stored
+  ValueRef wide;       ///< the same number in f32
+  ValueRef unrounded;  ///< an f32 that rounds to it
+  bool is_copy;        ///< `bits` came from memory, at no cost
+};
+
+DType storage_type(DType dtype) { return size_of(dtype) == 1 ? DType::U8 : DType::I16; }
+
+class NarrowLegalizer {
+ public:
+  explicit NarrowLegalizer(Kernel kernel)
+      : kernel_(std::move(kernel)), roles_(kernel_.buffers.size(), Role::Untouched) {}
+
+  Kernel run() {
+    choose_roles();
+    kernel_.body = rewrite(std::move(kernel_.body));
+    return std::move(kernel_);
+  }
+
+ private:
+  enum class Role : std::uint8_t {
+    Untouched,
+    Bits,
+    Wide,      ///< registers that never meet memory: unpacking them would be wasted work
+    Outgoing,  ///< registers of results, converted two at a time on their way out
+  };
+
+  void choose_roles() {
+    std::vector<bool> moved(roles_.size());
+    std::vector<bool> computed(roles_.size());
+    std::vector<bool> copies(kernel_.value_types.size());
+    walk(std::as_const(kernel_.body), [&](const Statement& statement) {
+      if (const auto* move = statement.as<Move>())
+        moved[move->registers.buffer()] = moved[move->memory.buffer()] = true;
+      if (const auto* let = statement.as<Let>()) {
+        const auto* op = std::get_if<ir::Pointwise>(&let->operation);
+        copies[let->value] = op == nullptr || (op->kind == ir::PointwiseKind::Where &&
+                                               copies[let->operands[1]] && copies[let->operands[2]]);
+      }
+      if (const auto* write = statement.as<Write>()) computed[write->to.buffer()] = !copies[write->value];
+    });
+    for (size_t i = 0; i < roles_.size(); ++i) {
+      Buffer& buffer = kernel_.buffers[i];
+      original_.push_back(buffer.dtype);
+      if (!is_narrow_float(buffer.dtype)) continue;
+      const bool pairs_up = computed[i] && product(buffer.shape).offset() % 2 == 0;
+      roles_[i] = !moved[i] && buffer.space == MemorySpace::Registers ? Role::Wide
+                  : pairs_up                                          ? Role::Outgoing
+                                                                      : Role::Bits;
+      buffer.dtype = roles_[i] == Role::Bits ? storage_type(buffer.dtype) : DType::F32;
+    }
+  }
+
+  ValueRef add(Block& out, DType dtype, decltype(Let::operation) operation, std::vector<ValueRef> operands) {
+    const ValueRef value = kernel_.add_value(dtype);
+    out.push_back({Let{value, std::move(operation), std::move(operands)}});
+    return value;
+  }
+  ValueRef convert(Block& out, std::string_view how, DType narrow, DType result, ValueRef value) {
+    return add(out, result, Call{fmt::format("{}_{}", how, name_of(narrow))}, {value});
+  }
+
+  Forms narrow_let(Block& out, Let let, DType dtype) {
+    const DType storage = storage_type(dtype);
+    const auto* read = std::get_if<Read>(&let.operation);
+    if (read != nullptr && roles_[read->from.buffer()] == Role::Bits) {
+      const ValueRef bits = add(out, storage, std::move(let.operation), {});
+      const ValueRef wide = convert(out, "from", dtype, DType::F32, bits);
+      return {bits, wide, wide, true};
+    }
+    const auto* op = std::get_if<ir::Pointwise>(&let.operation);
+    if (op == nullptr) {
+      const ValueRef wide = add(out, DType::F32, std::move(let.operation), {});
+      return {convert(out, "to", dtype, storage, wide), wide, wide, read == nullptr};
+    }
+    if (op->kind == ir::PointwiseKind::Where && forms_.contains(let.operands[1]) &&
+        forms_.contains(let.operands[2])) {
+      const Forms a = forms_.at(let.operands[1]);
+      const Forms b = forms_.at(let.operands[2]);
+      const auto pick = [&](DType type, ValueRef Forms::* form) {
+        return add(out, type, *op, {let.operands[0], a.*form, b.*form});
+      };
+      const ValueRef unrounded = pick(DType::F32, &Forms::unrounded);
+      if (!a.is_copy || !b.is_copy)
+        return {convert(out, "to", dtype, storage, unrounded), pick(DType::F32, &Forms::wide), unrounded,
+                false};
+      return {pick(storage, &Forms::bits), unrounded, unrounded, true};
+    }
+    widen(let.operands);
+    const bool is_free =
+        op->kind == ir::PointwiseKind::Cast && kernel_.value_types[let.operands[0]] == DType::F32;
+    const ValueRef unrounded = is_free ? let.operands[0] : add(out, DType::F32, *op, let.operands);
+    return {convert(out, "to", dtype, storage, unrounded),
+            convert(out, "round", dtype, DType::F32, unrounded), unrounded, false};
+  }
+
+  void widen(std::vector<ValueRef>& values) const {
+    for (ValueRef& value : values) value = forms_.contains(value) ? forms_.at(value).wide : value;
+  }
+
+  /// The bits of Outgoing registers, made just before the statement that first moves them.
+  void pack_outgoing(Block& out, const Statement& statement, const std::vector<BufferRef>& declared_here) {
+    walk(statement, [&](const Statement& inner) {
+      const auto* move = inner.as<Move>();
+      if (move == nullptr) return;
+      const BufferRef wide = move->registers.buffer();
+      const bool is_complete = std::ranges::count(declared_here, wide) > 0;
+      if (roles_[wide] != Role::Outgoing || packed_.contains(wide) || !is_complete) return;
+      Buffer bits = kernel_.buffers[wide];
+      bits.name += "_bits";
+      bits.dtype = storage_type(original_[wide]);
+      const int64_t lanes = bits.shape.back().offset();
+      const BufferRef packed = packed_[wide] = kernel_.add_buffer(std::move(bits));
+      out.push_back({Declare{packed}});
+      out.push_back({Invoke{fmt::format("pack_lanes_{}", name_of(original_[wide])),
+                            {kernel_.pointer(packed, {0}, AccessMask::Write, lanes),
+                             kernel_.pointer(wide, {0}, AccessMask::Read, lanes)}}});
+    });
+  }
+
+  Block rewrite(Block block) {
+    Block out;
+    std::vector<BufferRef> declared_here;
+    for (Statement& statement : block) {
+      if (const auto* declare = statement.as<Declare>()) declared_here.push_back(declare->buffer);
+      if (std::ranges::any_of(declared_here,
+                              [&](BufferRef buffer) { return roles_[buffer] == Role::Outgoing; }))
+        pack_outgoing(out, statement, declared_here);
+      for (AccessPointer* pointer : statement.pointers()) {
+        const auto packed = packed_.find(pointer->buffer());
+        *pointer =
+            pointer->into(kernel_.buffers, packed != packed_.end() ? packed->second : pointer->buffer());
+      }
+      if (Block* body = statement.body()) *body = rewrite(std::move(*body));
+      if (auto* let = statement.as<Let>()) {
+        if (const DType dtype = kernel_.value_types[let->value]; is_narrow_float(dtype)) {
+          forms_.emplace(let->value, narrow_let(out, *let, dtype));
+          continue;
+        }
+        widen(let->operands);
+      } else if (auto* write = statement.as<Write>(); write != nullptr && forms_.contains(write->value)) {
+        const Forms& forms = forms_.at(write->value);
+        const Role role = roles_[write->to.buffer()];
+        write->value = role == Role::Bits ? forms.bits : role == Role::Wide ? forms.wide : forms.unrounded;
+      }
+      out.push_back(std::move(statement));
+    }
+    return out;
+  }
+
+  Kernel kernel_;
+  std::vector<Role> roles_;
+  std::vector<DType> original_;
+  std::unordered_map<ValueRef, Forms> forms_;
+  std::unordered_map<BufferRef, BufferRef> packed_;
+};
+
+}  // namespace
+
+Kernel legalize_narrow_floats(Kernel kernel) { return NarrowLegalizer(std::move(kernel)).run(); }
+
+}  // namespace meshfuse::kir

@@ -1,0 +1,111 @@
+#include "lower/loop_nest.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "lower/builder.h"
+#include "schedule/vectorization.h"
+
+namespace meshfuse::kir {
+namespace {
+
+/// Further unrolled loops are unrolled around the tile, so that its loads still fit in registers.
+constexpr int64_t kMaxTileVectors = 32;
+
+ParallelType launch_type(size_t dimension) {
+  return static_cast<ParallelType>(static_cast<size_t>(ParallelType::BIDx) + dimension);
+}
+
+std::optional<ir::AxisId> loop_of_type(const KernelSchedule& schedule, const Stage& stage,
+                                       ParallelType type) {
+  const auto found = std::ranges::find_if(
+      stage.loops, [&](ir::AxisId loop) { return schedule.domain[loop].parallel == type; });
+  return found == stage.loops.end() ? std::nullopt : std::optional(*found);
+}
+
+void sort_loops(const ir::Domain& domain, const Stage& stage, std::span<const Expr> variables,
+                LoopNest& nest) {
+  int64_t tile_vectors = 1;
+  for (size_t i = stage.loops.size(); i-- > 0;) {
+    const ir::Axis& axis = domain[stage.loops[i]];
+    nest.covers[variables[i]] = variables[i].constant() ? 0 : axis.roots;
+    if (ir::is_launch_index(axis.parallel)) continue;
+    const bool unrolled = axis.parallel == ParallelType::Unroll;
+    if (axis.parallel == ParallelType::Vectorize) {
+      nest.lane = variables[i];
+      nest.vectorized_roots = domain.roots_inside_out(stage.loops[i]);
+    } else if (unrolled && nest.sequential.empty() &&
+               tile_vectors * axis.extent.offset() <= kMaxTileVectors) {
+      tile_vectors *= axis.extent.offset();
+      if (!variables[i].constant()) nest.unrolled.insert(nest.unrolled.begin(), variables[i]);
+    } else {
+      nest.sequential.insert(nest.sequential.begin(), {variables[i], unrolled, axis.roots});
+    }
+  }
+}
+
+}  // namespace
+
+std::vector<Expr> LoopNest::tile_over(ir::RootSet roots) const {
+  std::vector<Expr> variables;
+  std::ranges::copy_if(unrolled, std::back_inserter(variables),
+                       [&](const Expr& variable) { return (moves.at(variable) & roots) != 0; });
+  variables.push_back((moves.at(lane) & roots) != 0 ? lane : 0);
+  return variables;
+}
+
+std::vector<Expr> LoopNest::whole_tile() const {
+  std::vector<Expr> variables = unrolled;
+  variables.push_back(lane);
+  return variables;
+}
+
+std::array<LaunchDimension, 6> launch_dimensions(const KernelSchedule& schedule) {
+  static constexpr std::array kNames{"block_x", "block_y", "block_z", "thread_x", "thread_y", "thread_z"};
+  std::array<LaunchDimension, 6> launch;
+  if (schedule.stages.empty()) launch[0].extent = 0;
+  for (size_t d = 0; d < launch.size() && !schedule.stages.empty(); ++d) {
+    Expr extent = 0;
+    for (const Stage& stage : schedule.stages) {
+      const auto loop = loop_of_type(schedule, stage, launch_type(d));
+      const Expr own = loop ? schedule.domain[*loop].extent : 1;
+      extent = extent == 0 ? own : max(extent, own);
+    }
+    launch.at(d) = {extent, loop_variable(kNames.at(d), extent)};
+  }
+  return launch;
+}
+
+std::vector<LoopNest> loop_nests(const KernelSchedule& schedule,
+                                 const std::array<LaunchDimension, 6>& launch) {
+  const ir::Domain& domain = schedule.domain;
+  std::unordered_map<ir::AxisId, Expr> variable_of;
+  std::vector<LoopNest> nests;
+  for (const Stage& stage : schedule.stages) {
+    LoopNest& nest = nests.emplace_back();
+    for (size_t d = 0; d < launch.size(); ++d) {
+      if (const auto loop = loop_of_type(schedule, stage, launch_type(d))) {
+        variable_of[*loop] = launch.at(d).variable;
+      } else {
+        nest.leader = both(nest.leader, eq(launch.at(d).variable, 0));
+      }
+    }
+    std::vector<Expr> variables;
+    for (const ir::AxisId loop : stage.loops) {
+      const ParallelType type = domain[loop].parallel;
+      const std::string name = type == ParallelType::Vectorize
+                                   ? "lane"
+                                   : fmt::format("{}{}", type == ParallelType::Unroll ? 'u' : 'i', loop);
+      variables.push_back(
+          variable_of.try_emplace(loop, loop_variable(name, domain[loop].extent)).first->second);
+    }
+    nest.indexing = domain.index(stage.loops, variables);
+    sort_loops(domain, stage, variables, nest);
+    for (const Expr& variable : nest.whole_tile())
+      nest.moves[variable] = roots_moved_by(variable, domain, nest.indexing);
+  }
+  return nests;
+}
+
+}  // namespace meshfuse::kir

@@ -1,0 +1,113 @@
+#include <algorithm>
+
+#include "lower/passes.h"
+#include "lower/stage_lowering.h"
+
+namespace meshfuse::kir {
+namespace {
+
+class StageSequencer {
+ public:
+  StageSequencer(const SchedulingContext& context, const KernelSchedule& schedule)
+      : state_{context, schedule}, problem_(context.problem), builder_(state_.builder) {
+    builder_.kernel().launch = launch_dimensions(schedule);
+    nests_ = loop_nests(schedule, builder_.kernel().launch);
+  }
+
+  LoweredKernel run() {
+    const std::vector<Stage>& stages = state_.schedule.stages;
+    for (size_t i = 0; i < stages.size(); ++i)
+      lower(stages[i], nests_[i], i + 1 < stages.size() ? stages[i + 1].shared_loops : 0);
+    builder_.close_to(0);
+    return {std::move(builder_.kernel()), std::move(state_.widths)};
+  }
+
+ private:
+  struct ReducedThreads {
+    bool along_x, along_y;
+  };
+
+  void open_sequential(const LoopNest& nest, size_t first, size_t last) {
+    for (size_t i = first; i < last; ++i)
+      builder_.open_loop(nest.sequential[i].variable, nest.sequential[i].unrolled);
+  }
+
+  /// Starts the stage's reductions that are new and do, or do not, reduce over its first `loops` loops.
+  void start_reductions(const Stage& stage, const LoopNest& nest, size_t loops, bool over_them) {
+    for (const ValueId id : stage.reductions) {
+      const Value& reduction = problem_.flow[id];
+      const auto is_reduced = [&](const Expr& variable) {
+        return nest.covers.contains(variable) && (nest.covers.at(variable) & reduction.reduced) != 0;
+      };
+      const bool spans_loops = loops > 0 && (nest.sequential.front().roots & reduction.reduced) != 0;
+      if (state_.reductions.contains(id) || spans_loops != over_them) continue;
+      std::vector<Expr> kept = nest.whole_tile();
+      std::erase_if(kept, [&](const Expr& variable) { return variable.constant() || is_reduced(variable); });
+      state_.reductions.try_emplace(id, builder_, *problem_.graph[reduction.tensor].as<ir::Reduce>(),
+                                    reduction.dtype, std::move(kept));
+      const auto& launch = builder_.kernel().launch;
+      uncombined_[id] = {is_reduced(launch[3].variable), is_reduced(launch[4].variable)};
+    }
+  }
+
+  void declare_stagings(const Stage& stage, const LoopNest& nest) {
+    for (const int index : stage.fills) {
+      const Staging& staging = state_.schedule.stagings[index];
+      const DType dtype = problem_.flow[staging.value].dtype;
+      state_.stagings[index] = staging.space == MemorySpace::Registers
+                                   ? builder_.declare_registers("kept", dtype, nest.whole_tile())
+                                   : builder_.kernel().add_buffer({.name = "tile",
+                                                                   .dtype = dtype,
+                                                                   .space = MemorySpace::Shared,
+                                                                   .shape = {staging.elements},
+                                                                   .per_thread = staging.per_thread});
+    }
+  }
+
+  /// A reduction is combined across threads just before the first stage that uses it.
+  void finish_reductions(const std::vector<ValueId>& needed) {
+    for (const ValueId id : needed) {
+      if (problem_.flow[id].kind != Value::Kind::Field) continue;
+      const auto pending = uncombined_.find(problem_.flow[id].operands[0]);
+      if (pending == uncombined_.end()) continue;
+      state_.reductions.at(pending->first)
+          .combine_threads(builder_, pending->second.along_x, pending->second.along_y);
+      uncombined_.erase(pending);
+    }
+  }
+
+  /// A reduction across the shared loops must start before them, whichever stage feeds it.
+  void start_outer_reductions(size_t loops) {
+    for (size_t i = 0; i < nests_.size(); ++i)
+      start_reductions(state_.schedule.stages[i], nests_[i], loops, true);
+  }
+
+  void lower(const Stage& stage, const LoopNest& nest, size_t shared_with_next) {
+    TileLowering tile(state_, stage, nest);
+    builder_.close_to(stage.shared_loops);
+    finish_reductions(tile.needed());
+    const size_t outer_loops = std::max<size_t>(stage.shared_loops, shared_with_next);
+    if (outer_loops > builder_.depth()) start_outer_reductions(outer_loops);
+    open_sequential(nest, builder_.depth(), outer_loops);
+    builder_.emit({Comment{stage.purpose}});
+    start_reductions(stage, nest, outer_loops, false);
+    declare_stagings(stage, nest);
+    builder_.open_if(nest.leader);
+    open_sequential(nest, outer_loops, nest.sequential.size());
+    tile.run();
+  }
+
+  KernelState state_;
+  const KernelProblem& problem_;
+  Builder& builder_;
+  std::vector<LoopNest> nests_;
+  std::unordered_map<ValueId, ReducedThreads> uncombined_;
+};
+
+}  // namespace
+
+LoweredKernel lower_stages(const SchedulingContext& context, const KernelSchedule& schedule) {
+  return StageSequencer(context, schedule).run();
+}
+
+}  // namespace meshfuse::kir

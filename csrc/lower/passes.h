@@ -1,0 +1,46 @@
+#pragma once
+
+#include "lower/kernel_ir.h"
+#include "schedule/access_width.h"
+
+// The passes over kernel IR, in the order that `lower_kernel` runs them.
+namespace meshfuse::kir {
+
+struct LoweredKernel {
+  Kernel kernel;
+  std::vector<AccessWidth> widths;
+};
+
+/// Builds one loop nest a stage, giving each access its width.
+LoweredKernel lower_stages(const SchedulingContext& context, const KernelSchedule& schedule);
+
+/// Stores bf16, f16 and fp8 as integers and computes on them in f32, rounding each op's result.
+Kernel legalize_narrow_floats(Kernel kernel);
+
+/// Drops values that nothing uses, and then loops and branches that are empty.
+Kernel remove_dead_code(Kernel kernel);
+
+/// Packs all shared buffers into one arena, by liveness.
+Kernel merge_shared_storage(Kernel kernel);
+
+/// Puts a barrier wherever threads could otherwise race on a span of the arena.
+Kernel place_barriers(Kernel kernel);
+
+/// Proves each vector adjacent, aligned and under one predicate, and the kernel within the target's
+/// limits; what it must assume about sizes and pointers goes into `guards`. Throws InternalError for a
+/// bad access, and Error for a launch that is too large.
+void verify(const Kernel& kernel, const Target& target, Guards& guards);
+
+/// Picks the narrowest index type that is safe, and leaves all arithmetic on sizes alone to the host.
+Kernel bind_sizes(Kernel kernel, Guards& guards);
+
+/// Computes each quotient and remainder once, outside the loops that do not change it.
+Kernel hoist_indices(Kernel kernel);
+
+/// From `legalize_narrow_floats` to `place_barriers`: the kernel as `verify` sees it.
+Kernel legalize(Kernel kernel);
+
+/// All of the above.
+LoweredKernel lower_kernel(const SchedulingContext& context, const KernelSchedule& schedule);
+
+}  // namespace meshfuse::kir

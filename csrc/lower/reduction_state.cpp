@@ -1,0 +1,148 @@
+#include "lower/reduction_state.h"
+
+#include <fmt/core.h>
+
+#include <limits>
+
+namespace meshfuse::kir {
+namespace {
+
+using ir::ReduceKind;
+
+Number extreme_of(DType dtype, bool highest) {
+  if (is_floating(dtype)) return (highest ? 1 : -1) * std::numeric_limits<double>::infinity();
+  const int64_t top =
+      dtype == DType::I32 ? std::numeric_limits<std::int32_t>::max() : std::numeric_limits<int64_t>::max();
+  return highest ? top : -top - 1;
+}
+
+Number identity_of(ReduceKind kind, int field, DType dtype) {
+  if (kind == ReduceKind::Min || (kind == ReduceKind::ArgMax && field == 1)) return extreme_of(dtype, true);
+  if (kind != ReduceKind::Sum && kind != ReduceKind::Moments && field == 0) return extreme_of(dtype, false);
+  return int64_t{0};
+}
+
+std::string procedure(std::string_view verb, const ir::Reduce& op) {
+  const bool has_exponential = op.kind == ReduceKind::LogSumExp;
+  return fmt::format("{}_{}{}", verb, ir::name_of(op.kind),
+                     has_exponential ? (op.approximate ? "<true>" : "<false>") : "");
+}
+
+}  // namespace
+
+ReductionState::ReductionState(Builder& builder, const ir::Reduce& op, DType dtype, std::vector<Expr> kept)
+    : op_(op), dtype_(dtype), fields_(ir::field_count(op.kind)), kept_(std::move(kept)) {
+  std::vector<Expr> variables = kept_;
+  variables.push_back(loop_variable("field", fields_));
+  buffer_ = builder.declare_registers(std::string(ir::name_of(op.kind)), dtype, variables);
+  if (op.kind == ReduceKind::Sum || op.kind == ReduceKind::Moments) return;
+  const size_t depth = open_states(builder);
+  reset(builder);
+  builder.close_to(depth);
+}
+
+std::vector<Expr> ReductionState::at(int64_t field) const {
+  std::vector<Expr> coordinates = kept_;
+  coordinates.emplace_back(field);
+  return coordinates;
+}
+
+size_t ReductionState::open_states(Builder& builder) const {
+  const size_t depth = builder.depth();
+  for (const Expr& variable : kept_) builder.open_loop(variable, true);
+  return depth;
+}
+
+void ReductionState::reset(Builder& builder) const {
+  for (int field = 0; field < fields_; ++field)
+    builder.write(buffer_, at(field), builder.let(dtype_, Literal{identity_of(op_.kind, field, dtype_)}));
+}
+
+ValueRef ReductionState::field(Builder& builder, int64_t number) const {
+  return builder.read(buffer_, at(number));
+}
+
+void ReductionState::combine(Builder& builder, std::vector<ValueRef> fields) const {
+  builder.emit({Invoke{procedure("combine", op_),
+                       {builder.kernel().pointer(buffer_, at(0), AccessMask::ReadWrite, fields_)},
+                       std::move(fields)}});
+}
+
+bool ReductionState::takes_whole_vectors() const {
+  return !op_.merges_states && (op_.kind == ReduceKind::Moments || op_.kind == ReduceKind::LogSumExp);
+}
+
+void ReductionState::add(Builder& builder, std::vector<ValueRef> operands) const {
+  const auto number = [&](int64_t value) { return builder.let(dtype_, Literal{value}); };
+  if (!op_.merges_states) {
+    if (op_.kind == ReduceKind::Moments) operands = {number(1), operands[0], number(0)};
+    if (op_.kind == ReduceKind::LogSumExp) operands.push_back(number(1));
+    if (op_.kind == ReduceKind::ArgMax)
+      operands[0] = builder.let(DType::I64, Call{"order_key"}, {operands[0]});
+  }
+  combine(builder, std::move(operands));
+}
+
+void ReductionState::add_lanes(Builder& builder, BufferRef lanes) const {
+  const Kernel& kernel = builder.kernel();
+  builder.emit(
+      {Invoke{procedure("add_lanes", op_),
+              {kernel.pointer(buffer_, at(0), AccessMask::ReadWrite, fields_),
+               kernel.pointer(lanes, {0}, AccessMask::Read, kernel.buffers[lanes].shape[0].offset())}}});
+}
+
+void ReductionState::combine_threads(Builder& builder, bool along_x, bool along_y) const {
+  if (!along_x && !along_y) return;
+  const LaunchDimension x = builder.kernel().launch[3];
+  const LaunchDimension y = builder.kernel().launch[4];
+  // Threads to combine are `stride` apart in the block's order, and `in_warp` of them share a warp.
+  const LaunchDimension& combined = along_x ? x : y;
+  const int64_t stride = along_x ? 1 : x.extent.offset();
+  const int64_t in_warp = std::min(combined.extent.offset(), std::max<int64_t>(kWarpSize / stride, 1));
+
+  const size_t depth = open_states(builder);
+  for (int64_t distance = in_warp / 2; distance > 0; distance /= 2) {
+    std::vector<ValueRef> others(fields_);
+    for (int number = 0; number < fields_; ++number) {
+      others[number] =
+          builder.let(dtype_, Call{fmt::format("shuffle<{}>", distance * stride)}, {field(builder, number)});
+    }
+    combine(builder, std::move(others));
+  }
+  builder.close_to(depth);
+  if (const int64_t groups = combined.extent.offset() / in_warp; groups > 1) {
+    combine_through_shared(builder, combined.variable / in_warp, groups, along_x ? y.variable : x.variable,
+                           eq(combined.variable % in_warp, 0));
+  }
+}
+
+void ReductionState::combine_through_shared(Builder& builder, const Expr& group, int64_t groups,
+                                            const Expr& slot, const Expr& speaks) const {
+  ir::Shape shape = builder.kernel().buffers[buffer_].shape;
+  shape.insert(shape.end(), {groups, extent_of(slot)});
+  const BufferRef scratch = builder.kernel().add_buffer(
+      {.name = "warp_states", .dtype = dtype_, .space = MemorySpace::Shared, .shape = shape});
+  const auto in_scratch = [&](int number, const Expr& which) {
+    std::vector<Expr> coordinates = at(number);
+    coordinates.insert(coordinates.end(), {which, slot});
+    return coordinates;
+  };
+  const size_t depth = builder.depth();
+  builder.open_if(speaks);
+  open_states(builder);
+  for (int number = 0; number < fields_; ++number)
+    builder.write(scratch, in_scratch(number, group), field(builder, number));
+  builder.close_to(depth);
+
+  open_states(builder);
+  reset(builder);
+  const Expr warp = loop_variable("warp", groups);
+  builder.open_loop(warp, true);
+  std::vector<ValueRef> fields(fields_);
+  for (int number = 0; number < fields_; ++number)
+    fields[number] = builder.read(scratch, in_scratch(number, warp));
+  combine(builder, std::move(fields));
+  builder.close_to(depth);
+}
+
+}  // namespace meshfuse::kir

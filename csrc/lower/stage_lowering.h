@@ -1,0 +1,76 @@
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "lower/builder.h"
+#include "lower/loop_nest.h"
+#include "lower/reduction_state.h"
+#include "schedule/vectorization.h"
+
+namespace meshfuse::kir {
+
+/// What outlives a stage.
+struct KernelState {
+  const SchedulingContext& context;
+  const KernelSchedule& schedule;
+  Builder builder;
+  std::unordered_map<ir::TensorId, BufferRef> globals;
+  std::unordered_map<int, BufferRef> stagings;
+  std::unordered_map<ValueId, ReductionState> reductions;
+  std::vector<AccessWidth> widths;
+};
+
+/// Lowers the inside of one stage's sequential loops: all loads of the tile, then for each vector
+/// its arithmetic and its stores.
+class TileLowering {
+ public:
+  TileLowering(KernelState& state, const Stage& stage, const LoopNest& nest);
+  /// Every value that the stage computes or takes from elsewhere.
+  const std::vector<ValueId>& needed() const { return needed_; }
+  void run();
+
+ private:
+  /// Registers, and the variables that pick one.
+  struct Held {
+    BufferRef buffer;
+    std::vector<Expr> at;
+  };
+  struct Computed {
+    ValueRef value;
+    size_t depth;
+  };
+
+  void close_to(size_t depth);
+  ValueRef value(ValueId id);
+  ValueRef compute(ValueId id);
+  void bind_indices(const Access& access);
+  /// Computes now whatever does not change with `variables`.
+  void hoist_from(std::span<const Expr> variables);
+
+  BufferRef global_buffer(ir::TensorId tensor);
+  Access access_of(int store) const;
+  LaneAccess shared_access(int staging) const;
+  int choose_width(const Access& access, const LaneAccess& lanes);
+  /// `registers.at` ends with the lane, or 0.
+  void move(BufferRef memory, AccessMask mask, const LaneAccess& access, int width, const Held& registers,
+            const Access* gathers = nullptr);
+  void load(ValueId id);
+  void load_shared(int staging);
+  Held result_registers(ValueId id, const std::string& name);
+  void run_vector();
+
+  KernelState& state_;
+  Builder& builder_;
+  const KernelProblem& problem_;
+  const Stage& stage_;
+  const LoopNest& nest_;
+  std::unordered_map<ValueId, int> used_stagings_;
+  std::vector<ValueId> needed_;
+  std::unordered_map<ValueId, Held> held_;
+  std::unordered_map<ValueId, Computed> computed_;
+  std::unordered_set<ValueId> varies_everywhere_;  ///< read from stagings, so indexed by the whole tile
+  std::vector<std::pair<ValueId, Held>> results_;  ///< to be written in the current loop over lanes
+};
+
+}  // namespace meshfuse::kir

@@ -1,0 +1,118 @@
+#include <bit>
+#include <map>
+
+#include "lower/lane_proof.h"
+#include "lower/passes.h"
+#include "support/check.h"
+
+namespace meshfuse::kir {
+namespace {
+
+constexpr int64_t kSharedVectorLimit = 16;
+
+void verify_move(const Kernel& kernel, const Move& move, const Target& target, Guards& guards) {
+  const Buffer& buffer = kernel.buffers[move.memory.buffer()];
+  const int64_t width = move.width();
+  // The bytes of the values that move, whatever type indexes them.
+  const int64_t bytes = width * size_of(move.memory.dtype());
+  const auto reject = [&](std::string_view why) {
+    internal_error("the verifier rejects an access of {} x {} to {} at {}: {}", width, name_of(buffer.dtype),
+                   buffer.name, to_string(move.memory.range(kernel.buffers).start), why);
+  };
+  if (move.registers.dtype() != move.memory.dtype() || product(move.registers.extent()) != width)
+    reject("its two ends differ");
+  if (bytes > (buffer.space == MemorySpace::Shared ? kSharedVectorLimit : target.max_vector_bytes) ||
+      !std::has_single_bit(static_cast<std::uint64_t>(bytes))) {
+    reject("the target has no access of that many bytes");
+  }
+  if (width > 1 && (move.member.constant() || move.member.extent() != width))
+    reject("it does not say where each lane is");
+
+  const Expr index = lift_member(move.memory.range(kernel.buffers).start, move.member, guards);
+  const Expr first = index - move.member;
+  if (depends_on(first, move.member)) reject("its lanes are not adjacent");
+  if (known_residue(buffer.address + first * size_of(buffer.dtype), bytes, guards) != 0)
+    reject("it is not aligned");
+  if (depends_on(lift_member(move.predicate, move.member, guards), move.member))
+    reject("its lanes are not under one predicate");
+}
+
+void verify_launch(const Kernel& kernel, const Target& target, Guards& guards) {
+  static constexpr std::string_view kAxes = "xyz";
+  Expr threads = 1;
+  for (size_t d = 0; d < 3; ++d) {
+    const Expr& blocks = kernel.launch.at(d).extent;
+    const Expr& side = kernel.launch.at(d + 3).extent;
+    threads = threads * side;
+    if (!guards.holds(le(blocks, target.max_grid.at(d)))) {
+      fail("a kernel needs {} blocks along {}, and the limit is {}", guards.hint(blocks), kAxes[d],
+           target.max_grid.at(d));
+    }
+    if (!guards.holds(le(side, target.max_block.at(d)))) {
+      fail("a kernel needs {} threads along {}, and the limit is {}", guards.hint(side), kAxes[d],
+           target.max_block.at(d));
+    }
+  }
+  if (!guards.holds(le(threads, target.max_threads)))
+    fail("a kernel needs {} threads in a block, and the limit is {}", guards.hint(threads),
+         target.max_threads);
+  if (kernel.shared_bytes > target.max_shared_bytes) {
+    fail("a kernel needs {} bytes of shared memory, and the limit on {} is {}", kernel.shared_bytes,
+         target.arch(), target.max_shared_bytes);
+  }
+  int64_t local_bytes = 0;
+  for (const Buffer& buffer : kernel.buffers) {
+    if (buffer.space == MemorySpace::Registers)
+      local_bytes += product(buffer.shape).offset() * size_of(buffer.dtype);
+  }
+  if (local_bytes > target.max_local_bytes) {
+    fail("a kernel needs {} bytes of local memory in a thread, and the limit is {}", local_bytes,
+         target.max_local_bytes);
+  }
+}
+
+/// Shared buffers lie inside the arena, and apart from those that are in use at the same time.
+void verify_arena(const Kernel& kernel) {
+  std::map<BufferRef, Interval> uses;
+  int64_t time = 0;
+  walk(kernel.body, [&](const Statement& statement) {
+    ++time;
+    for (const AccessPointer* pointer : statement.pointers()) {
+      if (kernel.buffers[pointer->buffer()].space == MemorySpace::Shared)
+        uses.try_emplace(pointer->buffer(), Interval{time}).first->second.max = time;
+    }
+  });
+  const auto bytes_of = [&](const Buffer& buffer) {
+    const int64_t first = buffer.element_offset.offset() * size_of(buffer.dtype);
+    return Interval{first, first + product(buffer.shape).offset() * size_of(buffer.dtype) - 1};
+  };
+  const auto meet = [](Interval a, Interval b) { return a.min <= b.max && b.min <= a.max; };
+  for (const auto& [one, when] : uses) {
+    const Buffer& buffer = kernel.buffers[one];
+    if (bytes_of(buffer).max >= kernel.shared_bytes)
+      internal_error("the verifier rejects {}: it ends outside the shared arena", buffer.name);
+    for (const auto& [other, other_when] : uses) {
+      if (other < one && meet(when, other_when) && meet(bytes_of(buffer), bytes_of(kernel.buffers[other]))) {
+        internal_error("the verifier rejects {}: it overlaps {} while both are live", buffer.name,
+                       kernel.buffers[other].name);
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void verify(const Kernel& kernel, const Target& target, Guards& guards) {
+  verify_launch(kernel, target, guards);
+  walk(kernel.body, [&](const Statement& statement) {
+    for (const AccessPointer* pointer : statement.pointers()) {
+      const Buffer& buffer = kernel.buffers[pointer->buffer()];
+      if (pointer->dtype() != buffer.dtype)
+        internal_error("the verifier rejects an access of {} to {}", name_of(pointer->dtype()), buffer.name);
+    }
+    if (const auto* move = statement.as<Move>()) verify_move(kernel, *move, target, guards);
+  });
+  verify_arena(kernel);
+}
+
+}  // namespace meshfuse::kir

@@ -1,0 +1,73 @@
+// Every stage between a program and one rank's plan, in order.
+#include "runtime/pipeline.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "codegen/cuda_writer.h"
+#include "lower/passes.h"
+#include "schedule/schedule_printer.h"
+#include "schedule/schedulers.h"
+#include "schedule/segmentation.h"
+#include "schedule/simplify.h"
+#include "sharding/propagation.h"
+#include "support/overloaded.h"
+
+namespace meshfuse {
+namespace {
+
+GeneratedKernel generate_kernel(const Segmentation& segmentation, const KernelSegment& segment, int step_id,
+                                const PipelineOptions& options, Guards& guards) {
+  const KernelProblem problem(segmentation.graph, segmentation.memory, segment);
+  const SchedulingContext context{problem, options.target, guards, options.variant};
+  KernelSchedule schedule = schedule_kernel(context);
+  kir::LoweredKernel lowered = kir::lower_kernel(context, schedule);
+  GeneratedKernel kernel = write_cuda(lowered.kernel, segmentation.graph,
+                                      fmt::format("step{}_{}", step_id, schedule.scheduler), step_id);
+
+  if (options.keep_intermediate_text) {
+    kernel.loop_domains = to_string(problem, schedule);
+    kernel.kernel_ir = kir::to_string(lowered.kernel);
+  }
+  kernel.accesses = std::move(lowered.widths);
+  kernel.computes = problem.flow.evaluated();
+  std::ranges::sort(kernel.computes);
+  kernel.computes.erase(std::unique(kernel.computes.begin(), kernel.computes.end()), kernel.computes.end());
+  kernel.scheduler = std::move(schedule.scheduler);
+  kernel.decisions = std::move(schedule.notes);
+  return kernel;
+}
+
+}  // namespace
+
+ir::Graph distribute(const ir::Graph& program, bool strict_communication, Guards& guards) {
+  ir::Graph graph = remove_redundancy(program);
+  graph = fuse_online_softmax(graph, guards);
+  graph = fit_ops_to_kernels(graph);
+  graph = propagate_shardings(graph, strict_communication, guards);
+  return remove_redundancy(graph);
+}
+
+Plan plan_rank(const ir::Graph& distributed, const ExternalViews& views, const PipelineOptions& options,
+               Guards& guards) {
+  Segmentation segmentation = segment(distributed, views, options.rank, options.target, guards);
+  Plan plan;
+  for (const Segment& part : segmentation.segments) {
+    PlanStep& step = plan.steps.emplace_back(PlanStep{.id = static_cast<int>(plan.steps.size())});
+    std::visit(Overloaded{[&](const KernelSegment& kernel) {
+                            step.work = generate_kernel(segmentation, kernel, step.id, options, guards);
+                          },
+                          [&](const auto& library_call) { step.work = library_call; }},
+               part);
+  }
+  for (const ir::OutputDeclaration& output : segmentation.graph.outputs)
+    plan.output_allocations.push_back(segmentation.memory[output.tensor].allocation);
+  plan.graph = std::move(segmentation.graph);
+  plan.buffers = std::move(segmentation.memory.buffers());
+  plan.segmentation_notes = std::move(segmentation.notes);
+  plan.guards = guards.conditions();
+  return plan;
+}
+
+}  // namespace meshfuse

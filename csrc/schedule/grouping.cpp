@@ -1,0 +1,172 @@
+#include "schedule/grouping.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace meshfuse {
+namespace {
+
+// Past these a kernel runs out of registers or parameters, and is slow to compile.
+constexpr int kMaxValuesInKernel = 400;
+constexpr size_t kMaxTensorsInKernel = 40;
+constexpr int kMaxReductionsInKernel = 8;
+constexpr size_t kFellowReadersTried = 3;
+
+bool has_room(const Group& group, int values, size_t tensors) {
+  return group.open && group.values + values <= kMaxValuesInKernel &&
+         group.reads.size() + group.segment.members.size() + tensors <= kMaxTensorsInKernel &&
+         group.count(Member::Role::RowReduction) < kMaxReductionsInKernel;
+}
+
+ir::Shape extents_in_order(const Node& node, const std::vector<int>& order) {
+  ir::Shape extents;
+  for (const int d : order) extents.push_back(node.extents[d]);
+  return extents;
+}
+
+}  // namespace
+
+int Group::count(Member::Role role) const {
+  return static_cast<int>(std::ranges::count(segment.members, role, &Member::role));
+}
+
+std::vector<int> Grouping::producers(const Node& node) const {
+  std::vector<int> found;
+  for (const Node::Read& read : node.reads) {
+    const auto producer = group_of_.find(read.tensor);
+    if (producer != group_of_.end() && std::ranges::count(found, producer->second) == 0)
+      found.push_back(producer->second);
+  }
+  std::ranges::sort(found, std::greater(), [&](int group) { return groups_[group].time; });
+  return found;
+}
+
+std::vector<int> Grouping::fellow_readers(const Node& node) const {
+  std::vector<int> found;
+  for (const Node::Read& read : node.reads) {
+    const auto steps_through = [&](const Expr& variable) {
+      return variable == 0 ||
+             std::ranges::any_of(read.at, [&](const Expr& e) { return depends_on(e, variable); });
+    };
+    const auto readers = readers_.find(read.tensor);
+    if (readers == readers_.end() || !std::ranges::all_of(node.variables, steps_through)) continue;
+    std::copy_n(readers->second.rbegin(), std::min(kFellowReadersTried, readers->second.size()),
+                std::back_inserter(found));
+  }
+  return found;
+}
+
+std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
+  const std::vector<int> makers = producers(node);
+  std::vector<int> candidates = makers;
+  std::ranges::copy(fellow_readers(node), std::back_inserter(candidates));
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    const Group& group = groups_[candidates[i]];
+    const bool late_enough =
+        makers.empty() || group.time >= groups_[makers.front()].time || group.first_reader == Group::kNever;
+    if (!late_enough || !has_room(group, node.values, node.reads.size())) continue;
+    if (i < makers.size()) {
+      for (const std::vector<int>& order : candidate_orders(node, candidates[i])) {
+        if (auto fit = fit_in_order(node, candidates[i], order)) return fit;
+      }
+    } else if (group.extents == extents_in_order(node, node.write_order) ||
+               (!group.transposes && node.write_order == node.read_order)) {
+      auto fit = fit_in_order(node, candidates[i], node.write_order);
+      if (fit && fit->member.role != Member::Role::Rows) return fit;
+    }
+  }
+  return std::nullopt;
+}
+
+Grouping::Fit Grouping::new_group(const Node& node, bool open) {
+  groups_.push_back({.segment = {.frame = node.frame(node.write_order)},
+                     .open = open,
+                     .time = ++now_,
+                     .extents = extents_in_order(node, node.write_order)});
+  const Member::Role role = node.scatters                                     ? Member::Role::Scatter
+                            : graph_[node.tensor].as<ir::Reduce>() != nullptr ? Member::Role::RowReduction
+                                                                              : Member::Role::Elements;
+  return {static_cast<int>(groups_.size()) - 1, {node.tensor, role, node.write_order}};
+}
+
+/// Moves another producer of the node into its group, if that runs over the same frame.
+void Grouping::absorb(const Node& node, const Fit& fit, int other) {
+  Group& host = groups_[fit.group];
+  Group& guest = groups_[other];
+  const bool as_rows = fit.member.role == Member::Role::Rows && !guest.reduces();
+  if (!guest.open || guest.first_reader <= host.time || guest.row_blocks || guest.cross_blocks ||
+      host.row_blocks || !has_room(host, guest.values, guest.reads.size() + guest.segment.members.size())) {
+    return;
+  }
+  if (guest.reduces() && host.reduces()
+          ? guest.segment.frame != host.segment.frame
+          : guest.segment.frame.elements() !=
+                (as_rows ? host.segment.frame.rows() : host.segment.frame.elements())) {
+    return;
+  }
+  if (guest.reduces() != host.reduces() && (guest.transposes || host.transposes)) return;
+  Member as = fit.member;
+  if (as_rows) as.role = Member::Role::Elements;
+  if (!reads_in_place(node, other, as, guest.segment.frame)) return;
+
+  if (guest.reduces()) host.segment.frame = guest.segment.frame;
+  for (Member& member : guest.segment.members) {
+    if (as_rows) member.role = Member::Role::Rows;
+    group_of_[member.tensor] = fit.group;
+  }
+  host.segment.members.insert(host.segment.members.begin(), guest.segment.members.begin(),
+                              guest.segment.members.end());
+  host.reads.merge(guest.reads);
+  host.values += guest.values;
+  host.transposes = host.transposes || guest.transposes;
+  host.first_reader = std::min(host.first_reader, guest.first_reader);
+  guest = {};
+}
+
+void Grouping::join(const Node& node, const Fit& fit) {
+  Group& group = groups_[fit.group];
+  const std::vector<int> makers = producers(node);
+  if (!makers.empty() && groups_[makers.front()].time > group.time) group.time = ++now_;
+  if (fit.turns_frame) {
+    for (Member& member : group.segment.members) {
+      if (member.reduces()) member.role = Member::Role::CrossReduction;
+    }
+    group.cross_blocks = std::exchange(group.row_blocks, std::nullopt);
+  }
+  if (fit.member.role == Member::Role::RowReduction) group.segment.frame = node.frame(fit.member.order);
+  group.segment.members.push_back(fit.member);
+  group.values += node.values;
+  const int innermost = node.innermost(fit.member.order);
+  if (fit.member.role == Member::Role::Elements &&
+      (innermost != node.innermost(node.read_order) || innermost != node.innermost(node.write_order))) {
+    group.transposes = true;
+  }
+  group_of_[fit.member.tensor] = fit.group;
+  for (const int maker : makers) {
+    if (maker != fit.group && group.open) absorb(node, fit, maker);
+  }
+  std::vector<ir::TensorId> reads(node.reads.size());
+  std::ranges::transform(node.reads, reads.begin(), &Node::Read::tensor);
+  record_reads(fit.group, reads);
+}
+
+int Grouping::add_library_call(ir::TensorId result, std::span<const ir::TensorId> reads) {
+  groups_.push_back({.time = ++now_});
+  const int group = static_cast<int>(groups_.size()) - 1;
+  group_of_[result] = group;
+  record_reads(group, reads);
+  return group;
+}
+
+void Grouping::record_reads(int group, std::span<const ir::TensorId> reads) {
+  for (const ir::TensorId read : reads) {
+    const auto producer = group_of_.find(read);
+    if (producer != group_of_.end() && producer->second == group) continue;
+    if (groups_[group].reads.insert(read).second && groups_[group].open) readers_[read].push_back(group);
+    if (producer == group_of_.end()) continue;
+    int& first_reader = groups_[producer->second].first_reader;
+    first_reader = std::min(first_reader, groups_[group].time);
+  }
+}
+
+}  // namespace meshfuse

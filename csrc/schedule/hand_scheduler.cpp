@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <bit>
+
+#include "schedule/schedulers.h"
+#include "schedule/vectorization.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+using Step = ir::ScheduleStep;
+
+constexpr int64_t kMaxUnrolledIterations = 4096;
+
+template <typename... Args>
+[[noreturn]] void refuse(const Step& step, fmt::format_string<Args...> message, Args&&... args) {
+  throw Error(ir::located(step.origin, fmt::format(message, std::forward<Args>(args)...)));
+}
+
+class HandScheduler {
+ public:
+  explicit HandScheduler(const SchedulingContext& context)
+      : context_(context),
+        problem_(context.problem),
+        name_(problem_.graph.label(problem_.reference->tensor)),
+        domain_(problem_.domain) {
+    const std::vector<int>& order = problem_.reference->order;
+    loops_.resize(order.size());
+    for (int root = 0; root < std::ssize(order); ++root) loops_[order[root]] = root;
+  }
+
+  KernelSchedule run() {
+    for (const Step& step : problem_.graph[problem_.reference->tensor].hand_schedule) apply(step);
+    int64_t unrolled = 1;
+    for (const auto& [axis, step] : parallelized_) {
+      const ParallelType type = domain_[axis].parallel;
+      if (type == ParallelType::Serial || ir::is_block_index(type)) continue;
+      const int64_t extent = context_.guards.value(domain_[axis].extent);
+      domain_.fix_extent(axis, extent);
+      if (type == ParallelType::Unroll)
+        unrolled *= std::clamp<int64_t>(extent, 1, kMaxUnrolledIterations + 1);
+      if (unrolled > kMaxUnrolledIterations)
+        refuse(*step, "{} unrolls more than {} iterations", name_, kMaxUnrolledIterations);
+    }
+    for (const auto& [axis, step] : parallelized_) {
+      if (domain_[axis].parallel == ParallelType::Vectorize) check_vector(axis, *step);
+    }
+    KernelSchedule schedule{.domain = domain_, .notes = {"the program schedules " + name_}};
+    if (!context_.guards.holds(problem_.is_empty())) {
+      schedule.stages.push_back({.purpose = "as scheduled by hand",
+                                 .loops = loops_,
+                                 .stores = row_major_order(problem_.stores.size())});
+    }
+    return schedule;
+  }
+
+ private:
+  ir::AxisId serial_loop(const Step& step, int position) const {
+    if (domain_[loops_[position]].parallel != ParallelType::Serial) {
+      refuse(step, "loop {} of {} is already parallelized; split and merge it first", position, name_);
+    }
+    return loops_[position];
+  }
+
+  void apply(const Step& step) {
+    const auto at = loops_.begin() + step.axis;
+    if (step.kind == Step::Kind::Reorder) {
+      std::vector<ir::AxisId> reordered(loops_.size());
+      std::ranges::transform(step.order, reordered.begin(), [&](int old) { return loops_[old]; });
+      loops_ = std::move(reordered);
+    } else if (step.kind == Step::Kind::Merge) {
+      *at = domain_.merge(serial_loop(step, step.axis), serial_loop(step, step.axis + 1));
+      loops_.erase(at + 1);
+    } else if (step.kind == Step::Kind::Parallelize) {
+      const bool exclusive = step.parallel != ParallelType::Unroll && step.parallel != ParallelType::Serial;
+      if (exclusive && std::ranges::any_of(loops_, [&](ir::AxisId loop) {
+            return loop != *at && domain_[loop].parallel == step.parallel;
+          })) {
+        refuse(step, "another loop of {} already has this parallel type", name_);
+      }
+      parallelized_.emplace_back(domain_.parallelize(*at, step.parallel), &step);
+    } else {
+      const ir::AxisId axis = serial_loop(step, step.axis);
+      const ir::SplitAxes parts =
+          step.kind == Step::Kind::OuterSplit
+              ? domain_.outer_split(axis, step.factor)
+              : domain_.split(axis, step.factor,
+                              context_.guards.holds(eq(domain_[axis].extent % step.factor, 0)));
+      *at = parts.inner;
+      loops_.insert(at, parts.outer);
+    }
+  }
+
+  /// `vectorize` is a demand on the scheduled tensor.
+  void check_vector(ir::AxisId axis, const Step& step) const {
+    const Access store = problem_.access_of(problem_.stores.front());
+    const int64_t lanes = domain_[axis].extent.offset();
+    if (lanes > context_.target.max_vector_bytes / size_of(store.dtype)) {
+      refuse(step,
+             "cannot vectorize {} by {}: that is {} bytes of {}, and the widest access on {} is {} bytes",
+             name_, lanes, lanes * size_of(store.dtype), name_of(store.dtype), context_.target.arch(),
+             context_.target.max_vector_bytes);
+    }
+    if (lanes <= 1 || context_.guards.holds(problem_.is_empty())) return;
+    if (!std::has_single_bit(static_cast<std::uint64_t>(lanes))) {
+      refuse(step, "cannot vectorize {} by {}: an aligned vector has a power of two of elements", name_,
+             lanes);
+    }
+    const Expr lane = Expr::variable("lane", lanes);
+    std::vector<Expr> variables(loops_.size());
+    std::ranges::transform(loops_, variables.begin(),
+                           [&](ir::AxisId loop) { return loop == axis ? lane : domain_[loop].index; });
+    const LaneAccess access = project_access(problem_, store, domain_.index(loops_, variables), lane);
+    const Obstacle obstacle = obstacle_to(access, lanes, context_.guards);
+    if (obstacle == Obstacle::None) return;
+    const int width = widest_safe(access, context_.target.max_vector_bytes, context_.guards);
+    refuse(step, "cannot vectorize {} by {}: {}. {}", name_, lanes,
+           obstacle == Obstacle::NotAdjacent ? "the lanes are not adjacent (contiguous) in memory"
+           : obstacle == Obstacle::Misaligned
+               ? "some vectors would be misaligned"
+               : "a split leaves a remainder that is not aligned to whole vectors",
+           explain_width(context_, store, domain_.roots_inside_out(axis), width, lanes).reason);
+  }
+
+  const SchedulingContext& context_;
+  const KernelProblem& problem_;
+  std::string name_;
+  ir::Domain domain_;
+  std::vector<ir::AxisId> loops_;
+  std::vector<std::pair<ir::AxisId, const Step*>> parallelized_;
+};
+
+}  // namespace
+
+Proposal schedule_by_hand(const SchedulingContext& context) {
+  if (context.problem.graph[context.problem.reference->tensor].hand_schedule.empty())
+    return Declined{"no tensor of it has a hand schedule"};
+  return HandScheduler(context).run();
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,171 @@
+#include "schedule/kernel_problem.h"
+
+#include <algorithm>
+
+#include "schedule/node.h"
+#include "symbolic/linearize.h"
+
+namespace meshfuse {
+namespace {
+
+using Role = Member::Role;
+
+/// A reduction says which roots are reduced; otherwise the finest division of the frame is best.
+const Member* reference_of(const KernelSegment& segment) {
+  return &*std::ranges::max_element(segment.members, {}, [](const Member& member) {
+    return std::tuple(member.role == Role::RowReduction, member.role != Role::Rows, member.order.size());
+  });
+}
+
+}  // namespace
+
+KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, const KernelSegment& segment)
+    : graph(graph),
+      memory(memory),
+      segment(segment),
+      reference(reference_of(segment)),
+      flow(graph, [&memory](ir::TensorId id) { return memory.contains(id); }) {
+  const std::vector<ir::LocalDim> dims =
+      iterated_dims(graph, reference->tensor, reference->role == Role::Scatter);
+  for (const int d : reference->order) {
+    const ir::AxisId root = domain.add_root(dims[d].extent());
+    if (reference->reduces() && std::ranges::count(graph[reference->tensor].as<ir::Reduce>()->dims, d) > 0)
+      reduced |= domain[root].roots;
+  }
+  for (const Member& member : segment.members) add_member(member);
+
+  for (ValueId id = 0; id < flow.size(); ++id) {
+    const Value& value = flow[id];
+    ir::RootSet varies = domain.roots_in(value.expr);
+    if (value.kind == Value::Kind::Load) varies |= domain.roots_in(access_of(id).offset);
+    for (const ValueId input : flow.inputs_of(id)) varies |= value_roots_[input];
+    const ir::RootSet all = (ir::RootSet{1} << domain.root_count()) - 1;
+    value_roots_.push_back(value.kind == Value::Kind::Reduction ? all & ~value.reduced : varies);
+  }
+}
+
+Expr KernelProblem::position_over(ir::RootSet roots) const {
+  Expr position = 0;
+  for (ir::AxisId root = 0; root < domain.root_count(); ++root) {
+    if ((domain[root].roots & roots) != 0) position = position * domain[root].extent + domain[root].index;
+  }
+  return position;
+}
+
+void KernelProblem::add_member(const Member& member) {
+  const ir::Tensor& tensor = graph[member.tensor];
+  const std::vector<ir::LocalDim> dims = iterated_dims(graph, member.tensor, member.role == Role::Scatter);
+  Coordinates at(dims.size());
+  // Gives the member's dims, or those that it does or does not reduce, the position over some roots.
+  const auto spread = [&](ir::RootSet roots, std::optional<bool> only_reduced = std::nullopt) {
+    std::vector<int> chosen;
+    ir::Shape extents;
+    for (const int d : member.order) {
+      if (only_reduced && (std::ranges::count(tensor.as<ir::Reduce>()->dims, d) > 0) != *only_reduced)
+        continue;
+      chosen.push_back(d);
+      extents.push_back(dims[d].extent());
+    }
+    const std::vector<Expr> local = delinearize(position_over(roots), extents);
+    for (size_t i = 0; i < chosen.size(); ++i) at[chosen[i]] = dims[chosen[i]].to_global(local[i]);
+  };
+  if (&member == reference) {
+    for (int root = 0; root < domain.root_count(); ++root)
+      at[member.order[root]] = dims[member.order[root]].to_global(domain[root].index);
+  } else if (member.reduces()) {
+    spread(reduced, member.role == Role::RowReduction);
+    spread(~reduced, member.role != Role::RowReduction);
+  } else {
+    spread(member.role == Role::Rows ? ~reduced : ~ir::RootSet{0});
+  }
+
+  if (member.reduces()) return add_reduction(member, at);
+  if (member.role == Role::Scatter) {
+    const ScatterTarget target = scatter_target(graph, flow, member.tensor, at);
+    stores.push_back({member.tensor, member.role, target.value, target.at, target.mask});
+    return;
+  }
+  const ValueId value = flow.compute(member.tensor, at);
+  flow.define(member.tensor, value);
+  if (memory[member.tensor].buffer) stores.push_back({member.tensor, member.role, value, at});
+}
+
+void KernelProblem::add_reduction(const Member& member, const Coordinates& at) {
+  const ir::Tensor& tensor = graph[member.tensor];
+  const auto& op = std::get<ir::Reduce>(tensor.op);
+  const ValueId state =
+      flow.reduce(member.tensor, at, member.role == Role::RowReduction ? reduced : ~reduced);
+  flow.define(member.tensor, state);
+  reductions.push_back(state);
+  if (!memory[member.tensor].buffer) return;
+  Coordinates kept;
+  if (op.per_block) {
+    if (!block) block = Expr::variable("block", tensor.shape[0]);
+    kept.push_back(*block);
+  }
+  for (int d = 0; d < std::ssize(at); ++d) {
+    if (std::ranges::count(op.dims, d) == 0) kept.push_back(at[d]);
+  }
+  const int fields = ir::field_count(op.kind);
+  for (int field = 0; field < fields; ++field) {
+    stores.push_back({member.tensor, member.role, flow.field(state, field), kept});
+    if (fields > 1) stores.back().at.emplace_back(field);
+  }
+}
+
+Access KernelProblem::access_of(ValueId load) const {
+  const Value& value = flow[load];
+  return {.tensor = value.tensor,
+          .dtype = value.dtype,
+          .at = value.coordinates,
+          .offset = memory.offset(graph, value.tensor, value.coordinates),
+          .mask = value.expr,
+          .address = memory[value.tensor].address,
+          .load = load};
+}
+
+Access KernelProblem::access_of(const Store& store) const {
+  return {.tensor = store.tensor,
+          .dtype = graph[store.tensor].dtype,
+          .at = store.at,
+          .offset = memory.offset(graph, store.tensor, store.at),
+          .mask = store.mask,
+          .address = memory[store.tensor].address,
+          .is_store = true};
+}
+
+std::vector<Access> KernelProblem::accesses() const {
+  std::vector<Access> all;
+  for (ValueId id = 0; id < flow.size(); ++id) {
+    if (flow[id].kind == Value::Kind::Load) all.push_back(access_of(id));
+  }
+  for (int i = 0; i < std::ssize(stores); ++i) {
+    all.push_back(access_of(stores[i]));
+    all.back().store = i;
+  }
+  return all;
+}
+
+std::vector<ir::AxisId> KernelProblem::roots(bool want_reduced) const {
+  std::vector<ir::AxisId> chosen;
+  for (ir::AxisId root = 0; root < domain.root_count(); ++root) {
+    if (domain[root].extent != 1 && ((domain[root].roots & reduced) != 0) == want_reduced)
+      chosen.push_back(root);
+  }
+  return chosen;
+}
+
+ir::RootSet KernelProblem::roots_of(const Expr& e) const {
+  ir::RootSet varies = domain.roots_in(e);
+  for (const ValueId index : flow.bounded_in(e)) varies |= value_roots_[index];
+  return varies;
+}
+
+Expr KernelProblem::is_empty() const {
+  if (reductions.empty()) return eq(segment.frame.elements(), 0);
+  Expr empty = 1;
+  for (const Store& store : stores) empty = both(empty, eq(graph[store.tensor].layout().element_count(), 0));
+  return empty;
+}
+
+}  // namespace meshfuse

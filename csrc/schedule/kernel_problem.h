@@ -1,0 +1,70 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "ir/domain.h"
+#include "schedule/kernel_segment.h"
+#include "schedule/memory_map.h"
+
+namespace meshfuse {
+
+/// A write to global memory.
+struct Store {
+  ir::TensorId tensor = 0;
+  Member::Role role = Member::Role::Elements;  ///< a Scatter adds atomically
+  ValueId value = 0;
+  Coordinates at;
+  Expr mask = 1;
+};
+
+/// A load or store as the vectorization helper sees it, over the kernel's root axes.
+struct Access {
+  ir::TensorId tensor = 0;
+  DType dtype = DType::F32;
+  Coordinates at;
+  Expr offset;  ///< in elements from `address`
+  Expr mask;
+  Expr address;
+  bool is_store = false;
+  ValueId load = 0;  ///< which, if it is a load
+  int store = 0;     ///< which, if it is a store
+};
+
+/// What a kernel must compute, before anyone has said how: values and stores over root axes.
+struct KernelProblem {
+  KernelProblem(const ir::Graph& graph, const MemoryMap& memory, const KernelSegment& segment);
+
+  const ir::Graph& graph;
+  const MemoryMap& memory;
+  const KernelSegment& segment;
+  const Member* reference;  ///< the member whose dims, in its order, are the roots
+  ir::Domain domain;        ///< the roots alone
+  ir::RootSet reduced = 0;
+  Dataflow flow;
+  std::vector<Store> stores;
+  std::vector<ValueId> reductions;
+  /// Which block's state a per-block reduction is storing; a scheduler says what it stands for.
+  std::optional<Expr> block;
+
+  Access access_of(ValueId load) const;
+  Access access_of(const Store& store) const;
+  std::vector<Access> accesses() const;
+  /// The roots that are, or are not, reduced, outermost first.
+  std::vector<ir::AxisId> roots(bool reduced) const;
+  /// The roots along which a value varies.
+  ir::RootSet roots_of(ValueId value) const { return value_roots_[value]; }
+  /// The roots that `e` mentions, itself or through gathered indices.
+  ir::RootSet roots_of(const Expr& e) const;
+  /// Whether there is nothing to store.
+  Expr is_empty() const;
+
+ private:
+  Expr position_over(ir::RootSet roots) const;
+  void add_member(const Member& member);
+  void add_reduction(const Member& member, const Coordinates& at);
+
+  std::vector<ir::RootSet> value_roots_;
+};
+
+}  // namespace meshfuse

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "schedule/kernel_problem.h"
+#include "support/target.h"
+
+namespace meshfuse {
+
+enum class MemorySpace : std::uint8_t { Global, Shared, Registers };
+
+/// A value that one stage leaves on chip for later ones.
+struct Staging {
+  ValueId value = 0;
+  /// In registers, its users must run the same unrolled and vectorized loops as its maker.
+  MemorySpace space = MemorySpace::Registers;
+  Expr position;  ///< in shared memory, over axes that all those stages determine; any padding or swizzle is
+                  ///< here
+  int64_t elements = 0;
+  bool per_thread = false;  ///< no thread reads what another wrote
+};
+
+/// One loop nest. Everything that its work needs is inlined, back to loads and stagings.
+struct Stage {
+  std::string purpose;
+  std::vector<ir::AxisId> loops;  ///< outermost first
+  int shared_loops = 0;     ///< how many of its serial loops it runs inside, together with the stage before
+  bool is_edge = false;     ///< the scalar head or tail of a peeled axis
+  std::vector<int> stores;  ///< positions in KernelProblem::stores
+  std::vector<ValueId> reductions;
+  std::vector<int> fills, uses;  ///< positions in KernelSchedule::stagings
+};
+
+/// All that a scheduler decides.
+struct KernelSchedule {
+  std::string scheduler;
+  ir::Domain domain;
+  std::vector<Staging> stagings;
+  std::vector<Stage> stages;
+  Expr block;  ///< what KernelProblem::block stands for
+  std::vector<std::string> notes;
+
+  int add_staging(Staging staging) {
+    stagings.push_back(std::move(staging));
+    return static_cast<int>(stagings.size()) - 1;
+  }
+};
+
+/// What every scheduler is given.
+struct SchedulingContext {
+  const KernelProblem& problem;
+  const Target& target;
+  Guards& guards;
+  int variant = 0;  ///< 0 is the heuristics' choice; others are neighbours of it, for tuning
+
+  /// `choice` (a power of two) doubled or halved, if this is the variant that tries that.
+  int64_t varied_threads(int64_t choice) const {
+    return variant == 1 ? choice * 2 : variant == 2 ? (choice + 1) / 2 : choice;
+  }
+  int64_t varied_unroll(int64_t choice) const {
+    return variant == 3 ? choice * 2 : variant == 4 ? (choice + 1) / 2 : choice;
+  }
+};
+
+}  // namespace meshfuse

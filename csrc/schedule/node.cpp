@@ -1,0 +1,102 @@
+#include "schedule/node.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+#include "symbolic/linearize.h"
+
+namespace meshfuse {
+
+ScatterTarget scatter_target(const ir::Graph& graph, Dataflow& flow, ir::TensorId id, const Coordinates& at) {
+  const ir::Tensor& tensor = graph[id];
+  const int dim = tensor.as<ir::ScatterAdd>()->dim;
+  ScatterTarget target{.at = at, .value = flow.read(tensor.operands[2], at)};
+  target.at[dim] = flow.bounded_index(tensor.operands[1], at, tensor.shape[dim]);
+  target.mask = both(lt(target.at[dim], tensor.shape[dim]), tensor.layout().dims[dim].holds(target.at[dim]));
+  return target;
+}
+
+Node Node::of(const ir::Graph& graph, const MemoryMap& memory, const Guards& guards, ir::TensorId id,
+              bool scatters) {
+  Node node{.tensor = id, .scatters = scatters};
+  Coordinates at;
+  for (const ir::LocalDim& dim : iterated_dims(graph, id, scatters)) {
+    node.extents.push_back(dim.extent());
+    node.variables.push_back(dim.extent() == 1 ? Expr(0)
+                                               : Expr::variable(fmt::format("d{}", at.size()), dim.extent()));
+    at.push_back(dim.to_global(node.variables.back()));
+  }
+  node.reduced.resize(at.size());
+
+  Dataflow flow(graph, [&](ir::TensorId other) { return memory.contains(other); });
+  const auto* reduce = graph[id].as<ir::Reduce>();
+  if (reduce != nullptr) {
+    for (const int d : reduce->dims) node.reduced[d] = true;
+    flow.reduce(id, at, 0);
+  } else if (scatters) {
+    scatter_target(graph, flow, id, at);
+  } else {
+    flow.compute(id, at);
+  }
+  node.values = flow.size();
+
+  std::vector<int64_t> leading_strides(at.size());
+  std::pair<int64_t, int> leading_size;
+  for (ValueId v = 0; v < flow.size(); ++v) {
+    if (flow[v].kind != Value::Kind::Load) continue;
+    node.reads.push_back({flow[v].tensor, flow[v].coordinates});
+    if (at.size() < 2) continue;
+    std::vector<int64_t> strides =
+        node.strides_in(memory.offset(graph, flow[v].tensor, flow[v].coordinates), guards);
+    const std::pair size(std::ssize(strides) - std::ranges::count(strides, 0), size_of(flow[v].dtype));
+    if (size <= leading_size) continue;
+    leading_size = size;
+    leading_strides = std::move(strides);
+  }
+  node.read_order = order_by_stride(leading_strides);
+  node.write_order = node.read_order;
+  node.order_is_fixed = memory.contains(id) && reduce == nullptr && !scatters;
+  if (node.order_is_fixed) {
+    const std::vector<int>& fixed = memory[id].allocation.order;
+    node.write_order = fixed.empty() ? row_major_order(at.size()) : fixed;
+  }
+  return node;
+}
+
+Frame Node::frame(const std::vector<int>& order) const {
+  Frame frame;
+  for (const int d : order) frame.append(extents[d], reduced[d]);
+  return frame;
+}
+
+Expr Node::position(const std::vector<int>& order) const {
+  Expr flat = 0;
+  for (const int d : order) flat = flat * extents[d] + variables[d];
+  return flat;
+}
+
+std::vector<int64_t> Node::strides_in(const Expr& e, const Guards& guards) const {
+  // Parameters that segmentation itself made have no value yet, and any large one will do.
+  constexpr int64_t kUndecidedExtent = 64;
+  Bindings point;
+  for (const Expr& symbol : symbols_of(e)) {
+    const auto known = guards.call().find(symbol);
+    point[symbol] = known != guards.call().end() ? known->second : symbol.is_uniform() ? kUndecidedExtent : 0;
+  }
+  const int64_t origin = evaluate(e, point);
+  std::vector<int64_t> strides(variables.size());
+  for (size_t d = 0; d < variables.size(); ++d) {
+    if (!point.contains(variables[d])) continue;
+    point[variables[d]] = 1;
+    strides[d] = evaluate(e, point) - origin;
+    point[variables[d]] = 0;
+  }
+  return strides;
+}
+
+int Node::innermost(const std::vector<int>& order) const {
+  const auto found = std::find_if(order.rbegin(), order.rend(), [&](int d) { return extents[d] != 1; });
+  return found == order.rend() ? -1 : *found;
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "schedule/kernel_segment.h"
+#include "schedule/memory_map.h"
+
+namespace meshfuse {
+
+/// What segmentation knows about one materialized tensor: its expression, inlined down to other
+/// materialized tensors, over variables of its own.
+struct Node {
+  struct Read {
+    ir::TensorId tensor;
+    Coordinates at;
+  };
+
+  ir::TensorId tensor = 0;
+  bool scatters = false;
+  ir::Shape extents;  ///< of the dims that it iterates over
+  std::vector<Expr> variables;
+  std::vector<bool> reduced;
+  std::vector<Read> reads;
+  int values = 0;
+  std::vector<int> read_order;   ///< the memory order of its largest read
+  std::vector<int> write_order;  ///< that of its result where that is already fixed, else `read_order`
+  bool order_is_fixed = false;
+
+  static Node of(const ir::Graph& graph, const MemoryMap& memory, const Guards& guards, ir::TensorId id,
+                 bool scatters);
+
+  Frame frame(const std::vector<int>& order) const;
+  /// The row-major position of the current element when dims are taken in `order`.
+  Expr position(const std::vector<int>& order) const;
+  /// How far `e` moves for one step along each dim.
+  std::vector<int64_t> strides_in(const Expr& e, const Guards& guards) const;
+  /// The innermost dim of `order` that has more than one element, or -1.
+  int innermost(const std::vector<int>& order) const;
+};
+
+/// Where a scatter's element goes, given the source's coordinates, and whether it goes there.
+struct ScatterTarget {
+  Coordinates at;
+  Expr mask;
+  ValueId value;
+};
+ScatterTarget scatter_target(const ir::Graph& graph, Dataflow& flow, ir::TensorId id, const Coordinates& at);
+
+}  // namespace meshfuse

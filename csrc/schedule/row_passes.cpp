@@ -1,0 +1,167 @@
+#include "schedule/row_passes.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace meshfuse {
+namespace {
+
+using Role = Member::Role;
+
+/// Each pass with its work, and nothing kept yet.
+std::vector<RowPasses::Pass> order_work(const KernelProblem& problem) {
+  std::vector<int> earliest_pass(problem.flow.size());
+  for (ValueId id = 0; id < problem.flow.size(); ++id) {
+    for (const ValueId input : problem.flow.inputs_of(id))
+      earliest_pass[id] = std::max(earliest_pass[id], earliest_pass[input]);
+    if (problem.flow[id].kind == Value::Kind::Field) ++earliest_pass[id];
+  }
+  std::vector<RowPasses::Pass> passes;
+  const auto pass = [&](size_t number) -> RowPasses::Pass& {
+    passes.resize(std::max(passes.size(), number + 1));
+    return passes[number];
+  };
+  for (const ValueId reduction : problem.reductions)
+    pass(earliest_pass[reduction]).reductions.push_back(reduction);
+  // Storing last means that an in-place output never overwrites what another pass still reads.
+  const std::vector<int> stores = stores_with_role(problem, {Role::Elements});
+  for (const int store : stores) pass(earliest_pass[problem.stores[store].value]);
+  passes.back().stores = stores;
+  return passes;
+}
+
+/// Lets each pass reuse the values that `keepable(value, pass that made it)` accepts.
+template <typename Keepable>
+RowPasses keeping(const KernelProblem& problem, const Keepable& keepable) {
+  RowPasses result{order_work(problem)};
+  std::unordered_map<ValueId, int> made_in;
+  for (int number = 0; number < std::ssize(result.passes); ++number) {
+    RowPasses::Pass& pass = result.passes[number];
+    std::vector<ValueId> targets = pass.reductions;
+    for (const int store : pass.stores) targets.push_back(problem.stores[store].value);
+    const auto is_reused = [&](ValueId id) {
+      const Value::Kind kind = problem.flow[id].kind;
+      const bool is_work =
+          kind == Value::Kind::Load || kind == Value::Kind::Compute || kind == Value::Kind::Random;
+      return is_work && (problem.roots_of(id) & problem.reduced) != 0 && made_in.contains(id) &&
+             made_in[id] < number && keepable(id, made_in[id]);
+    };
+    for (const ValueId id : problem.flow.needed_by(targets, [&](ValueId v) {
+           return problem.flow[v].kind == Value::Kind::Field || is_reused(v);
+         })) {
+      if (!is_reused(id)) {
+        made_in.emplace(id, number);
+        continue;
+      }
+      pass.reuses.push_back(id);
+      std::vector<ValueId>& keeps = result.passes[made_in[id]].keeps;
+      if (std::ranges::count(keeps, id) == 0) keeps.push_back(id);
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
+RowPasses RowPasses::of(const KernelProblem& problem, RowHome home) {
+  if (home != RowHome::Shared)
+    return keeping(problem, [&](ValueId, int) { return home == RowHome::Registers; });
+  // Shared memory limits how many rows an SM holds, so keep the fewest bytes. What all rows have in
+  // common stays in the cache anyway.
+  const bool has_rows = !problem.roots(false).empty();
+  const auto is_own = [&](ValueId id) { return !has_rows || (problem.roots_of(id) & ~problem.reduced) != 0; };
+  const auto is_load = [&](ValueId id) { return problem.flow[id].kind == Value::Kind::Load; };
+  const auto widens = [&](const Value& value) {
+    return value.op.kind == ir::PointwiseKind::Cast &&
+           size_of(value.dtype) > size_of(problem.flow[value.operands[0]].dtype);
+  };
+  const RowPasses loads = keeping(problem, [&](ValueId id, int) { return is_own(id) && is_load(id); });
+  const RowPasses results = keeping(problem, [&](ValueId id, int pass) {
+    return is_own(id) && (is_load(id) || (pass == 0 && !widens(problem.flow[id])));
+  });
+  return results.kept_bytes_per_element(problem) <= loads.kept_bytes_per_element(problem) ? results : loads;
+}
+
+int64_t RowPasses::kept_bytes_per_element(const KernelProblem& problem) const {
+  int64_t bytes = 0;
+  for (const Pass& pass : passes) {
+    for (const ValueId id : pass.keeps) bytes += size_of(problem.flow[id].dtype);
+  }
+  return bytes;
+}
+
+int64_t RowPasses::words_per_element(const KernelProblem& problem) const {
+  const auto words = [&](ValueId id) { return size_of(problem.flow[id].dtype) > 4 ? 2 : 1; };
+  int64_t loaded_bytes = 0;
+  for (ValueId id = 0; id < problem.flow.size(); ++id) {
+    if (problem.flow[id].kind == Value::Kind::Load && (problem.roots_of(id) & problem.reduced) != 0)
+      loaded_bytes += size_of(problem.flow[id].dtype);
+  }
+  int64_t peak = std::max<int64_t>(loaded_bytes / 4, 1);
+  std::vector<ValueId> live;
+  for (size_t number = passes.size(); number-- > 1;) {
+    std::erase_if(live, [&](ValueId id) {
+      return std::ranges::count(passes[number].keeps, id) + std::ranges::count(passes[number].reuses, id) > 0;
+    });
+    live.insert(live.end(), passes[number].reuses.begin(), passes[number].reuses.end());
+    int64_t total = 0;
+    for (const ValueId id : live) total += words(id);
+    peak = std::max(peak, total);
+  }
+  for (const ValueId reduction : problem.reductions) {
+    if (problem.flow[reduction].reduced != problem.reduced) peak += words(reduction);
+  }
+  return peak;
+}
+
+void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
+                    const std::vector<ir::AxisId>& row_loops, int shared_loops, KernelSchedule& schedule) {
+  const auto add_stage = [&](Stage stage) {
+    stage.shared_loops = schedule.stages.empty() ? 0 : shared_loops;
+    schedule.stages.push_back(std::move(stage));
+  };
+  std::vector<RowPasses> work;
+  for (const Sweep& sweep : sweeps) work.push_back(RowPasses::of(problem, sweep.home));
+  std::vector<std::unordered_map<ValueId, int>> stagings(sweeps.size());
+  for (size_t number = 0; number < work.front().passes.size(); ++number) {
+    for (size_t s = 0; s < sweeps.size(); ++s) {
+      const Sweep& sweep = sweeps[s];
+      const RowPasses::Pass& pass = work[s].passes[number];
+      Stage stage{
+          .purpose = fmt::format("pass {} over the row{}", number + 1, sweep.is_edge ? "'s edges" : ""),
+          .loops = sweep.loops,
+          .is_edge = sweep.is_edge,
+          .stores = pass.stores,
+          .reductions = pass.reductions};
+      for (const ValueId id : pass.reuses) stage.uses.push_back(stagings[s].at(id));
+      for (const ValueId id : pass.keeps) {
+        const MemorySpace space =
+            sweep.home == RowHome::Shared ? MemorySpace::Shared : MemorySpace::Registers;
+        stagings[s][id] =
+            schedule.add_staging({id, space, sweep.shared_position, sweep.shared_elements, true});
+        stage.fills.push_back(stagings[s][id]);
+      }
+      add_stage(std::move(stage));
+    }
+  }
+  std::vector<int> once_a_row = stores_with_role(problem, {Role::Rows, Role::RowReduction});
+  if (!once_a_row.empty())
+    add_stage({.purpose = "results of each row", .loops = row_loops, .stores = std::move(once_a_row)});
+}
+
+std::vector<int> stores_with_role(const KernelProblem& problem, std::initializer_list<Role> roles) {
+  std::vector<int> chosen = row_major_order(problem.stores.size());
+  std::erase_if(chosen,
+                [&](int store) { return std::ranges::count(roles, problem.stores[store].role) == 0; });
+  return chosen;
+}
+
+std::string_view name_of(RowHome home) {
+  return home == RowHome::Registers ? "held in registers"
+         : home == RowHome::Shared  ? "held in shared memory"
+                                    : "streamed";
+}
+
+}  // namespace meshfuse

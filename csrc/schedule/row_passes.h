@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "schedule/kernel_schedule.h"
+
+// A normalization is whatever needs a row's reductions before it can go over the row again. This finds
+// those passes in the dataflow, for both reduction schedulers.
+namespace meshfuse {
+
+/// Where a row waits between passes.
+enum class RowHome : std::uint8_t { Registers, Shared, Global };
+
+struct RowPasses {
+  struct Pass {
+    std::vector<ValueId> reductions;
+    std::vector<int> stores;
+    std::vector<ValueId> keeps,
+        reuses;  ///< values that it leaves for later passes, and takes from earlier ones
+  };
+  std::vector<Pass> passes;
+
+  static RowPasses of(const KernelProblem& problem, RowHome home);
+
+  /// Registers that one element of the row costs a thread, at the worst point.
+  int64_t words_per_element(const KernelProblem& problem) const;
+  int64_t kept_bytes_per_element(const KernelProblem& problem) const;
+};
+
+/// One nest of loops over a row, or over a part of it.
+struct Sweep {
+  std::vector<ir::AxisId> loops;
+  RowHome home = RowHome::Registers;
+  bool is_edge = false;
+  Expr shared_position;
+  int64_t shared_elements = 0;
+};
+
+/// Adds a stage for each pass and sweep, then one over `row_loops` for what is stored once a row. All
+/// of them run inside the same first `shared_loops` serial loops.
+void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
+                    const std::vector<ir::AxisId>& row_loops, int shared_loops, KernelSchedule& schedule);
+
+std::vector<int> stores_with_role(const KernelProblem& problem, std::initializer_list<Member::Role> roles);
+std::string_view name_of(RowHome home);
+
+}  // namespace meshfuse

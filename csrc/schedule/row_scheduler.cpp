@@ -1,0 +1,145 @@
+// threadIdx.x runs along a row and threadIdx.y over the rows of a block.
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
+
+#include "schedule/reduction_limits.h"
+#include "schedule/row_passes.h"
+#include "schedule/schedulers.h"
+#include "schedule/vectorization.h"
+
+namespace meshfuse {
+namespace {
+
+constexpr int64_t kMinBlockThreads = 128;
+constexpr int64_t kMaxRowThreads = 512;
+constexpr int64_t kRowWordsPerThread = 32;
+/// Left free for combining reductions across warps.
+constexpr int64_t kScratchBytes = 2048;
+
+struct RowLaunch {
+  RowHome home = RowHome::Registers;
+  int64_t threads = 1, unroll = 1;
+  int64_t rounds = 1;  ///< of the serial loop, where the row is on chip
+};
+
+RowLaunch choose_launch(const SchedulingContext& context, const Expr& vectors, int64_t lanes,
+                        int64_t min_threads, bool crosses) {
+  const KernelProblem& problem = context.problem;
+  Guards& guards = context.guards;
+  const RowPasses passes = RowPasses::of(problem, RowHome::Registers);
+  const int64_t words = passes.words_per_element(problem) * lanes;
+  const int64_t unroll = context.varied_unroll(std::clamp<int64_t>(kRowWordsPerThread / words, 1, 8));
+  const bool revisits = passes.kept_bytes_per_element(problem) > 0;
+  if (crosses || guards.holds(le(vectors, revisits ? kMaxRowInRegisters / words : 256 * unroll))) {
+    const bool few_rows =
+        guards.holds(lt(problem.segment.frame.rows(), int64_t{2} * context.target.multiprocessors));
+    // Eight adjacent 16-byte vectors are one full line, so short rows get that many threads first.
+    const int64_t for_whole_lines = guards.magnitude(vectors, 1, 8);
+    const int64_t share = few_rows ? 1 : crosses ? std::max<int64_t>(unroll, 2) : unroll;
+    const int64_t wanted =
+        std::max(guards.magnitude(ceil_div(vectors, share), 1, kMaxRowThreads), for_whole_lines);
+    const int64_t threads = std::clamp(context.varied_threads(wanted), min_threads, kMaxRowThreads);
+    return {RowHome::Registers, threads, guards.value(max(ceil_div(vectors, threads), 1))};
+  }
+  RowLaunch launch{RowHome::Global,
+                   std::min(context.varied_threads(revisits ? kMaxRowThreads : 256), kMaxRowThreads),
+                   std::min<int64_t>(unroll, 4)};
+  const int64_t round_bytes = RowPasses::of(problem, RowHome::Shared).kept_bytes_per_element(problem) *
+                              launch.threads * launch.unroll * lanes;
+  const Expr rounds = ceil_div(vectors, launch.threads * launch.unroll);
+  if (round_bytes > 0 &&
+      guards.holds(le(rounds * round_bytes, context.target.max_shared_bytes - kScratchBytes))) {
+    launch.home = RowHome::Shared;
+    launch.rounds = guards.value(rounds);
+  }
+  return launch;
+}
+
+}  // namespace
+
+Proposal schedule_rows(const SchedulingContext& context) {
+  const KernelProblem& problem = context.problem;
+  if (problem.reductions.empty()) return Declined{"it has no reduction"};
+  if (!problem.segment.frame.reduces_innermost())
+    return Declined{"the innermost dim in memory is not reduced"};
+  KernelSchedule schedule{.domain = problem.domain};
+  ir::Domain& domain = schedule.domain;
+  const std::vector<int> cross_stores = stores_with_role(problem, {Member::Role::CrossReduction});
+  const bool crosses = !cross_stores.empty();
+
+  // Column sums need each thread to meet the same columns in every row, which rules out a head.
+  const std::vector<ir::AxisId> column_roots = problem.roots(true);
+  const ir::AxisId columns = domain.merge(column_roots);
+  const Expr length = domain[columns].extent;
+  VectorProposal vectors = propose_vectors(context, column_roots, !crosses);
+  if (crosses || context.guards.holds(lt(length, 8 * vectors.lanes)))
+    vectors.lanes = context.guards.alignment(length, vectors.lanes);
+  const bool has_edges = vectors.head != 0 || !context.guards.holds(eq(length % vectors.lanes, 0));
+  const ir::PeeledAxes peeled = domain.peel(columns, vectors.head, vectors.lanes);
+
+  std::vector<ir::AxisId> row_loops;
+  ir::AxisId own_vectors = peeled.vectors;
+  if (problem.block && !crosses) {
+    // Whole lines for each block keep its requests from straddling sectors.
+    const Expr blocks = problem.block->extent();
+    const ir::SplitAxes parts =
+        domain.split(peeled.vectors, max(ceil_div(domain[peeled.vectors].extent, blocks * 8), 1) * 8);
+    domain.fix_extent(parts.outer, blocks.offset());
+    row_loops.push_back(domain.parallelize(parts.outer, ParallelType::BIDy));
+    schedule.block = domain[parts.outer].index;
+    own_vectors = parts.inner;
+  }
+  const RowLaunch launch = choose_launch(context, domain[own_vectors].extent, vectors.lanes,
+                                         has_edges ? 2 * vectors.lanes : 1, crosses);
+
+  ir::AxisId rows = domain.merge(problem.roots(false));
+  const int64_t rows_per_block = std::max<int64_t>(kMinBlockThreads / launch.threads, 1);
+  const ir::SplitAxes row_blocks = domain.split(rows, rows_per_block);
+  rows = row_blocks.outer;
+  if (crosses) {
+    const ir::SplitAxes turns = domain.split(rows, problem.block->extent());
+    schedule.block = domain[turns.inner].index;
+    row_loops.push_back(turns.outer);
+    rows = turns.inner;
+  }
+  row_loops.insert(row_loops.end(), {domain.parallelize(rows, ParallelType::BIDx),
+                                     domain.parallelize(row_blocks.inner, ParallelType::TIDy)});
+
+  const ir::SplitAxes rounds = domain.split(own_vectors, launch.threads * launch.unroll);
+  if (launch.home != RowHome::Global) domain.fix_extent(rounds.outer, launch.rounds);
+  const ir::SplitAxes threads = domain.split(rounds.inner, launch.threads);
+  const std::vector<ir::AxisId> column_loops{rounds.outer,
+                                             domain.parallelize(threads.inner, ParallelType::TIDx),
+                                             domain.parallelize(threads.outer, ParallelType::Unroll),
+                                             domain.parallelize(peeled.lane, ParallelType::Vectorize)};
+  std::vector<Sweep> sweeps{
+      {.loops = row_loops,
+       .home = launch.home,
+       .shared_position = domain[own_vectors].index * vectors.lanes + domain[peeled.lane].index,
+       .shared_elements = launch.rounds * launch.threads * launch.unroll * vectors.lanes}};
+  sweeps[0].loops.insert(sweeps[0].loops.end(), column_loops.begin(), column_loops.end());
+  if (has_edges) {
+    const ir::SplitAxes scalars = domain.split(peeled.edge, launch.threads);
+    sweeps.push_back({.loops = row_loops, .is_edge = true});
+    // Of the blocks that share a row, the first takes its edges.
+    std::erase_if(sweeps[1].loops,
+                  [&](ir::AxisId loop) { return domain[loop].parallel == ParallelType::BIDy; });
+    sweeps[1].loops.insert(sweeps[1].loops.end(),
+                           {scalars.outer, domain.parallelize(scalars.inner, ParallelType::TIDx)});
+  }
+  add_row_stages(problem, sweeps, row_loops, crosses ? 1 : 0, schedule);
+  if (crosses) {
+    schedule.stages.push_back(
+        {.purpose = "this block's column sums", .loops = column_loops, .stores = cross_stores});
+    schedule.stages.back().loops.insert(schedule.stages.back().loops.begin(), rows);
+  }
+  schedule.notes.push_back(fmt::format(
+      "rows {}; {} threads a row, each with {} vectors of {}; {} rows a block{}{}", name_of(launch.home),
+      launch.threads, launch.unroll, vectors.lanes, rows_per_block, has_edges ? "; scalar edges" : "",
+      problem.block ? fmt::format("; states of {} blocks", to_string(problem.block->extent())) : ""));
+  return schedule;
+}
+
+}  // namespace meshfuse

@@ -1,0 +1,40 @@
+#include "schedule/schedulers.h"
+
+#include <array>
+
+#include "support/check.h"
+
+namespace meshfuse {
+
+KernelSchedule schedule_kernel(const SchedulingContext& context) {
+  struct Scheduler {
+    const char* name;
+    Proposal (*propose)(const SchedulingContext&);
+  };
+  static constexpr std::array<Scheduler, 5> kSchedulers{{{"hand", schedule_by_hand},
+                                                         {"rows", schedule_rows},
+                                                         {"columns", schedule_columns},
+                                                         {"transpose", schedule_transpose},
+                                                         {"pointwise", schedule_pointwise}}};
+  // A bad hand schedule is refused on every rank, also one that has nothing to do.
+  const bool by_hand = !context.problem.graph[context.problem.reference->tensor].hand_schedule.empty();
+  if (!by_hand && context.guards.holds(context.problem.is_empty()))
+    return {.scheduler = "empty", .notes = {"there is nothing to store"}};
+  std::vector<std::string> notes;
+  for (const Scheduler& scheduler : kSchedulers) {
+    Proposal proposal = scheduler.propose(context);
+    if (const auto* declined = std::get_if<Declined>(&proposal)) {
+      notes.push_back(fmt::format("{} declined: {}", scheduler.name, declined->reason));
+      continue;
+    }
+    auto& schedule = std::get<KernelSchedule>(proposal);
+    schedule.scheduler = scheduler.name;
+    for (const std::string& note : schedule.notes)
+      notes.push_back(fmt::format("{}: {}", scheduler.name, note));
+    schedule.notes = std::move(notes);
+    return std::move(schedule);
+  }
+  internal_error("every scheduler declined a segment");
+}
+
+}  // namespace meshfuse

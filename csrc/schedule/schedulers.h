@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "schedule/kernel_schedule.h"
+
+namespace meshfuse {
+
+struct Declined {
+  std::string reason;
+};
+using Proposal = std::variant<KernelSchedule, Declined>;
+
+Proposal schedule_by_hand(const SchedulingContext& context);
+/// Reductions and normalizations whose rows run along memory.
+Proposal schedule_rows(const SchedulingContext& context);
+/// Reductions and normalizations whose rows run across memory.
+Proposal schedule_columns(const SchedulingContext& context);
+Proposal schedule_transpose(const SchedulingContext& context);
+Proposal schedule_pointwise(const SchedulingContext& context);
+
+/// The first scheduler's that does not decline, with the others' reasons among its notes.
+KernelSchedule schedule_kernel(const SchedulingContext& context);
+
+}  // namespace meshfuse

@@ -1,0 +1,121 @@
+// A block moves one square tile. Accesses that run along the frame's innermost roots go straight to
+// global memory; those that run across them go through shared memory, in stages with the loops swapped.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "schedule/schedulers.h"
+#include "schedule/vectorization.h"
+
+namespace meshfuse {
+namespace {
+
+constexpr int64_t kMinTiledExtent = 8;
+constexpr int64_t kTileThreads = 128;
+constexpr int64_t kMaxTileBytes = 48 * int64_t{1024};
+constexpr int64_t kSharedVectorBytes = 16;
+
+bool has_unit_stride(const Access& access, const ir::Axis& root) {
+  return substitute(access.offset, {{root.index, root.index + 1}}) - access.offset == 1;
+}
+
+struct Tile {
+  ir::AxisId along, across;  ///< positions inside the tile
+  int64_t side, lanes;
+
+  /// Rows run `across`. Each is rotated by whole vectors, by as many as the row is vectors down, so
+  /// the threads that walk down one column meet different banks.
+  Expr position(const ir::Domain& domain, DType dtype) const {
+    const int64_t piece = std::min(lanes, kSharedVectorBytes / size_of(dtype));
+    const Expr& row = domain[along].index;
+    const Expr& column = domain[across].index;
+    return row * side + (column / piece + row / lanes) % (side / piece) * piece + column % piece;
+  }
+
+  std::vector<ir::AxisId> loops(ir::Domain& domain, ir::AxisId block, ir::AxisId outer, ir::AxisId inner,
+                                int64_t threads) const {
+    const ir::SplitAxes vectors = domain.split(inner, lanes);
+    const ir::SplitAxes work = domain.split(domain.merge(outer, vectors.outer), threads);
+    return {block, domain.parallelize(work.inner, ParallelType::TIDx),
+            domain.parallelize(work.outer, ParallelType::Unroll),
+            domain.parallelize(vectors.inner, ParallelType::Vectorize)};
+  }
+};
+
+}  // namespace
+
+Proposal schedule_transpose(const SchedulingContext& context) {
+  const KernelProblem& problem = context.problem;
+  if (!problem.reductions.empty() || problem.reference->role == Member::Role::Scatter)
+    return Declined{"it reduces or scatters"};
+  std::vector<std::vector<ir::AxisId>> runs = coalesce_roots(problem, problem.roots(false));
+  std::vector<Access> crossing;
+  size_t across = 0;
+  for (size_t run = 0; run + 1 < runs.size(); ++run) {
+    std::vector<Access> found = problem.accesses();
+    std::erase_if(found, [&](const Access& access) {
+      const ir::Axis& innermost = problem.domain[runs.back().back()];
+      return !has_unit_stride(access, problem.domain[runs[run].back()]) ||
+             !depends_on(access.offset, innermost.index) || has_unit_stride(access, innermost) ||
+             !problem.flow.bounded_in(access.offset + access.mask).empty();
+    });
+    if (found.size() <= crossing.size()) continue;
+    crossing = std::move(found);
+    across = run;
+  }
+  if (crossing.empty()) return Declined{"no access runs across the innermost loop"};
+
+  KernelSchedule schedule{.domain = problem.domain};
+  ir::Domain& domain = schedule.domain;
+  std::vector<ir::AxisId> axes(runs.size());
+  std::ranges::transform(runs, axes.begin(),
+                         [&](const std::vector<ir::AxisId>& run) { return domain.merge(run); });
+  if (!context.guards.holds(
+          le(kMinTiledExtent, min(domain[axes.back()].extent, domain[axes[across]].extent)))) {
+    return Declined{fmt::format("a side of the tile would have under {} elements", kMinTiledExtent)};
+  }
+  // Eight 16-byte vectors are 128 contiguous bytes, on both sides.
+  const auto sizes =
+      std::ranges::minmax(problem.accesses(), {}, [](const Access& access) { return size_of(access.dtype); });
+  const int64_t lanes = std::min(kSharedVectorBytes / size_of(sizes.min.dtype),
+                                 std::max<int64_t>(8, kSharedVectorBytes / size_of(sizes.max.dtype)));
+  const int64_t side = 8 * lanes;
+  const ir::SplitAxes along_tiles = domain.split(axes.back(), side);
+  const ir::SplitAxes across_tiles = domain.split(axes[across], side);
+  axes.back() = along_tiles.outer;
+  axes[across] = across_tiles.outer;
+  const ir::AxisId block = domain.parallelize(domain.merge(axes), ParallelType::BIDx);
+  const Tile tile{along_tiles.inner, across_tiles.inner, side, lanes};
+  const int64_t vectors = side * side / lanes;
+  const int64_t threads = std::clamp<int64_t>(
+      context.varied_threads(std::clamp(kTileThreads, vectors / 4, std::max(vectors / 4, vectors / 2))),
+      kWarpSize, vectors);
+
+  Stage reading{.purpose = "read across the tile",
+                .loops = tile.loops(domain, block, tile.along, tile.across, threads)};
+  Stage computing{.purpose = "work along the tile",
+                  .loops = tile.loops(domain, block, tile.across, tile.along, threads),
+                  .stores = row_major_order(problem.stores.size())};
+  Stage writing{.purpose = "write across the tile", .loops = reading.loops};
+  int64_t bytes = 0;
+  for (const Access& access : crossing) {
+    bytes += side * side * size_of(access.dtype);
+    if (bytes > kMaxTileBytes) break;
+    const ValueId value = access.is_store ? problem.stores[access.store].value : access.load;
+    const int staging =
+        schedule.add_staging({value, MemorySpace::Shared, tile.position(domain, access.dtype), side * side});
+    (access.is_store ? computing : reading).fills.push_back(staging);
+    (access.is_store ? writing : computing).uses.push_back(staging);
+    if (!access.is_store) continue;
+    std::erase(computing.stores, access.store);
+    writing.stores.push_back(access.store);
+  }
+  if (!reading.fills.empty()) schedule.stages.push_back(std::move(reading));
+  schedule.stages.push_back(std::move(computing));
+  if (!writing.stores.empty()) schedule.stages.push_back(std::move(writing));
+  schedule.notes.push_back(fmt::format("{} swizzled tiles of {} x {}, {} threads, vectors of {}",
+                                       schedule.stagings.size(), side, side, threads, lanes));
+  return schedule;
+}
+
+}  // namespace meshfuse

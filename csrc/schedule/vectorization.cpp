@@ -1,0 +1,134 @@
+#include "schedule/vectorization.h"
+
+#include <algorithm>
+#include <bit>
+
+namespace meshfuse {
+namespace {
+
+/// Past this many lanes a narrow type gains little, while wide ones beside it fill the registers.
+constexpr int64_t kLanesForMixedTypes = 8;
+
+struct Trial {
+  VectorProposal proposal;
+  int64_t score = 0;  ///< bytes a request, added over the accesses
+};
+
+Trial try_vectors(const SchedulingContext& context, std::span<const Access> accesses,
+                  std::span<const ir::AxisId> roots, const VectorProposal& offer) {
+  ir::Domain domain = context.problem.domain;
+  const ir::PeeledAxes peeled = domain.peel(domain.merge(roots), offer.head, offer.lanes);
+  const ir::LoopIndexing indexing = domain.index(std::vector{peeled.vectors, peeled.lane});
+  Trial trial{.proposal = {.head = offer.head}};
+  for (const Access& access : accesses) {
+    const int width =
+        widest_safe(project_access(context.problem, access, indexing, domain[peeled.lane].index),
+                    context.target.max_vector_bytes, context.guards);
+    trial.proposal.lanes = std::max<int64_t>(trial.proposal.lanes, width);
+    trial.score +=
+        int64_t{width} * size_of(access.dtype) * std::popcount(context.problem.roots_of(access.offset));
+  }
+  return trial;
+}
+
+/// The distance from the start of the roots to the access's first aligned vector.
+Expr head_of(const SchedulingContext& context, const Access& access, std::span<const ir::AxisId> roots,
+             int64_t lanes) {
+  Substitution origin;
+  for (const ir::AxisId root : roots) origin[context.problem.domain[root].index] = 0;
+  const int64_t past_boundary = context.guards.value(access.address / size_of(access.dtype) % lanes);
+  const Expr start = substitute(access.offset, origin) + past_boundary;
+  return ceil_div(start, lanes) * lanes - start;
+}
+
+}  // namespace
+
+ir::RootSet roots_moved_by(const Expr& variable, const ir::Domain& domain, const ir::LoopIndexing& indexing) {
+  ir::RootSet moved = 0;
+  for (ir::AxisId root = 0; root < domain.root_count(); ++root) {
+    if (depends_on(substitute(domain[root].index, indexing.indices), variable)) moved |= domain[root].roots;
+  }
+  for (const ir::LoopIndexing::Predicate& predicate : indexing.predicates) {
+    if (depends_on(predicate.condition, variable)) moved |= predicate.roots;
+  }
+  return moved;
+}
+
+LaneAccess project_access(const KernelProblem& problem, const Access& access,
+                          const ir::LoopIndexing& indexing, const Expr& lane) {
+  const Expr in_range =
+      access.is_store ? indexing.in_range() : indexing.in_range(problem.roots_of(access.load));
+  LaneAccess projected{.offset = indexing.resolve(access.offset),
+                       .predicate = both(in_range, indexing.resolve(access.mask)),
+                       .address = access.address,
+                       .element_bytes = size_of(access.dtype),
+                       .lane = lane};
+  for (const Expr& e : {access.offset, access.mask}) {
+    for (const ValueId index : problem.flow.bounded_in(e)) {
+      if ((problem.roots_of(index) & roots_moved_by(lane, problem.domain, indexing)) != 0)
+        projected.scrambled.push_back(problem.flow[index].coordinates[0]);
+    }
+  }
+  return projected;
+}
+
+VectorProposal propose_vectors(const SchedulingContext& context, std::span<const ir::AxisId> roots,
+                               bool may_peel_head) {
+  const KernelProblem& problem = context.problem;
+  ir::RootSet along = 0;
+  Expr extent = 1;
+  for (const ir::AxisId root : roots) {
+    along |= problem.domain[root].roots;
+    extent = extent * problem.domain[root].extent;
+  }
+  std::vector<Access> accesses = problem.accesses();
+  std::erase_if(accesses, [&](const Access& access) {
+    return (problem.domain.roots_in(access.offset) & along) == 0 ||
+           (access.is_store && problem.stores[access.store].role == Member::Role::Scatter);
+  });
+  if (accesses.empty()) return {};
+  const auto [smallest, largest] =
+      std::ranges::minmax(accesses, {}, [](const Access& access) { return size_of(access.dtype); });
+  const int64_t max_bytes = context.target.max_vector_bytes;
+  int64_t lanes = std::min(max_bytes / size_of(smallest.dtype),
+                           std::max(max_bytes / size_of(largest.dtype), kLanesForMixedTypes));
+  while (lanes > 1 && lanes > extent.range().max) lanes /= 2;
+  if (lanes == 1) return {};
+
+  const Trial plain = try_vectors(context, accesses, roots, {lanes, 0});
+  const Access& lead = *std::ranges::max_element(accesses, {}, [&](const Access& access) {
+    return std::pair(std::popcount(problem.domain.roots_in(access.offset)), size_of(access.dtype));
+  });
+  if (!may_peel_head || !problem.flow.bounded_in(lead.offset).empty()) return plain.proposal;
+  const Expr head = head_of(context, lead, roots, lanes);
+  if (head == 0) return plain.proposal;
+  const Trial peeled = try_vectors(context, accesses, roots, {lanes, head});
+  // On rows shorter than this, the head and tail would be most of the work.
+  const bool worthwhile = peeled.score > plain.score && peeled.proposal.lanes == lanes &&
+                          context.guards.holds(le(8 * lanes, extent));
+  return worthwhile ? peeled.proposal : plain.proposal;
+}
+
+std::vector<std::vector<ir::AxisId>> coalesce_roots(const KernelProblem& problem,
+                                                    std::span<const ir::AxisId> roots) {
+  const std::vector<Access> accesses = problem.accesses();
+  std::vector<std::vector<ir::AxisId>> runs;
+  for (const ir::AxisId root : roots) {
+    const auto continues = [&](const Access& access) {
+      const ir::Axis& outer = problem.domain[runs.back().back()];
+      const ir::Axis& inner = problem.domain[root];
+      const Substitution carry{{outer.index, outer.index + 1}, {inner.index, inner.index - inner.extent}};
+      const auto gathered_along = [&](ValueId index) {
+        return (problem.roots_of(index) & (outer.roots | inner.roots)) != 0;
+      };
+      return substitute(access.offset, carry) == access.offset &&
+             substitute(access.mask, carry) == access.mask &&
+             std::ranges::none_of(problem.flow.bounded_in(access.offset), gathered_along);
+    };
+    if (runs.empty() || !std::ranges::all_of(accesses, continues)) runs.emplace_back();
+    runs.back().push_back(root);
+  }
+  return runs;
+}
+
+}  // namespace meshfuse
