@@ -116,7 +116,7 @@ Cell DimTiling::cell(std::span<const Expr> other_coordinate) const {
 
 /// The extent of every cell that is not empty, where they are known to have just one.
 std::optional<Expr> DimTiling::even_extent() const {
-  if (form_ == Form::Periodic || form_ == Form::OwnInterval) return std::nullopt;
+  if (form_ == Form::OwnInterval) return std::nullopt;
   if (cuts_evenly(extent_, other_mesh_, other_) != 1) return std::nullopt;
   const Expr part = extent_ / part_count(other_mesh_, other_);
   if (form_ == Form::Nested) return part;
@@ -130,9 +130,21 @@ std::optional<Expr> DimTiling::even_extent() const {
   return std::nullopt;
 }
 
+/// Works in grains that both blocks are made of, so that a vector within a grain is seen to stay whole.
+std::pair<Cell, Expr> DimTiling::locate_periodic(const Expr& global) const {
+  int64_t grain = std::gcd(own_.front().cyclic_block.offset(), other_.front().cyclic_block.offset());
+  while (extent_ % grain != 0) grain = grain % 2 == 0 ? grain / 2 : 1;
+  const auto in_grains = [&](const Expr& count) { return count / grain * grain; };
+  const std::vector<Expr> coordinate = coordinate_holding(in_grains(global), extent_, other_mesh_, other_);
+  const Cell found = cell(coordinate);
+  return {{in_grains(found.before), in_grains(found.extent)},
+          in_grains(cell_up_to(in_grains(global), coordinate).extent) + global % grain};
+}
+
 std::pair<Cell, Expr> DimTiling::locate(const Expr& global) const {
   const Expr local = held_.to_local(global);
   if (form_ == Form::Single) return {{0, held_.extent()}, local};
+  if (form_ == Form::Periodic) return locate_periodic(global);
   const std::optional<Expr> even = even_extent();
   const bool intervals = gives_intervals(other_);
   if (even && *even == held_.extent()) return {{0, *even}, local};

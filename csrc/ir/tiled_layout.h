@@ -43,6 +43,7 @@ class DimTiling {
   std::optional<Expr> even_extent() const;
   /// The cell as it would be if the dim ended at `end`, a local index in the nested form.
   Cell cell_up_to(const Expr& end, std::span<const Expr> coordinate) const;
+  std::pair<Cell, Expr> locate_periodic(const Expr& global) const;
   Expr periodic_count(const Expr& end, const Expr& parts) const;
 
   Form form_;
