@@ -165,27 +165,27 @@ class Writer {
 
   std::string spell(const Argument& argument) const {
     using std::string;
-    return std::visit(Overloaded{[](std::monostate) { return string("None"); },
-                                 [](const Number& number) { return write_number(number); },
-                                 [&](const Expr& size) { return spell_size(size); },
-                                 [](DType dtype) { return string(name_of(dtype)); },
-                                 [](ParallelType type) {
-                                   return string(std::ranges::find_if(constants(), [&](const auto& entry) {
-                                                   const auto* held =
-                                                       entry.second.template as<ParallelType>();
-                                                   return held && *held == type;
-                                                 })->first);
-                                 },
-                                 [&](ops::TensorReference tensor) { return tensors_[tensor.id]; },
-                                 [&](const ir::Mesh* mesh) { return meshes_.at(mesh); },
-                                 [&](const ops::AxisReference& use) {
-                                   const string& axis = axes_.at(use.mesh)[use.cut.axis];
-                                   return use.cut.cyclic_block == 0
-                                              ? axis
-                                              : fmt::format("cyclic({}, {})", axis, use.cut.cyclic_block);
-                                 },
-                                 [&](const Argument::List& items) { return "[" + spell_all(items) + "]"; }},
-                      argument.value);
+    return std::visit(
+        Overloaded{[](std::monostate) { return string("None"); },
+                   [](const Number& number) { return write_number(number); },
+                   [&](const Expr& size) { return spell_size(size); },
+                   [](DType dtype) { return string(name_of(dtype)); },
+                   [](ParallelType type) {
+                     return string(std::ranges::find_if(constants(), [&](const auto& entry) {
+                                     const auto* held = entry.second.template as<ParallelType>();
+                                     return held && *held == type;
+                                   })->first);
+                   },
+                   [&](ops::TensorReference tensor) { return tensors_[tensor.id]; },
+                   [&](const ir::Mesh* mesh) { return meshes_.at(mesh); },
+                   [&](const ops::AxisReference& use) {
+                     const string& axis = axes_.at(use.mesh)[use.cut.axis];
+                     return use.cut.cyclic_block == 0
+                                ? axis
+                                : fmt::format("cyclic({}, {})", axis, use.cut.cyclic_block.offset());
+                   },
+                   [&](const Argument::List& items) { return "[" + spell_all(items) + "]"; }},
+        argument.value);
   }
 
   std::string spell_size(const Expr& e) const {
