@@ -75,15 +75,11 @@ void Call::allocate_outputs() {
   }
 }
 
-void Call::adopt_outputs() {
-  for (size_t i = 0; i < output_owners_.size(); ++i) {
-    const Argument& output = program_.outputs()[i];
-    const auto& layout = plan_->call.outputs[i];
-    if (!layout || arguments_.signature.given(output)) continue;
-    arguments_.signature.set_view(output, layout->shape.data(), layout->strides.data());
-    arguments_changed_ = true;
-  }
-  prepare();
+void Call::fix_output_layout(size_t output) {
+  const Argument& declared = program_.outputs()[output];
+  const auto& layout = plan_->call.outputs[output];
+  if (!layout || arguments_.signature.given(declared)) return;
+  arguments_.signature.set_view(declared, layout->shape.data(), layout->strides.data());
 }
 
 void Call::release() {
@@ -97,7 +93,15 @@ void Call::set_address(int argument, const void* data) {
     fail("{} overwrites {}, so set that instead", declared.label(),
          program_.inputs()[*declared.into].label());
   }
-  if (!arguments_.signature.given(declared)) return;  // this rank holds none of it
+  if (declared.is_output) {
+    const size_t output = argument - program_.inputs().size();
+    if (!plan_->call.outputs[output]) return;  // this rank holds none of it
+    // A plan that chose the layout goes on serving while the memory is aligned.
+    if (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % kWidestAccess != 0)
+      fix_output_layout(output);
+  } else if (!runtime_->reader().holds_input(argument)) {
+    return;
+  }
   const auto set = [&](size_t index) {
     arguments_.signature.set_address(program_.arguments()[index], reinterpret_cast<std::uintptr_t>(data));
     arguments_.addresses[index] = static_cast<std::byte*>(const_cast<void*>(data));

@@ -18,8 +18,6 @@ class Call {
   void require_outputs() const;
   /// Allocates the outputs that were not given.
   void allocate_outputs();
-  /// From now on they count as given, so that they may be replaced and are checked for overlap.
-  void adopt_outputs();
   /// Lets go of the allocator and of the outputs that were allocated.
   void release();
 
@@ -40,6 +38,8 @@ class Call {
   /// Finds the plan for the arguments as they are now, and checks their memory.
   void prepare();
   void use(std::shared_ptr<const LoadedPlan> plan);
+  /// Counts an output that was allocated here as given, in the layout that it has.
+  void fix_output_layout(size_t output);
   void dump_repro() const;
   /// Runs once, and gives each step's seconds.
   std::vector<double> measure(RunMeasurements& measurements);

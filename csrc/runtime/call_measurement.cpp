@@ -47,12 +47,17 @@ TuningTrial Call::tune(int repeats, const std::function<void(const TuningTrial&)
     return sum;
   };
 
+  // The outputs exist already, so every variant must keep their layout.
+  for (size_t i = 0; i < program_.outputs().size(); ++i) fix_output_layout(i);
+  arguments_changed_ = true;
+  runtime_->or_abort([&] { prepare(); });
+  const std::shared_ptr<const LoadedPlan> original = plan_;
+
   // Every rank tries every variant as often, so that their communication stays in step.
   std::vector<std::shared_ptr<const LoadedPlan>> plans;
   TuningTrial best;
   for (int variant = 0; variant < kLaunchVariants; ++variant) {
-    plans.push_back(
-        runtime_->or_abort([&] { return runtime_->load_variant(arguments_.signature, variant); }));
+    plans.push_back(runtime_->or_abort([&] { return runtime_->load_variant(original->call, variant); }));
     use(plans.back());
     arguments_changed_ = true;  // a variant may need more workspace
     kernel_seconds();           // warms up

@@ -79,10 +79,7 @@ BoundCall Executor::bind(const TensorArguments& inputs, const TensorArguments& o
                          const RunOptions& options) const {
   auto call = std::make_unique<Call>(state_->runtime);
   call->bind(inputs, outputs, options);
-  state_->runtime->or_abort([&] {
-    call->allocate_outputs();
-    call->adopt_outputs();
-  });
+  state_->runtime->or_abort([&] { call->allocate_outputs(); });
   return BoundCall(std::move(call));
 }
 

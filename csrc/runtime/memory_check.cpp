@@ -7,13 +7,21 @@
 namespace meshfuse {
 namespace {
 
-/// For two arguments whose spans meet.
-bool share_elements(const Program& program, const CallArguments& call, int first, int second) {
-  const Argument &a = program.arguments()[first], &b = program.arguments()[second];
-  if (a.into == second || b.into == first) return false;  // the plan expects it
-  const Signature& signature = call.signature;
-  return !interleave_without_overlap({signature.extents(a), signature.strides(a), a.element_bytes},
-                                     {signature.extents(b), signature.strides(b), b.element_bytes},
+StridedView view_of_argument(const Program& program, const CallPlan& plan, size_t index) {
+  const Argument& argument = program.arguments()[index];
+  if (!argument.is_output) {
+    return {plan.signature.extents(argument), plan.signature.strides(argument), argument.element_bytes};
+  }
+  const CallPlan::Output& output = *plan.outputs[index - program.inputs().size()];
+  return {output.shape, output.strides, argument.element_bytes};
+}
+
+/// For two arguments whose spans meet, in the program's order.
+bool share_elements(const Program& program, const CallPlan& plan, const CallArguments& call, int first,
+                    int second) {
+  if (program.arguments()[second].into == first) return false;  // the plan expects it
+  return !interleave_without_overlap(view_of_argument(program, plan, first),
+                                     view_of_argument(program, plan, second),
                                      call.addresses[second] - call.addresses[first]);
 }
 
@@ -25,7 +33,7 @@ void MemoryCheck::run(const Program& program, const CallPlan& plan, const CallAr
   for (int i = 0; i < std::ssize(call.addresses); ++i) {
     const Argument& argument = program.arguments()[i];
     const ByteRange& span = plan.argument_spans[i];
-    if (span.size() == 0 || !call.signature.given(argument)) continue;
+    if (span.size() == 0 || (call.addresses[i] == nullptr && !call.signature.given(argument))) continue;
     if (call.addresses[i] == nullptr) fail("{} has elements, but its data is null", argument.label());
     const auto address = reinterpret_cast<std::uintptr_t>(call.addresses[i]);
     regions_.push_back({address + span.begin, address + span.end, i, argument.is_output});
@@ -41,7 +49,7 @@ void MemoryCheck::run(const Program& program, const CallPlan& plan, const CallAr
       if (!a->written && !b->written) continue;
       const auto [first, second] = std::minmax(a->argument, b->argument);
       if (first < 0) fail("the workspace overlaps {}", program.arguments()[second].label());
-      if (!share_elements(program, call, first, second)) continue;
+      if (!share_elements(program, plan, call, first, second)) continue;
       fail("{} overlaps {}; an output may share memory only with the input that its `into` names",
            program.arguments()[second].label(), program.arguments()[first].label());
     }

@@ -9,7 +9,7 @@ namespace meshfuse {
 /// list from call to call, so that a warm call allocates nothing.
 class MemoryCheck {
  public:
-  /// Looks only at the arguments that the caller gave.
+  /// Skips the outputs that are yet to be allocated.
   void run(const Program& program, const CallPlan& plan, const CallArguments& call,
            std::span<std::byte> workspace);
 

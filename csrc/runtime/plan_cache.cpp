@@ -60,9 +60,17 @@ CallPlan PlanCache::plan_call(const Signature& signature) {
   return evaluate(plan, signature, plan->expressions.evaluate(signature.values));
 }
 
-CallPlan PlanCache::plan_variant(const Signature& signature, int variant) {
-  const auto plan = new_plan(*plans_for(signature).distribution, signature, variant);
-  return evaluate(plan, signature, plan->expressions.evaluate(signature.values));
+CallPlan PlanCache::plan_variant(const CallPlan& call, int variant) {
+  // Plan as the call's own plan was, so that a later process finds the tuning record by the same kernels.
+  Signature as_planned = call.signature;
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    const auto& output = call.reusable->outputs[i];
+    if (output && !output->supplied) as_planned.values[program_.outputs()[i].given_index()] = 0;
+  }
+  const Distribution& distribution = *plans_for(call.signature).distribution;
+  auto plan = new_plan(distribution, as_planned, variant);
+  if (!plan->match(program_, call.signature)) plan = new_plan(distribution, call.signature, variant);
+  return evaluate(plan, call.signature, plan->expressions.evaluate(call.signature.values));
 }
 
 void PlanCache::prefer(const CallPlan& call) { plans_for(call.signature).plans.push_front(call.reusable); }

@@ -19,8 +19,8 @@ class PlanCache {
 
   /// Refuses local shapes that do not match the sizes, and destinations that overlap themselves.
   CallPlan plan_call(const Signature& signature);
-  /// With a new plan, which is not kept.
-  CallPlan plan_variant(const Signature& signature, int variant);
+  /// The same call with a new plan, which is not kept.
+  CallPlan plan_variant(const CallPlan& call, int variant);
   /// Makes a result of `plan_variant` the first choice for the calls that it serves.
   void prefer(const CallPlan& call);
 

@@ -2,8 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <cstdlib>
-
+#include "device/files.h"
 #include "support/check.h"
 #include "text/writer.h"
 
@@ -28,8 +27,8 @@ std::string_view line_around(std::string_view text, size_t at) {
 }
 
 bool check_ranks_flag() {
-  const char* flag = std::getenv("MESHFUSE_CHECK_RANKS");
-  return flag != nullptr && *flag != '\0' && std::string_view(flag) != "0";
+  const std::string flag = environment("MESHFUSE_CHECK_RANKS");
+  return !flag.empty() && flag != "0";
 }
 
 }  // namespace

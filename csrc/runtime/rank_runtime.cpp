@@ -105,9 +105,9 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load(const Signature& signature) 
   return loaded;
 }
 
-std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const Signature& signature, int variant) {
+std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const CallPlan& call, int variant) {
   const std::scoped_lock lock(planning_mutex_);
-  return load_call(plans_.plan_variant(signature, variant));
+  return load_call(plans_.plan_variant(call, variant));
 }
 
 void RankRuntime::adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant) {

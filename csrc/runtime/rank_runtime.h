@@ -51,7 +51,7 @@ class RankRuntime {
   /// Null if the signature is new, or forgotten.
   std::shared_ptr<const LoadedPlan> find(const Signature& signature);
   std::shared_ptr<const LoadedPlan> load(const Signature& signature);
-  std::shared_ptr<const LoadedPlan> load_variant(const Signature& signature, int variant);
+  std::shared_ptr<const LoadedPlan> load_variant(const CallPlan& call, int variant);
   /// For this executor's later calls, and those of later processes.
   void adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant);
 
