@@ -26,6 +26,11 @@ meshfuse_layer(runtime USES text reference codegen comm)
 
 include(cmake/Library.cmake)
 
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(tools/meshfuse)
+  add_subdirectory(examples)
+endif()
+
 if(MESHFUSE_INSTALL)
   include(cmake/Install.cmake)
 endif()

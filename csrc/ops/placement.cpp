@@ -153,7 +153,10 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
   if (demanded) {
     output.tensor = resharded(b, value, std::move(sharding));
   } else {
-    output.mesh = sharding.mesh;
+    // Demanding only the mesh marks a partial reshard as one whose sum is still to be finished.
+    const auto& pinned = b[value].sharding;
+    const bool is_pending = b[value].as<ir::Reshard>() && pinned && !pinned->partial.empty();
+    output.mesh = is_pending && !sharding.mesh ? pinned->mesh : sharding.mesh;
   }
   for (const TensorId id : {value, output.tensor}) {
     if (b[id].name.empty()) b.graph[id].name = name;

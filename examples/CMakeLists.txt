@@ -1,0 +1,2 @@
+add_executable(reordered_copy reordered_copy.cpp)
+target_link_libraries(reordered_copy PRIVATE meshfuse::meshfuse)
