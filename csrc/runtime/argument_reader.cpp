@@ -25,31 +25,13 @@ bool is_reachable_from(const DLDevice& memory, const DLDevice& device) {
          (memory.device_type == kDLCUDA && memory.device_id == device.device_id);
 }
 
-bool is_whole_dim(const ir::Tensor& tensor, int dim) {
-  if (!tensor.sharding || !tensor.sharding->mesh) return true;
-  const ir::Sharding& sharding = *tensor.sharding;
-  return std::ranges::all_of(sharding.dims[dim],
-                             [&](const ir::Cut& cut) { return sharding.mesh->axes[cut.axis].size == 1; });
-}
-
 }  // namespace
 
 ArgumentReader::ArgumentReader(const Program& program, int rank, const Device& device)
-    : program_(program), rank_(rank), device_(to_dlpack(device)), size_sources_(program.dims().size()) {
+    : program_(program), rank_(rank), device_(to_dlpack(device)), size_inference_(program, rank) {
   const ir::Graph& graph = program.graph();
   const RankPosition position(graph, rank);
-  for (int input = 0; input < std::ssize(graph.inputs); ++input) {
-    const ir::Tensor& tensor = graph[graph.inputs[input].tensor];
-    holds_input_.push_back(position.holds(tensor));
-    for (int dim = 0; holds_input_.back() && dim < tensor.rank(); ++dim) {
-      const std::vector<Term> terms = tensor.shape[dim].terms();
-      if (terms.size() != 1 || !is_whole_dim(tensor, dim)) continue;
-      const auto symbol = std::ranges::find(program.dims(), terms[0].monomial);
-      if (symbol == program.dims().end()) continue;
-      auto& source = size_sources_[symbol - program.dims().begin()];
-      if (!source) source = {input, dim, terms[0].coefficient, tensor.shape[dim].offset()};
-    }
-  }
+  for (const auto& input : graph.inputs) holds_input_.push_back(position.holds(graph[input.tensor]));
 }
 
 void ArgumentReader::read(const TensorArguments& inputs, const TensorArguments& outputs,
@@ -78,7 +60,7 @@ void ArgumentReader::read(const TensorArguments& inputs, const TensorArguments& 
     call.signature.copy_argument(input, output);
     call.addresses[i] = call.addresses[*output.into];
   }
-  read_sizes(sizes, call.signature);
+  size_inference_.run(sizes, call.signature);
 }
 
 void ArgumentReader::read_tensors(std::span<const NamedTensor> tensors, bool are_outputs,
@@ -114,37 +96,6 @@ void ArgumentReader::check_type(const Argument& argument, const DLTensor& tensor
     fail("{} must have {} dims, but has {}", argument.label(), argument.rank, tensor.ndim);
   }
   if (tensor.ndim > 0 && tensor.shape == nullptr) fail("{} has a null shape", argument.label());
-}
-
-void ArgumentReader::read_sizes(const SizeValues& sizes, Signature& signature) const {
-  const auto& dims = program_.graph().dims;
-  size_t used = 0;
-  for (size_t dim = 0; dim < dims.size(); ++dim) {
-    const auto given = sizes.find(dims[dim].name);
-    used += given != sizes.end() ? 1 : 0;
-    signature.values[dim] = given != sizes.end() ? given->second : infer_size(dim, signature);
-    if (signature.values[dim] < 0) {
-      fail("size '{}' must not be negative, but is {}", dims[dim].name, signature.values[dim]);
-    }
-  }
-  if (used == sizes.size()) return;
-  for (const auto& [name, value] : sizes) {
-    if (std::ranges::count(dims, name, &ir::DimDeclaration::name) == 0) {
-      fail("the program has no dim named '{}'", name);
-    }
-  }
-}
-
-int64_t ArgumentReader::infer_size(size_t dim, const Signature& signature) const {
-  const ir::DimDeclaration& declaration = program_.graph().dims[dim];
-  if (const auto& source = size_sources_[dim]) {
-    // A remainder here shows later, as a local shape that does not match.
-    return (signature.extents(program_.inputs()[source->input])[source->dim] - source->offset) /
-           source->factor;
-  }
-  if (declaration.default_value) return *declaration.default_value;
-  fail("size '{}' must be given in RunOptions::sizes: no input on rank {} has it as an unsharded dim",
-       declaration.name, rank_);
 }
 
 }  // namespace meshfuse

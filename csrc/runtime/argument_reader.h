@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "runtime/program.h"
+#include "runtime/size_inference.h"
 
 namespace meshfuse {
 
@@ -24,22 +24,14 @@ class ArgumentReader {
   bool holds_input(int position) const { return holds_input_[position]; }
 
  private:
-  /// An unsharded dim of an input, whose extent is size * factor + offset.
-  struct SizeSource {
-    int input, dim;
-    int64_t factor, offset;
-  };
-
   void read_tensors(std::span<const NamedTensor> tensors, bool are_outputs, CallArguments& call) const;
   void check_type(const Argument& argument, const DLTensor& tensor) const;
-  void read_sizes(const SizeValues& sizes, Signature& signature) const;
-  int64_t infer_size(size_t dim, const Signature& signature) const;
 
   const Program& program_;
   int rank_;
   DLDevice device_;
   std::vector<bool> holds_input_;
-  std::vector<std::optional<SizeSource>> size_sources_;  // by dim
+  SizeInference size_inference_;
 };
 
 }  // namespace meshfuse

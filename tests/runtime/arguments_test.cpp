@@ -99,12 +99,15 @@ TEST(Arguments, SizesComeFromUnshardedDimsAndNeverFromShards) {
   EXPECT_THAT(layout.outputs.at("y").shape, ElementsAre(2, 7));
 }
 
-TEST(Arguments, SizesMustMeetTheProgramsRequirements) {
+TEST(Arguments, DimsThatAnOpNeedsEqualFollowEachOther) {
   const Executor executor(
       read_program("a = dim(4)\nb = dim(4)\nx = input(f32, [a])\nz = input(f32, [b])\ny = x + z\noutput(y)"),
       emulator());
-  const DeviceTensor x{nullptr, DType::F32, {4}}, z{nullptr, DType::F32, {5}};
-  EXPECT_THAT(error_of([&] { executor.layout({{"x", x}, {"z", z}}); }), HasSubstr("<program>:5:"));
+  const DeviceTensor five{nullptr, DType::F32, {5}};
+  const DeviceTensors inputs{{"x", five}, {"z", five}};
+  EXPECT_EQ(executor.layout(inputs).sizes, (SizeValues{{"a", 5}, {"b", 5}}));
+  EXPECT_THAT(error_of([&] { executor.layout(inputs, {}, {.sizes = {{"a", 5}, {"b", 6}}}); }),
+              HasSubstr("<program>:5:"));
 }
 
 TEST(Arguments, TheWorldMustBeLargeEnough) {

@@ -108,7 +108,7 @@ TEST(Dumps, EachNameWritesItsOwnText) {
                                               {"scheduler_params", "pointwise"},
                                               {"vectorization", "load x: width 8 of 8"},
                                               {"kernel_ir", "x"},
-                                              {"cuda_kernel", "__global__"},
+                                              {"cuda_kernel", "void step0_pointwise("},
                                               {"launch_param", "grid ("},
                                               {"host_ir", "valid while"},
                                               {"communication", "among ranks 0, 1, 2, 3"},
