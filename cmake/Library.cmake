@@ -2,14 +2,10 @@ include(GNUInstallDirs)
 
 # The shared library is all the layers. Only what include/meshfuse declares is exported.
 get_property(layers GLOBAL PROPERTY MESHFUSE_LAYERS)
-foreach(layer ${layers})
-  list(APPEND overrides LINK_LIBRARY_OVERRIDE_${layer} WHOLE_ARCHIVE)
-endforeach()
-file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/library.cpp CONTENT "// The code is in the layers.\n")
-add_library(meshfuse SHARED ${PROJECT_BINARY_DIR}/library.cpp)
+list(TRANSFORM layers REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
+add_library(meshfuse SHARED ${objects})
 add_library(meshfuse::meshfuse ALIAS meshfuse)
-target_link_libraries(meshfuse PRIVATE ${layers})
-set_target_properties(meshfuse PROPERTIES ${overrides})
+target_link_libraries(meshfuse PRIVATE ${layers})  # for the libraries that they need
 target_link_options(meshfuse PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map"
                     "LINKER:-Bsymbolic-functions")
 target_include_directories(meshfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
