@@ -103,7 +103,8 @@ class WidthExplainer {
     }
     std::vector<std::string> axes;
     int64_t devices = 1;
-    for (const ir::Cut& cut : tensor_.layout().sharding.dims[*dim]) {
+    const ir::LocalLayout layout = tensor_.layout();
+    for (const ir::Cut& cut : layout.sharding.dims[*dim]) {
       const ir::MeshAxis& axis = tensor_.sharding->mesh->axes[cut.axis];
       axes.push_back(fmt::format("{}={}", axis.name, axis.size));
       devices *= axis.size;
