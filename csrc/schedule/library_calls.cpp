@@ -29,7 +29,8 @@ std::optional<StridedView> strided_view(const ir::Graph& graph, const MemoryMap&
   StridedView view;
   std::vector<Expr> variables;
   Coordinates at;
-  for (const ir::LocalDim& dim : graph[id].layout().dims) {
+  const ir::LocalLayout layout = graph[id].layout();
+  for (const ir::LocalDim& dim : layout.dims) {
     view.extents.push_back(dim.extent());
     variables.push_back(dim.extent() == 1 ? Expr(0) : Expr::variable("d", dim.extent()));
     at.push_back(dim.to_global(variables.back()));
