@@ -27,6 +27,8 @@ function(meshfuse_tests folder)
   include(${folder}/Tests.cmake OPTIONAL)
 endfunction()
 
+include(stand_ins/StandIns.cmake)
+
 meshfuse_tests(support support)
 meshfuse_tests(symbolic symbolic)
 meshfuse_tests(ir ir)

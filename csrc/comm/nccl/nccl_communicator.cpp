@@ -1,0 +1,219 @@
+#include "comm/nccl/nccl_communicator.h"
+
+#include <algorithm>
+#include <map>
+
+#include "comm/groups.h"
+#include "comm/host_sum.h"
+#include "comm/side_channel.h"
+#include "support/check.h"
+
+namespace meshfuse::nccl {
+namespace {
+
+ncclDataType_t nccl_type(DType dtype) {
+  check_summable(dtype);
+  switch (dtype) {
+    case DType::F64: return ncclFloat64;
+    case DType::F32: return ncclFloat32;
+    case DType::F16: return ncclFloat16;
+    case DType::BF16: return ncclBfloat16;
+    case DType::I64: return ncclInt64;
+    default: return ncclInt32;
+  }
+}
+
+/// The lines of a row-major mesh along an axis of `extent`, whose neighbours are `stride` ranks apart.
+Partition lines_along(int extent, int stride, int world_size) {
+  Partition lines;
+  for (int first = 0; first < world_size; ++first) {
+    if (first / stride % extent != 0) continue;
+    std::vector<int>& line = lines.emplace_back();
+    for (int i = 0; i < extent; ++i) line.push_back(first + i * stride);
+  }
+  return lines;
+}
+
+class NcclCommunicator final : public CommunicatorImpl {
+ public:
+  NcclCommunicator(std::unique_ptr<Session> session, ncclComm_t world, std::span<const ncclComm_t> axes,
+                   std::shared_ptr<HostLink> link)
+      : link_(std::move(link)), session_(std::move(session)), world_(world), place_(Place::in(world)) {
+    int stride = place_.size;
+    for (ncclComm_t axis : axes) {
+      const int extent = Place::in(axis).size;
+      stride /= extent;
+      remember(lines_along(extent, stride, place_.size), axis);
+    }
+    remember(lines_along(place_.size, 1, place_.size), world);
+    if (!link_) side_ = session_->split(world, 0, place_.rank, "connecting");
+    nodes_ = nodes_of(all_gather_host(greeting(device()), "connecting"));
+  }
+
+  int rank() const override { return place_.rank; }
+  int size() const override { return place_.size; }
+  const Device& device() const override { return session_->device(); }
+  std::span<const int> nodes() const override { return nodes_; }
+  std::string description() const override {
+    int version = 0;
+    nccl_.ncclGetVersion(&version);
+    return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
+  }
+
+  GroupId prepare(const Partition& partition, std::string_view step) override {
+    Partition sorted = partition;  // the order of the groups means nothing
+    std::ranges::sort(sorted);
+    if (const auto found = ids_.find(sorted); found != ids_.end()) return found->second;
+    if (std::ranges::all_of(sorted, [](const auto& members) { return members.size() < 2; }))
+      return remember(sorted, nullptr);
+    const Group own = Group::of(sorted, rank(), size());
+    return remember(sorted, session_->split(world_, own.size() < 2 ? NCCL_SPLIT_NOCOLOR : own.members[0],
+                                            own.position, step));
+  }
+
+  void all_gather(GroupId id, const void* source, void* target, std::size_t bytes,
+                  const CommunicationSite& site) override {
+    collective(id, source, target, bytes, site, [&](const Prepared& group, cudaStream_t stream) {
+      return nccl_.ncclAllGather(source, target, bytes, ncclUint8, group.comm, stream);
+    });
+  }
+
+  void reduce_scatter(GroupId id, const void* source, void* target, std::size_t count, DType dtype,
+                      const CommunicationSite& site) override {
+    const ncclDataType_t type = nccl_type(dtype);
+    collective(id, source, target, count * size_of(dtype), site,
+               [&](const Prepared& group, cudaStream_t stream) {
+                 return nccl_.ncclReduceScatter(source, target, count, type, ncclSum, group.comm, stream);
+               });
+  }
+
+  void all_reduce(GroupId id, const void* source, void* target, std::size_t count, DType dtype,
+                  const CommunicationSite& site) override {
+    const ncclDataType_t type = nccl_type(dtype);
+    collective(id, source, target, count * size_of(dtype), site,
+               [&](const Prepared& group, cudaStream_t stream) {
+                 return nccl_.ncclAllReduce(source, target, count, type, ncclSum, group.comm, stream);
+               });
+  }
+
+  // NCCL's own all-to-all, from 2.28 on, is these same sends and receives.
+  void all_to_all(GroupId id, const void* source, void* target, std::size_t bytes,
+                  const CommunicationSite& site) override {
+    collective(id, source, target, bytes, site, [&](const Prepared& group, cudaStream_t stream) {
+      ncclResult_t result = ncclSuccess;
+      for (int i = 0; i < group.size(); ++i) {
+        note(result, nccl_.ncclSend(offset_by(source, i * bytes), bytes, ncclUint8, i, group.comm, stream));
+        note(result, nccl_.ncclRecv(offset_by(target, i * bytes), bytes, ncclUint8, i, group.comm, stream));
+      }
+      return result;
+    });
+  }
+
+  void broadcast(GroupId id, const void* source, void* target, std::size_t bytes, int root,
+                 const CommunicationSite& site) override {
+    collective(id, source, target, bytes, site, [&](const Prepared& group, cudaStream_t stream) {
+      return nccl_.ncclBroadcast(group.position == root ? source : target, target, bytes, ncclUint8, root,
+                                 group.comm, stream);
+    });
+  }
+
+  void exchange(std::span<const Message> sends, std::span<const Message> receives,
+                const CommunicationSite& site) override {
+    check();
+    if (!deliver_to_self(device(), rank(), sends, receives, site.stream)) return;
+    auto* stream = static_cast<cudaStream_t>(site.stream);
+    session_->enqueue(world_, site, [&] {
+      ncclResult_t result = ncclSuccess;
+      for (const auto& [peer, data, bytes] : sends) {
+        if (bytes > 0 && peer != rank())
+          note(result, nccl_.ncclSend(data, bytes, ncclUint8, peer, world_, stream));
+      }
+      for (const auto& [peer, data, bytes] : receives) {
+        if (bytes > 0 && peer != rank())
+          note(result, nccl_.ncclRecv(data, bytes, ncclUint8, peer, world_, stream));
+      }
+      return result;
+    });
+  }
+
+  std::vector<std::string> all_gather_host(std::string_view bytes, std::string_view what) override {
+    check();
+    if (link_) {
+      try {
+        return link_->all_gather(bytes, what);
+      } catch (const Error& error) {
+        session_->abort(error.what());
+        throw;
+      }
+    }
+    return gather_blobs(bytes, [&](std::string_view own) {
+      return session_->run_on_host_data(
+          side_, own, own.size() * size(), what, [&](const void* source, void* target, cudaStream_t stream) {
+            return nccl_.ncclAllGather(source, target, own.size(), ncclUint8, side_, stream);
+          });
+    });
+  }
+
+  void check() const override { session_->check(); }
+  void synchronize(Stream stream) override { session_->synchronize(stream); }
+  void abort(std::string_view reason) noexcept override {
+    session_->abort(reason);
+    if (link_) link_->abort(reason);
+  }
+
+ private:
+  struct Prepared : Group {
+    ncclComm_t comm;  ///< may be null for fewer than two members
+  };
+
+  static void note(ncclResult_t& worst, ncclResult_t result) {
+    if (result != ncclSuccess && result != ncclInProgress) worst = result;
+  }
+
+  GroupId remember(const Partition& sorted, ncclComm_t comm) {
+    groups_.push_back({Group::of(sorted, rank(), size()), comm});
+    return ids_.emplace(sorted, static_cast<GroupId>(groups_.size() - 1)).first->second;
+  }
+
+  /// Alone in its group, a rank's every collective is a copy of `bytes`.
+  template <typename Calls>
+  void collective(GroupId id, const void* source, void* target, std::size_t bytes,
+                  const CommunicationSite& site, const Calls& calls) {
+    check();
+    const Prepared& group = groups_.at(id);
+    if (group.size() == 0 || bytes == 0) return;
+    if (group.size() == 1) return copy_locally(device(), target, source, bytes, site.stream);
+    session_->enqueue(group.comm, site, [&] { return calls(group, static_cast<cudaStream_t>(site.stream)); });
+  }
+
+  const Library& nccl_ = Library::get();
+  std::shared_ptr<HostLink> link_;
+  std::unique_ptr<Session> session_;
+  ncclComm_t world_;
+  ncclComm_t side_ = nullptr;
+  Place place_;
+  std::vector<int> nodes_;
+  std::map<Partition, GroupId> ids_;
+  std::vector<Prepared> groups_;
+};
+
+}  // namespace
+
+Place Place::in(ncclComm_t comm) {
+  if (comm == nullptr) fail("the NCCL communicator is null");
+  const Library& nccl = Library::get();
+  Place place;
+  for (const ncclResult_t result :
+       {nccl.ncclCommUserRank(comm, &place.rank), nccl.ncclCommCount(comm, &place.size),
+        nccl.ncclCommCuDevice(comm, &place.gpu)}) {
+    if (result != ncclSuccess) fail("the NCCL communicator is not ready for use: {}", nccl.describe(result));
+  }
+  return place;
+}
+
+Communicator make_communicator(std::unique_ptr<Session> session, ncclComm_t world,
+                               std::span<const ncclComm_t> axes, std::shared_ptr<HostLink> link) {
+  return Communicator(std::make_shared<NcclCommunicator>(std::move(session), world, axes, std::move(link)));
+}
+
+}  // namespace meshfuse::nccl

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "comm/host_link.h"
+#include "comm/nccl/session.h"
+
+namespace meshfuse::nccl {
+
+/// `world` and `axes` belong to `session`; `axes` may be empty. Without a `link`, NCCL itself is the side
+/// channel.
+Communicator make_communicator(std::unique_ptr<Session> session, ncclComm_t world,
+                               std::span<const ncclComm_t> axes, std::shared_ptr<HostLink> link);
+
+/// Where this rank is in one NCCL communicator.
+struct Place {
+  int rank = 0, size = 0, gpu = 0;
+  static Place in(ncclComm_t comm);
+};
+
+}  // namespace meshfuse::nccl

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <deque>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "comm/nccl/library.h"
+#include "comm/nccl/watchdog.h"
+#include "device/cuda/driver.h"
+
+namespace meshfuse::nccl {
+
+/// All the NCCL communicators of one rank. They live and fail together, and every call on them has a
+/// deadline.
+class Session {
+ public:
+  Session(const Device& device, int rank, Seconds timeout);
+  ~Session();
+
+  const Library& nccl() const { return nccl_; }
+  const Device& device() const { return device_; }
+
+  ncclUniqueId create_id();
+  ncclComm_t create(const ncclUniqueId& id, int rank, int size);
+  /// Every rank of `parent` calls it. The result is null for NCCL_SPLIT_NOCOLOR.
+  ncclComm_t split(ncclComm_t parent, int color, int key, std::string_view step);
+  /// The caller keeps owning it.
+  ncclComm_t borrow(ncclComm_t comm);
+
+  /// Runs `calls`, which return NCCL's result, as one group on `comm`, and returns once the work is on
+  /// the stream.
+  template <typename Calls>
+  void enqueue(ncclComm_t comm, const CommunicationSite& site, const Calls& calls) {
+    const cuda::ContextScope scope(context_);
+    {
+      const Watchdog::Call call(*watchdog_, site.step);
+      require(nccl_.ncclGroupStart(), site.step);
+      const ncclResult_t result = calls();
+      const ncclResult_t ended = nccl_.ncclGroupEnd();
+      require(result, site.step);
+      settle(comm, ended, site.step);
+    }
+    watch(site);
+  }
+
+  /// Runs one operation from and to host memory on a private stream, and waits for it.
+  using HostOperation = std::function<ncclResult_t(const void* source, void* target, cudaStream_t stream)>;
+  std::string run_on_host_data(ncclComm_t comm, std::string_view source, size_t target_bytes,
+                               std::string_view step, const HostOperation& operation);
+
+  void synchronize(Stream stream);
+  void check() const { watchdog_->failure().check(); }
+  void abort(std::string_view reason) { watchdog_->report("aborted", reason); }
+
+ private:
+  struct Member {
+    ncclComm_t comm;
+    bool owned;
+  };
+
+  ncclComm_t admit(ncclComm_t comm, bool owned);
+  void require(ncclResult_t result, std::string_view step);
+  /// Waits out a call on `comm` that returned `result`, which may be ncclInProgress.
+  void settle(ncclComm_t comm, ncclResult_t result, std::string_view step);
+  void watch(const CommunicationSite& site);
+  std::optional<std::string> find_error();
+  void stop_work();
+
+  const Library& nccl_ = Library::get();
+  Device device_;
+  cuda::Context context_;
+  std::shared_ptr<void> private_stream_;
+  std::mutex mutex_;  ///< guards `members_`, which the watchdog reads
+  std::vector<Member> members_;
+  std::deque<ncclComm_t> split_results_;  ///< NCCL writes these from a thread of its own
+  std::string captured_step_;             ///< the last that went into a CUDA graph
+  std::optional<Watchdog> watchdog_;
+};
+
+}  // namespace meshfuse::nccl

@@ -1,0 +1,179 @@
+// Ranks as threads, each with a GPU of its own. For several ranks on one GPU, see mpi/mpi_test.cpp.
+#include <barrier>
+#include <latch>
+#include <mutex>
+#include <thread>
+
+#include "comm/collective_checks.h"
+#include "comm/nccl/library.h"
+#include "stand_ins/counts.h"
+#include "stand_ins/graph_capture.h"
+
+namespace meshfuse::testing {
+namespace {
+
+class NcclOnCuda : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (Device::gpu_count() < 4) GTEST_SKIP() << "needs 4 GPUs";
+  }
+
+  static void on_ranks(int size, const std::function<void(int)>& body) {
+    std::vector<std::jthread> threads;
+    threads.reserve(size);
+    for (int rank = 0; rank < size; ++rank)
+      threads.emplace_back([&body, rank] { EXPECT_NO_THROW(body(rank)); });
+  }
+
+  static ConnectOptions options(int gpu, double seconds) {
+    return {.device = Device::open({.ordinal = gpu}), .timeout = Seconds(seconds)};
+  }
+
+  static void connected(int size, double seconds, const std::function<void(const Communicator&)>& body) {
+    std::vector<std::byte> shared;
+    std::barrier meeting(size);
+    on_ranks(size, [&](int rank) {
+      const auto broadcast = [&](std::span<std::byte> bytes) {
+        if (rank == 0) shared.assign(bytes.begin(), bytes.end());
+        meeting.arrive_and_wait();
+        std::ranges::copy(shared, bytes.begin());
+      };
+      body(nccl::connect(rank, size, broadcast, options(rank, seconds)));
+    });
+  }
+
+  /// A blocking communicator, as a framework has.
+  ncclComm_t callers_world(int rank, int size) {
+    std::call_once(once_, [&] { EXPECT_EQ(nccl::Library::get().ncclGetUniqueId(&id_), ncclSuccess); });
+    const cuda::Context context(rank);
+    const cuda::ContextScope scope(context);
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    ncclComm_t comm = nullptr;
+    EXPECT_EQ(nccl::Library::get().ncclCommInitRankConfig(&comm, size, id_, rank, &config), ncclSuccess);
+    return comm;
+  }
+
+  /// Long enough for connecting to fit in it.
+  static double short_timeout() { return stand_in::counts() != nullptr ? 1.5 : 20; }
+
+ private:
+  std::once_flag once_;
+  ncclUniqueId id_{};
+};
+
+TEST_F(NcclOnCuda, DoesEveryCollective) { connected(4, 60, check_communicator); }
+
+TEST_F(NcclOnCuda, UsesTheCallersCommunicatorsAndLeavesThemWorking) {
+  on_ranks(4, [&](int rank) {
+    const nccl::Library& library = nccl::Library::get();
+    ncclComm_t world = callers_world(rank, 4), outer = nullptr, inner = nullptr;
+    check_communicator(nccl::adopt(world));
+    // The mesh is transposed: the caller's ranks 1 and 2 change places.
+    EXPECT_EQ(library.ncclCommSplit(world, rank / 2, rank, &outer, nullptr), ncclSuccess);
+    EXPECT_EQ(library.ncclCommSplit(world, rank % 2, rank, &inner, nullptr), ncclSuccess);
+    {
+      const Communicator mesh = nccl::adopt_axes(std::array<nccl::Comm, 2>{outer, inner});
+      EXPECT_EQ(mesh.rank(), rank % 2 * 2 + rank / 2);
+      EXPECT_EQ(mesh.device().ordinal(), rank);
+      check_communicator(mesh);
+    }
+    EXPECT_THAT([&] { nccl::adopt(world, options((rank + 1) % 4, 60)); }, FailsMatching("but the device is"));
+    for (ncclComm_t comm : {inner, outer, world}) EXPECT_EQ(library.ncclCommDestroy(comm), ncclSuccess);
+  });
+}
+
+TEST_F(NcclOnCuda, WarmCallsDoNotWaitEvenFarAheadOfAPeer) {
+  std::latch ready(2), ahead(1);
+  connected(2, 60, [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    reduce_over_world(self);
+    float* values = self.upload(std::vector{1.0F, 2.0F});
+    const stand_in::Counts* counts = stand_in::counts();
+    ready.arrive_and_wait();
+    if (communicator.rank() == 1) ahead.wait();
+    const long before = counts != nullptr ? counts->synchronizations + counts->allocations : 0;
+    for (int i = 0; i < 300; ++i)
+      self.comm.all_gather(self.world(), values + communicator.rank(), values, 4, self.site);
+    if (communicator.rank() == 0) {
+      EXPECT_EQ(counts != nullptr ? counts->synchronizations + counts->allocations : 0, before);
+      ahead.count_down();
+    }
+    EXPECT_THAT(self.download(values, 2), ::testing::ElementsAre(1, 2));
+  });
+}
+
+TEST_F(NcclOnCuda, ReplaysACapturedGraphAndTimesOutOnOne) {
+  std::barrier turn(2);
+  connected(2, short_timeout(), [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* value = self.upload(std::vector{1.0F});
+    const auto twice = [&] { self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site); };
+    twice();
+    turn.arrive_and_wait();
+    {
+      const CapturedGraph graph(communicator.device(), self.site.stream, twice);
+      turn.arrive_and_wait();
+      graph.replay();
+      graph.replay();
+      EXPECT_THAT(self.download(value, 1), ::testing::ElementsAre(8));
+      if (communicator.rank() == 0) {
+        graph.replay();
+        EXPECT_THAT([&] { self.comm.synchronize(self.site.stream); },
+                    FailsMatching("CUDA graph.*step 7.*timed out"));
+      }
+    }
+    turn.arrive_and_wait();
+    communicator.abort("the test is over");
+  });
+}
+
+TEST_F(NcclOnCuda, AStalledPeerEndsAHostThatIsBlockedOnAFullQueue) {
+  std::latch done(1);
+  connected(2, short_timeout(), [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* value = self.upload(std::vector{1.0F});
+    if (communicator.rank() == 1) {
+      done.wait();
+      return communicator.abort("the test is over");
+    }
+    const auto run_on = [&] {
+      while (true) self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site);
+    };
+    EXPECT_THAT(run_on, FailsMatching("rank 0, step 7 .test.: timed out"));
+    communicator.device().synchronize(self.site.stream);  // which the abort has released
+    done.count_down();
+  });
+}
+
+TEST_F(NcclOnCuda, TimesOutInsideABlockingCommunicatorOfTheCaller) {
+  std::latch done(1);
+  on_ranks(2, [&](int rank) {
+    ncclComm_t world = callers_world(rank, 2);
+    if (rank == 0) {
+      EXPECT_THAT([&] { nccl::adopt(world, options(0, 0.1)); }, FailsMatching("connecting: timed out"));
+      done.count_down();
+    }
+    done.wait();
+    if (rank == 1 || nccl::Library::get().revoke != nullptr) nccl::Library::get().ncclCommDestroy(world);
+  });
+}
+
+TEST_F(NcclOnCuda, RefusesToConnectWithoutItsPeersOrAGpu) {
+  const auto alone = [](std::span<std::byte> /*bytes*/) {};
+  EXPECT_THAT([&] { nccl::connect(0, 2, alone, options(0, 0.1)); },
+              FailsMatching("rank 0, connecting: timed out"));
+  EXPECT_THAT([&] { nccl::connect(0, 2, alone, {.device = Device::open({.kind = DeviceKind::Emulator})}); },
+              FailsMatching("NCCL needs a GPU"));
+}
+
+TEST_F(NcclOnCuda, ReportsAnAsynchronousError) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "real NCCL does not notice mismatched counts";
+  connected(2, 60, [](const Communicator& communicator) {
+    TestRank self(communicator);
+    EXPECT_THAT([&] { reduce_over_world(self, 1 + communicator.rank()); },
+                FailsMatching("NCCL failed: invalid usage"));
+  });
+}
+
+}  // namespace
+}  // namespace meshfuse::testing

@@ -1,0 +1,130 @@
+// The stand-in for libcuda: memory.
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+#include "device/emulator/pages.h"
+#include "stand_ins/driver_state.h"
+
+struct CUmemPoolHandle_st {};
+
+namespace stand_in {
+namespace {
+
+/// Set in a device address, which makes the host fault on it.
+constexpr CUdeviceptr kDeviceBit = CUdeviceptr{1} << 55;
+constexpr size_t kDeviceBytes = size_t{80} << 30;
+
+struct Memory {
+  std::mutex mutex;
+  std::map<CUdeviceptr, meshfuse::emulator::Pages> allocations;
+  std::deque<std::vector<std::byte>> pinned;
+};
+Memory& memory() {
+  static Memory& all = *new Memory;
+  return all;
+}
+
+std::byte* view_at(CUdeviceptr address, size_t bytes) {
+  return host_view(reinterpret_cast<void*>(address), bytes);  // NOLINT(performance-no-int-to-ptr)
+}
+
+CUresult allocate_async(CUdeviceptr* address, size_t bytes, CUmemoryPool /*pool*/, CUstream stream) {
+  STAND_IN_TRY(obstacle());
+  ++stand_in_counts.allocations;
+  // A real driver would make the graph own the memory, which a warm call must not need.
+  if (is_capturing(stream))
+    return broken("allocating during graph capture", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+  if (bytes > kDeviceBytes) return CUDA_ERROR_OUT_OF_MEMORY;
+  meshfuse::emulator::Pages pages = meshfuse::emulator::poisoned_pages(bytes);
+  *address = reinterpret_cast<CUdeviceptr>(pages.get()) | kDeviceBit;
+  const std::scoped_lock lock(memory().mutex);
+  memory().allocations.emplace(*address, std::move(pages));
+  return CUDA_SUCCESS;
+}
+
+CUresult free_async(CUdeviceptr address, CUstream stream) {
+  STAND_IN_TRY(obstacle());
+  if (is_capturing(stream)) return broken("freeing during graph capture", CUDA_ERROR_INVALID_VALUE);
+  return enqueue(current_gpu(), stream, [address] {
+    const std::scoped_lock lock(memory().mutex);
+    if (memory().allocations.erase(address) == 0) throw std::runtime_error("freeing what is not allocated");
+  });
+}
+
+CUresult copy_async(CUstream stream, std::function<void()> copy) {
+  STAND_IN_TRY(obstacle());
+  return enqueue(current_gpu(), stream, std::move(copy));
+}
+
+}  // namespace
+
+meshfuse::ParameterBounds translate(void*& pointer) {
+  const auto address = reinterpret_cast<CUdeviceptr>(pointer);
+  const std::scoped_lock lock(memory().mutex);
+  auto found = memory().allocations.upper_bound(address);
+  if (found == memory().allocations.begin()) return {};
+  const auto& [start, pages] = *--found;
+  const auto offset = static_cast<std::int64_t>(address - start);
+  const auto bytes = static_cast<std::int64_t>(pages.get_deleter().bytes);
+  if (offset >= bytes) return {};
+  pointer = pages.get() + offset;
+  return {-offset, bytes - offset};
+}
+
+std::byte* host_view(const void* memory, size_t bytes) {
+  void* pointer = const_cast<void*>(memory);
+  if (static_cast<size_t>(translate(pointer).end) < bytes)
+    throw std::runtime_error("an access outside device memory");
+  return static_cast<std::byte*>(pointer);
+}
+
+Exports memory_exports() {
+  return {
+      STAND_IN_EXPORT(cuMemPoolCreate, 11020,
+                      [](CUmemoryPool* pool, const CUmemPoolProps* properties) {
+                        static CUmemPoolHandle_st only;
+                        *pool = &only;
+                        const bool valid = properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
+                                           properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+                                           properties->location.id == current_gpu();
+                        return valid ? obstacle() : CUDA_ERROR_INVALID_VALUE;
+                      }),
+      STAND_IN_EXPORT(cuMemPoolSetAttribute, 11020,
+                      [](CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; }),
+      STAND_IN_EXPORT(cuMemPoolTrimTo, 11020,
+                      [](CUmemoryPool, size_t) { return forbid_during_capture("cuMemPoolTrimTo"); }),
+      STAND_IN_EXPORT(cuMemAllocFromPoolAsync, 11020, allocate_async),
+      STAND_IN_EXPORT(cuMemFreeAsync, 11020, free_async),
+      STAND_IN_EXPORT(cuMemHostAlloc, 2020,
+                      [](void** pointer, size_t bytes, unsigned /*flags*/) {
+                        STAND_IN_TRY(forbid_during_capture("cuMemHostAlloc"));
+                        ++stand_in_counts.allocations;
+                        const std::scoped_lock lock(memory().mutex);
+                        *pointer = memory().pinned.emplace_back(bytes, std::byte{0xff}).data();
+                        return obstacle();
+                      }),
+      STAND_IN_EXPORT(cuMemcpyHtoDAsync, 3020,
+                      [](CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
+                        return copy_async(stream,
+                                          [=] { std::memcpy(view_at(target, bytes), source, bytes); });
+                      }),
+      STAND_IN_EXPORT(cuMemcpyDtoHAsync, 3020,
+                      [](void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
+                        return copy_async(stream,
+                                          [=] { std::memcpy(target, view_at(source, bytes), bytes); });
+                      }),
+      STAND_IN_EXPORT(cuMemcpyDtoDAsync, 3020,
+                      [](CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+                        if (target < source + bytes && source < target + bytes)
+                          return broken("an overlapping copy", CUDA_ERROR_INVALID_VALUE);
+                        return copy_async(stream, [=] {
+                          std::memcpy(view_at(target, bytes), view_at(source, bytes), bytes);
+                        });
+                      }),
+  };
+}
+
+}  // namespace stand_in

@@ -1,0 +1,126 @@
+// The stand-in for libcuda: kernels, which run on the emulator, or with MESHFUSE_STAND_IN=noop not at all.
+#include <cstring>
+#include <deque>
+#include <mutex>
+#include <sstream>
+
+#include "device/emulator/emulator_device.h"
+#include "device/files.h"
+#include "stand_ins/driver_state.h"
+
+namespace meshfuse::embedded {
+std::string_view cuda_intrinsics();
+}
+
+struct CUfunc_st {
+  meshfuse::KernelSource source;
+  struct Parameter {
+    bool pointer;
+    size_t bytes;
+  };
+  std::vector<Parameter> parameters;
+  std::atomic<unsigned> max_shared_bytes = 48 * 1024;
+};
+
+struct CUmod_st {
+  std::string text;
+  std::map<std::string, CUfunc_st> functions;
+};
+
+namespace stand_in {
+namespace {
+
+const bool skip_launches = meshfuse::environment("MESHFUSE_STAND_IN") == "noop";
+std::mutex modules_mutex;
+
+CUresult load_module(CUmodule* module, const void* image) {
+  STAND_IN_TRY(obstacle());
+  ++stand_in_counts.module_loads;
+  std::string_view text = static_cast<const char*>(image);
+  const std::string heading = kSourceMark + std::string(meshfuse::embedded::cuda_intrinsics());
+  if (!text.starts_with(heading))
+    return broken("the cubin is not from the stand-in for NVRTC", CUDA_ERROR_INVALID_IMAGE);
+  static auto& modules = *new std::deque<CUmod_st>;
+  const std::scoped_lock lock(modules_mutex);
+  *module = &modules.emplace_back();
+  (*module)->text = text.substr(heading.size());
+  return CUDA_SUCCESS;
+}
+
+size_t parameter_bytes(const std::string& type) {
+  if (type == "bool" || type.ends_with("8")) return 1;
+  return type.ends_with("16") ? 2 : type.ends_with("32") ? 4 : 8;
+}
+
+CUresult get_function(CUfunction* function, CUmodule module, const char* name) {
+  const std::string& text = module->text;
+  const size_t declared = text.find(std::string(name) + "(", text.rfind("KERNEL("));
+  if (declared == std::string::npos) return CUDA_ERROR_NOT_FOUND;
+  const std::scoped_lock lock(modules_mutex);
+  const auto [entry, added] = module->functions.try_emplace(name);
+  CUfunc_st& kernel = *(*function = &entry->second);
+  if (!added) return obstacle();
+  kernel.source = {.name = name, .text = text, .synchronizes = true};
+  const size_t start = declared + std::strlen(name) + 1;
+  std::istringstream list(text.substr(start, text.find(')', start) - start));
+  for (std::string declaration; std::getline(list, declaration, ',');) {
+    std::string type;
+    std::istringstream(declaration) >> type;
+    const bool pointer = type.starts_with("Global<");
+    kernel.parameters.push_back({pointer, pointer ? sizeof(void*) : parameter_bytes(type)});
+    kernel.source.parameters.push_back(
+        {declaration.substr(declaration.rfind(' ') + 1), type != "Global<const"});
+  }
+  return obstacle();
+}
+
+CUresult launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x,
+                       unsigned y, unsigned z, unsigned shared_bytes, CUstream stream, void** arguments,
+                       void** /*extra*/) {
+  STAND_IN_TRY(obstacle());
+  if (grid_x == 0 || grid_y == 0 || grid_z == 0 || grid_x > 0x7fffffff || grid_y > 65535 || grid_z > 65535 ||
+      x * y * z == 0 || x * y * z > 1024 || z > 64 || shared_bytes > function->max_shared_bytes) {
+    return broken("a launch outside the limits", CUDA_ERROR_INVALID_VALUE);
+  }
+  stand_in_counts.launches.fetch_add(1, std::memory_order_relaxed);
+  if (skip_launches) return CUDA_SUCCESS;
+
+  meshfuse::KernelSource source = function->source;
+  source.block = {static_cast<int>(x), static_cast<int>(y), static_cast<int>(z)};
+  source.shared_bytes = static_cast<int>(shared_bytes);
+  const auto kernel = meshfuse::open_emulator(meshfuse::Target::named("sm_90"))->compile({&source, 1})[0];
+  std::vector<void*> values(function->parameters.size());  // the caller's may be gone when it runs
+  for (size_t i = 0; i < values.size(); ++i) {
+    std::memcpy(static_cast<void*>(&values[i]), arguments[i], function->parameters[i].bytes);
+  }
+  return enqueue(current_gpu(), stream, [=] {
+    std::vector<void*> translated = values, pointers;
+    std::vector<meshfuse::ParameterBounds> bounds;
+    for (size_t i = 0; i < values.size(); ++i) {
+      bounds.push_back(function->parameters[i].pointer ? translate(translated[i])
+                                                       : meshfuse::ParameterBounds{});
+      pointers.push_back(static_cast<void*>(&translated[i]));
+    }
+    kernel->launch({grid_x, grid_y, grid_z}, pointers.data(), nullptr, {bounds});
+  });
+}
+
+}  // namespace
+
+Exports module_exports() {
+  return {
+      STAND_IN_EXPORT(cuModuleLoadData, 2000, load_module),
+      STAND_IN_EXPORT(cuModuleGetFunction, 2000, get_function),
+      STAND_IN_EXPORT(cuFuncSetAttribute, 9000,
+                      [](CUfunction function, CUfunction_attribute attribute, int value) {
+                        if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ||
+                            value > 227 * 1024)
+                          return CUDA_ERROR_INVALID_VALUE;
+                        function->max_shared_bytes = value;
+                        return obstacle();
+                      }),
+      STAND_IN_EXPORT(cuLaunchKernel, 4000, launch_kernel),
+  };
+}
+
+}  // namespace stand_in

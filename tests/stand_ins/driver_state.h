@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cudaTypedefs.h>
+
+#include <map>
+#include <string_view>
+
+#include "device/kernel.h"
+#include "stand_ins/counts.h"
+#include "stand_ins/gpu.h"
+
+extern "C" __attribute__((visibility("default"))) stand_in::Counts stand_in_counts;
+
+// What the files of the stand-in driver share.
+namespace stand_in {
+
+/// Why the calling thread cannot use the GPU now: it has no context, or a kernel has faulted.
+CUresult obstacle();
+/// For a call that graph capture forbids, unless the thread has relaxed it. Breaks any such capture.
+CUresult forbid_during_capture(const char* call);
+bool is_capturing(CUstream stream);
+CUresult wait_for(CUstream stream);
+void fault(CUresult result);
+
+/// Replaces a device pointer with the host's, and gives its allocation; nothing for any other pointer.
+meshfuse::ParameterBounds translate(void*& pointer);
+
+/// Functions by name and by the version of their signature.
+using Exports = std::map<std::pair<std::string_view, int>, void*>;
+Exports stream_exports();
+Exports memory_exports();
+Exports module_exports();
+
+}  // namespace stand_in
+
+/// The cast holds the function to the real header's signature.
+#define STAND_IN_EXPORT(name, version, ...) \
+  {{#name, version}, reinterpret_cast<void*>(static_cast<PFN_##name##_v##version>(__VA_ARGS__))}
+#define STAND_IN_TRY(call) \
+  if (const CUresult result = (call); result != CUDA_SUCCESS) return result

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdio>
+#include <functional>
+#include <string>
+
+// The pretend GPUs behind the stand-in libraries. As on real ones, streams run on their own, the host
+// cannot read device memory, and a fault is sticky.
+#pragma GCC visibility push(default)
+namespace stand_in {
+
+/// The ordinal of the calling thread's context; -1 if it has none.
+int current_gpu();
+
+/// Appends to a stream, or to the graph that it is capturing. Work that throws faults the process's GPUs.
+/// A null stream is the default one of `gpu`.
+CUresult enqueue(int gpu, CUstream stream, std::function<void()> work);
+
+/// Where the host finds this device memory. Throws unless it lies within one allocation.
+std::byte* host_view(const void* memory, std::size_t bytes);
+
+/// Says which rule a call broke, and passes on the error that the real library would give.
+template <typename Error>
+Error broken(const std::string& rule, Error error) {
+  std::fprintf(stderr, "stand-in: %s\n", rule.c_str());
+  return error;
+}
+
+}  // namespace stand_in
+#pragma GCC visibility pop

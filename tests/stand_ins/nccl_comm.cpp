@@ -1,0 +1,193 @@
+// The stand-in for NCCL: the life of communicators.
+#include "stand_ins/nccl_comm.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <deque>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include "device/files.h"
+
+using stand_in::broken;
+
+std::vector<std::string> ncclComm::trade(char channel, const std::vector<Letter>& letters,
+                                         const std::vector<int>& senders) {
+  const auto next_path = [&](const char* side, int from, int to) {
+    const std::string route = channel + std::to_string(from) + "-" + std::to_string(to);
+    const std::scoped_lock lock(mutex);
+    return folder + "/" + name + route + "-" + std::to_string(sequence[side + route]++);
+  };
+  const auto wait_until = [&](const std::string& path, bool present) {
+    while (!stopped && (access(path.c_str(), F_OK) == 0) != present) usleep(200);
+  };
+  std::vector<std::string> sent, received;
+  for (const Letter& letter : letters) {
+    const std::string& path = sent.emplace_back(next_path("out", rank, letter.peer));
+    if (meshfuse::write_file(path + "~", letter.bytes)) rename((path + "~").c_str(), path.c_str());
+  }
+  for (const int sender : senders) {
+    const std::string path = next_path("in", sender, rank);
+    wait_until(path, true);
+    received.push_back(meshfuse::read_file(path).value_or(""));
+    if (received.back().empty()) wait_until(folder + "/never", true);  // its sender has withdrawn it
+    unlink(path.c_str());
+  }
+  for (const std::string& path : sent) {
+    wait_until(path, false);
+    unlink(path.c_str());
+  }
+  if (stopped) received.clear();
+  return received;
+}
+
+std::vector<std::string> ncclComm::all_gather(char channel, const std::string& bytes) {
+  std::vector<int> everyone(size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  std::vector<Letter> letters;
+  letters.reserve(size);
+  for (const int peer : everyone) letters.push_back({peer, bytes});
+  return trade(channel, letters, everyone);
+}
+
+void ncclComm::require_alive() const {
+  if (freed) std::_Exit(broken("an NCCL communicator is used after it was destroyed or aborted", 70));
+}
+
+ncclResult_t ncclComm::ready() const {
+  require_alive();
+  if (stopped) return ncclInvalidUsage;
+  if (state == ncclInProgress)
+    return broken("the last call on this communicator is still in progress", ncclInvalidArgument);
+  return state;
+}
+
+namespace {
+
+std::string marker_of(const ncclComm& comm) {
+  return comm.folder + "/" + comm.name + "member" + std::to_string(comm.rank);
+}
+
+ncclComm_t new_comm(std::string folder, std::string name, int rank, int size, int gpu, bool blocking) {
+  static std::mutex mutex;
+  static auto& all = *new std::deque<ncclComm>;
+  const std::scoped_lock lock(mutex);
+  ncclComm& comm = all.emplace_back();
+  std::tie(comm.folder, comm.name, comm.rank, comm.size, comm.gpu, comm.blocking) =
+      std::tuple(std::move(folder), std::move(name), rank, size, gpu, blocking);
+  if (!meshfuse::write_file(marker_of(comm), "")) comm.state = ncclRemoteError;
+  return &comm;
+}
+
+/// Runs `work` at once on a blocking communicator, and otherwise in the background.
+ncclResult_t start(ncclComm_t comm, const std::function<ncclResult_t()>& work) {
+  comm->state = ncclInProgress;
+  if (comm->blocking) return comm->state = work();
+  std::thread([=] { comm->state = work(); }).detach();
+  return ncclInProgress;
+}
+
+ncclResult_t release(ncclComm_t comm) {
+  comm->require_alive();
+  comm->stopped = comm->freed = true;
+  unlink(marker_of(*comm).c_str());
+  rmdir(comm->folder.c_str());  // which works for the last one out
+  return ncclSuccess;
+}
+
+ncclResult_t tell(ncclComm_t comm, int value, int* answer) {
+  *answer = value;
+  return comm->ready();
+}
+
+}  // namespace
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+const char* ncclGetErrorString(ncclResult_t result) {
+  return result == ncclInvalidUsage ? "invalid usage" : "error";
+}
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return "see the stand-in's output"; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  const std::string parent = meshfuse::environment("TMPDIR");
+  std::snprintf(id->internal, sizeof id->internal, "%s/nccl-XXXXXX",
+                parent.empty() ? "/tmp" : parent.c_str());
+  return mkdtemp(id->internal) != nullptr ? ncclSuccess : ncclSystemError;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  if (config->magic != 0xcafebeef || rank < 0 || rank >= size) return ncclInvalidArgument;
+  if (stand_in::current_gpu() < 0) return broken("no context is current", ncclUnhandledCudaError);
+  ncclComm_t comm = *result =
+      new_comm(id.internal, "", rank, size, stand_in::current_gpu(), config->blocking != 0);
+  return start(comm, [comm] {
+    std::vector<std::string> gpus =
+        comm->all_gather('b', meshfuse::environment("NCCL_HOSTID") + "/" + std::to_string(comm->gpu));
+    std::ranges::sort(gpus);
+    if (std::ranges::adjacent_find(gpus) != gpus.end())
+      return broken("two ranks on one GPU", ncclInvalidUsage);
+    return gpus.empty() ? ncclRemoteError : ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* result, ncclConfig_t* config) {
+  if (const ncclResult_t state = comm->ready(); state != ncclSuccess) return state;
+  *result = nullptr;
+  const bool blocking = config != nullptr ? config->blocking != 0 : comm->blocking;
+  const std::string name = comm->name + std::to_string(comm->splits++) + "." + std::to_string(color) + ".";
+  return start(comm, [=] {
+    const std::vector<std::string> wishes =
+        comm->all_gather('b', std::to_string(color) + " " + std::to_string(key));
+    if (wishes.empty()) return ncclRemoteError;
+    int rank = 0, size = 0;
+    for (int peer = 0; peer < comm->size; ++peer) {
+      if (std::stoi(wishes[peer]) != color) continue;
+      ++size;
+      const int their_key = std::stoi(wishes[peer].substr(wishes[peer].find(' ')));
+      if (std::pair(their_key, peer) < std::pair(key, comm->rank)) ++rank;
+    }
+    if (color != NCCL_SPLIT_NOCOLOR)
+      std::atomic_ref(*result).store(new_comm(comm->folder, name, rank, size, comm->gpu, blocking));
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+  comm->require_alive();
+  *state = comm->state;
+  std::unique_lock lock(comm->mutex);
+  if (const auto deferred = std::exchange(comm->deferred, nullptr)) {
+    lock.unlock();
+    std::thread([=] {
+      ncclResult_t expected = ncclInProgress;
+      comm->state.compare_exchange_strong(expected, deferred());
+    }).detach();
+  }
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int* count) { return tell(comm, comm->size, count); }
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return tell(comm, comm->rank, rank); }
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) { return tell(comm, comm->gpu, device); }
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  if (const ncclResult_t state = comm->ready(); state != ncclSuccess) return state;
+  return start(comm,
+               [comm] { return comm->all_gather('b', "goodbye").empty() ? ncclRemoteError : ncclSuccess; });
+}
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  return comm->state == ncclInProgress && !comm->stopped ? comm->ready() : release(comm);
+}
+ncclResult_t ncclCommAbort(ncclComm_t comm) { return release(comm); }
+
+extern "C" __attribute__((visibility("default"))) ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
+  comm->require_alive();
+  comm->stopped = true;
+  return flags == 0 ? ncclSuccess : ncclInvalidArgument;
+}

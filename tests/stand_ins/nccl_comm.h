@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "stand_ins/gpu.h"
+
+#pragma GCC visibility push(default)
+#include <nccl.h>
+#pragma GCC visibility pop
+
+/// A communicator of the stand-in for NCCL. Its messages are files in a folder that the unique id names, so
+/// ranks may be threads or processes.
+struct ncclComm {
+  struct Letter {
+    int peer = 0;
+    std::string bytes;
+  };
+
+  std::string folder, name;
+  int rank = 0, size = 0, gpu = 0;
+  bool blocking = true;
+  std::atomic<ncclResult_t> state = ncclSuccess;
+  std::atomic<bool> stopped = false, freed = false;
+  int splits = 0;
+
+  std::mutex mutex;
+  std::map<std::string, long> sequence;  ///< by channel, sender and receiver
+  /// A nonblocking call puts its work on the stream only once its state has been polled.
+  std::function<ncclResult_t()> deferred;
+
+  /// Returns a letter from each of `senders` once its own have all been taken, however long that is.
+  /// Returns nothing if the communicator is stopped.
+  std::vector<std::string> trade(char channel, const std::vector<Letter>& letters,
+                                 const std::vector<int>& senders);
+  std::vector<std::string> all_gather(char channel, const std::string& bytes);
+
+  /// Whether a call may start now.
+  ncclResult_t ready() const;
+  /// Ends the process if the communicator has been freed.
+  void require_alive() const;
+};
