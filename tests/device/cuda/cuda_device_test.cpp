@@ -63,7 +63,7 @@ TEST_F(CudaDevice, RefusesWhatIsOverItsLimitsAndGoesOn) {
 TEST_F(CudaDevice, OrdersStreamsByEventsAndShowsTheFlag) {
   const Device device = open();
   const KernelSource source{.name = "raise",
-                            .text = "KERNEL(1, 1) void raise(Global<i32> flag) { raise_flag(flag, 7); }"};
+                            .text = "KERNEL(1) void raise(Global<i32> flag) { raise_flag(flag, 7); }"};
   const ErrorFlag flag = device.impl().create_error_flag();
   const auto kernel = device.impl().compile({&source, 1})[0];
   const auto first = device.create_stream(), second = device.create_stream();
