@@ -14,9 +14,9 @@ constexpr size_t kLayoutsCombined = 2;
 constexpr double kFlopsPerByte = 2000;
 // Fractions of a byte, which settle ties: do less work, add sums up in the program's order, and
 // give outputs plain chunks.
-constexpr double kUndividedWork = 0.2;
-constexpr double kReorderedSum = 0.3;
-constexpr double kCyclicOutput = 0.3;
+constexpr double kUndividedWork = 0.05;
+constexpr double kReorderedSum = 0.06;
+constexpr double kCyclicOutput = 0.06;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 template <typename T>

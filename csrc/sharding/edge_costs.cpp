@@ -8,11 +8,11 @@ namespace {
 
 constexpr double kForbidden = 1e13;
 /// Communicating after an op and not before lets that op's kernel write the wire layout.
-constexpr double kEarliness = 0.01;
+constexpr double kEarliness = 0.001;
 /// But what is in memory already needs no kernel at all.
-constexpr double kSentInPlace = 0.02;
+constexpr double kSentInPlace = 0.002;
 /// A result that is cut further on its way out may take a copy.
-constexpr double kNarrowing = 0.001;
+constexpr double kNarrowing = 0.0001;
 
 }  // namespace
 

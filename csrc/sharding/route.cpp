@@ -10,7 +10,9 @@ using ir::Sharding;
 using Pattern = ir::CommunicationKind;
 
 /// Small, so that bytes decide and the number of communications settles near ties.
-constexpr double kBytesPerCommunication = 128;
+constexpr double kBytesPerCommunication = 16;
+/// An all-reduce is a reduce-scatter and an all-gather, and beats them only if no op could run in between.
+constexpr double kSecondHalfOfAllReduce = kBytesPerCommunication - 0.005;
 /// Below this, states are merged in one step, which moves more bytes than scattering and then gathering.
 constexpr double kLargeStateBytes = 32 << 10;
 
@@ -91,8 +93,10 @@ class RouteBuilder {
     double devices = 1;
     for (const int axis : summed) devices *= static_cast<double>(now_.mesh->axes[axis].size);
     const double shares = traffic_->largest_piece(tensor_->shape, now_) * (devices - 1) / devices;
-    if (next.dims == now_.dims)
+    if (next.dims == now_.dims) {
+      route_.cost += kSecondHalfOfAllReduce;
       return add({RouteStep::Kind::Communicate, Pattern::AllReduce, next}, 2 * shares);
+    }
     for (size_t d = 0; d < next.dims.size(); ++d) {
       if (next.dims[d] == now_.dims[d]) continue;
       if (!traffic_->guards().holds(ir::cuts_evenly(tensor_->shape[d], next.mesh.get(), next.dims[d])))
