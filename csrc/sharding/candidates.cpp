@@ -1,6 +1,7 @@
 #include "sharding/candidates.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 namespace meshfuse {
@@ -14,7 +15,7 @@ constexpr size_t kLayoutsCombined = 2;
 constexpr double kFlopsPerByte = 2000;
 // Fractions of a byte, which settle ties: do less work, add sums up in the program's order, and
 // give outputs plain chunks.
-constexpr double kUndividedWork = 0.05;
+constexpr double kUndividedWork = 0.01;
 constexpr double kReorderedSum = 0.06;
 constexpr double kCyclicOutput = 0.06;
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
@@ -51,6 +52,7 @@ class CandidateFinder {
         graph_(program.graph),
         layouts_(layouts),
         costs_(costs),
+        world_size_(graph_.world_size()),
         busy_devices_(graph_.size(), 1) {
     std::vector<ir::Sharding> addends = demanded_addends(graph_);
     found_.strategies.resize(graph_.size());
@@ -96,8 +98,8 @@ class CandidateFinder {
       return std::ranges::all_of(work.dims, ir::gives_intervals) ? 0 : kCyclicOutput;
     if (tensor.as<ir::Permute>() != nullptr || tensor.as<ir::Reshape>() != nullptr) return 0;
     const double devices = devices_along(work.mesh.get(), axes_of(work.dims));
-    double cost =
-        kUndividedWork / devices + (!work.partial.empty() && rules_[id].reorders_sums() ? kReorderedSum : 0);
+    double cost = kUndividedWork * std::log2(world_size_ / devices) +
+                  (!work.partial.empty() && rules_[id].reorders_sums() ? kReorderedSum : 0);
     // By bytes alone, a long enough batch would have every device gather the weights and do all the work.
     if (tensor.as<ir::Matmul>() != nullptr && devices < busy_devices_[id]) {
       const Traffic& traffic = layouts_.traffic();
@@ -247,6 +249,7 @@ class CandidateFinder {
   LayoutTable& layouts_;
   const EdgeCosts& costs_;
   std::vector<OpRule> rules_;
+  double world_size_;
   std::vector<double> busy_devices_;
   Candidates found_;
 };

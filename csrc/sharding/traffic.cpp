@@ -99,24 +99,25 @@ double Traffic::most_lacking(const ir::Shape& shape, const ir::Sharding& from, c
 
 bool Traffic::moves_nothing(const ir::Shape& shape, const ir::Sharding& from, const ir::Sharding& to) const {
   if (!from.mesh) return true;
-  const auto refined = [&](size_t d) { return ir::refines(to.dims[d], from.dims[d]); };
-  if (from.mesh == to.mesh && std::ranges::all_of(std::views::iota(size_t{0}, shape.size()), refined))
-    return true;
+  std::vector<size_t> differing;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (from.mesh != to.mesh || !ir::refines(to.dims[d], from.dims[d])) differing.push_back(d);
+  }
+  if (from.mesh == to.mesh && (differing.empty() || product(shape) == 0)) return true;
   // Different cuts may give the same pieces. The estimate spares most pairs the exact test.
   if (most_lacking(shape, from, to) > 0) return false;
-  for (int64_t position = 0; position < std::ssize(to.mesh->devices); ++position) {
+  const auto has_its_piece = [&](int64_t position) {
     const TwoPieces pieces(from, to, position);
-    if (!pieces.in_both) return false;
     Expr empty = 0;
     Expr whole = 1;
-    for (size_t d = 0; d < shape.size(); ++d) {
+    for (const size_t d : differing) {
       const auto [count, shared] = pieces.needed_and_held(shape[d], from, to, d);
       empty = either(empty, eq(count, 0));
       whole = both(whole, shared ? eq(*shared, count) : 0);
     }
-    if (!guards_->holds(either(empty, whole))) return false;
-  }
-  return true;
+    return pieces.in_both && guards_->holds(either(empty, whole));
+  };
+  return std::ranges::all_of(std::views::iota(int64_t{0}, std::ssize(to.mesh->devices)), has_its_piece);
 }
 
 }  // namespace meshfuse
