@@ -156,10 +156,23 @@ class CandidateFinder {
       }
       offer(id, placement);
     }
+    // Operands that agree as they are need nothing new.
+    if (tensor.as<ir::Matmul>() != nullptr && !agree(id)) {
+      for (Placement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
+    }
     // With several meshes, what depends on no input can be made on every rank and so serve them all.
     const bool one_mesh = graph_.meshes.size() == 1;
     if (found_.strategies[id].empty())
       offer(id, rules_[id].replicated_on(one_mesh ? graph_.meshes.front() : program_.home[id]));
+  }
+
+  bool agree(ir::TensorId id) const {
+    return std::ranges::any_of(found_.strategies[id], [&](const Strategy& strategy) {
+      for (int position = 0; position < std::ssize(strategy.needs); ++position) {
+        if (EdgeCosts::communicates(supply({id, position}, strategy.needs[position]))) return false;
+      }
+      return true;
+    });
   }
 
   /// How many devices a matmul's operands are spread over before any use has had its say.

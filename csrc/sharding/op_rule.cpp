@@ -147,6 +147,21 @@ std::vector<Placement> OpRule::following_operand(int position, const Layout& lay
   return placements;
 }
 
+std::vector<Placement> OpRule::over_batches(const Placement& placement) const {
+  if (tensor_->as<ir::Matmul>() == nullptr || (*graph_)[tensor_->operands[1]].rank() == 2) return {};
+  const size_t batch_dims = tensor_->shape.size() - 2;
+  const Axes moved = axes_of(std::span(placement.work.dims).subspan(batch_dims));
+  std::vector<Placement> placements;
+  for (size_t d = 0; d < batch_dims && !moved.empty(); ++d) {
+    Placement other = placement;
+    std::fill(other.work.dims.begin() + std::ssize(tensor_->shape) - 2, other.work.dims.end(), Cuts{});
+    for (const int axis : moved) other.work.dims[d].push_back({axis});
+    if (guards_->holds(ir::cuts_evenly(tensor_->shape[d], other.work.mesh.get(), other.work.dims[d])))
+      placements.push_back(std::move(other));
+  }
+  return placements;
+}
+
 Placement OpRule::yielding(const Layout& layout) const {
   Placement placement{layout.sharding};
   if (has_fields(*tensor_)) placement.work.dims.back().clear();

@@ -32,6 +32,9 @@ class OpRule {
   Placement replicated_on(std::shared_ptr<const ir::Mesh> mesh) const;
   /// Placements that leave an operand where it is, or nearly so.
   std::vector<Placement> following_operand(int position, const Layout& layout) const;
+  /// For a batched matmul: `placement` with the axes that cut its matrices cutting a batch dim instead.
+  /// That can take all-to-alls in place of all-gathers, though no neighbour lies that way.
+  std::vector<Placement> over_batches(const Placement& placement) const;
   /// The placement that yields `layout`, but for partial axes that the op cannot carry.
   Placement yielding(const Layout& layout) const;
 

@@ -1,5 +1,6 @@
 #include "sharding/rewrite.h"
 
+#include <algorithm>
 #include <map>
 #include <numeric>
 #include <set>
@@ -58,6 +59,21 @@ class Rewriter {
     return cast;
   }
 
+  TensorId zero_filled(TensorId value, const ir::Sharding& sharding) {
+    const ir::Shape shape = graph_[value].shape;
+    const ir::Sharding before = ir::effective(sharding_of(graph_[value]));
+    const auto dim =
+        static_cast<int>(std::ranges::mismatch(before.dims, sharding.dims).in1 - before.dims.begin());
+    TensorId index = graph_.add({.op = ir::Iota{},
+                                 .dtype = DType::I64,
+                                 .shape = {shape[dim]},
+                                 .sharding = ir::Sharding::replicated(sharding.mesh, 1)});
+    index = derive(ir::Broadcast{{dim}}, index, shape, {sharding.mesh, sharding.dims});
+    const TensorId filled = derive(ir::Gather{dim}, value, shape, sharding);
+    graph_[filled].operands.push_back(index);
+    return filled;
+  }
+
   TensorId merged(TensorId value, const RouteStep& step, ir::ReduceKind pending) {
     const ir::Shape shape = graph_[value].shape;
     const DType dtype = graph_[value].dtype;
@@ -83,6 +99,7 @@ class Rewriter {
     for (const RouteStep& step : route.steps) {
       switch (step.kind) {
         case RouteStep::Kind::Keep: value = derive(ir::Reshard{}, value, shape, step.result); break;
+        case RouteStep::Kind::ZeroFill: value = zero_filled(value, step.result); break;
         case RouteStep::Kind::Communicate:
           value = derive(ir::Communicate{step.communication}, value, shape, step.result);
           break;

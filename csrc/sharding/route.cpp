@@ -75,6 +75,20 @@ class RouteBuilder {
     now_ = next;
   }
 
+  /// A piece is an addend of the whole once zeros surround it, so those of `axes` that cut can
+  /// become partial without communication.
+  void zero_fill(const Axes& axes) {
+    for (size_t d = 0; d < now_.dims.size(); ++d) {
+      const size_t before = now_.dims[d].size();
+      while (!now_.dims[d].empty() && std::ranges::count(axes, now_.dims[d].back().axis) > 0) {
+        now_.partial = joined(now_.partial, {now_.dims[d].back().axis});
+        now_.dims[d].pop_back();
+      }
+      if (now_.dims[d].size() < before)
+        route_.steps.push_back({.kind = RouteStep::Kind::ZeroFill, .result = now_});
+    }
+  }
+
   /// `next` has the same partial axes.
   void move(const Sharding& next) {
     const ir::Shape& shape = tensor_->shape;
@@ -186,11 +200,11 @@ Route plan_route(const ir::Tensor& tensor, const Layout& from, const Sharding& t
   // Only what was made on every rank is on every rank.
   if (from.sharding.mesh && !to.mesh) return {.cost = Route::kImpossible};
   const bool same_addends = from.sharding.mesh == to.mesh && from.pending == ir::ReduceKind::Sum;
-  Sharding moved = to;
-  moved.partial = same_addends ? common(from.sharding.partial, to.partial) : Axes{};
-  const Axes summed = without(from.sharding.partial, moved.partial);
-
   RouteBuilder builder(tensor, from, traffic);
+  if (same_addends && tensor.dtype != DType::Bool) builder.zero_fill(to.partial);
+  Sharding moved = to;
+  moved.partial = same_addends ? common(builder.now().partial, to.partial) : Axes{};
+  const Axes summed = without(from.sharding.partial, moved.partial);
   if (summed.empty()) {
     builder.move(moved);
   } else {

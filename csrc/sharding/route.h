@@ -11,6 +11,7 @@ namespace meshfuse {
 struct RouteStep {
   enum class Kind : std::uint8_t {
     Keep,         ///< a Reshard op
+    ZeroFill,     ///< a Gather, by which the last cuts of one dim become partial axes
     Communicate,  ///< a Communicate op
     Merge,  ///< the pieces along some partial axes travel as slots of a new dim, and a Reduce combines them
   };

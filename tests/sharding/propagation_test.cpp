@@ -127,6 +127,15 @@ output(y, shard=[None]))"},
 p = input(bf16, [16, 256], shard=[dp, None])
 y = sum(p, 0) * 0.5
 output(y, shard=[None], partial=[dp]))"},
+    {"a sharded value is its own addends", "", 0, R"(
+x = input(f32, [16, 8], shard=[[dp, tp], None])
+output(x, shard=[dp, None], partial=[tp]))"},
+    {"attention over a sharded sequence trades it for heads", "all_to_all all_to_all all_to_all all_to_all", 4 * 8 * 32 * 16 * 4 * 3 / 16, R"(
+q = input(f32, [8, 32, 16], shard=[None, tp, None])
+k = input(f32, [8, 32, 16], shard=[None, tp, None])
+v = input(f32, [8, 32, 16], shard=[None, tp, None])
+y = matmul(softmax(matmul(q, transpose(k, 1, 2)), 2), v)
+output(y, shard=[None, tp, None]))"},
     {"a shifted difference moves one row", "exchange", 32 * 4, R"(
 x = input(f32, [64, 32], shard=[tp, None])
 y = slice(x, 0, 1, 64) - slice(x, 0, 0, 63)
