@@ -13,7 +13,7 @@ using Values = ExpressionTable::Values;
 
 void lay_out_arguments(const Program& program, const Values& values, CallPlan& call) {
   for (const Argument& input : program.inputs()) {
-    const StridedView view{call.signature.extents(input), call.signature.strides(input), input.element_bytes};
+    const MemoryView view{call.signature.extents(input), call.signature.strides(input), input.element_bytes};
     call.argument_spans.push_back(call.signature.given(input) ? view.span() : ByteRange{});
   }
   for (size_t i = 0; i < program.outputs().size(); ++i) {
@@ -21,7 +21,7 @@ void lay_out_arguments(const Program& program, const Values& values, CallPlan& c
     ByteRange& span = call.argument_spans.emplace_back();
     if (const auto& planned = call.reusable->outputs[i]) {
       output = {values(planned->extents), values(planned->strides)};
-      span = StridedView{output->shape, output->strides, program.outputs()[i].element_bytes}.span();
+      span = MemoryView{output->shape, output->strides, program.outputs()[i].element_bytes}.span();
     }
   }
 }

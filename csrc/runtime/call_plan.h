@@ -2,8 +2,8 @@
 
 #include "device/gemm.h"
 #include "device/kernel.h"
+#include "runtime/memory_view.h"
 #include "runtime/reusable_plan.h"
-#include "runtime/strided_view.h"
 #include "sharding/transfer.h"
 
 namespace meshfuse {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/strided_view.h"
+#include "runtime/memory_view.h"
 #include "support/check.h"
 
 namespace meshfuse {

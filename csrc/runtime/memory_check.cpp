@@ -7,7 +7,7 @@
 namespace meshfuse {
 namespace {
 
-StridedView view_of_argument(const Program& program, const CallPlan& plan, size_t index) {
+MemoryView view_of_argument(const Program& program, const CallPlan& plan, size_t index) {
   const Argument& argument = program.arguments()[index];
   if (!argument.is_output) {
     return {plan.signature.extents(argument), plan.signature.strides(argument), argument.element_bytes};

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/strided_view.h"
+#include "runtime/memory_view.h"
 #include "support/check.h"
 
 namespace meshfuse {

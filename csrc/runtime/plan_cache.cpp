@@ -100,7 +100,7 @@ void PlanCache::check_views(const DistributionPlans& known, const Signature& sig
     const Argument& argument = program_.arguments()[i];
     const auto& shape = known.local_shapes[i];
     if (!shape || !signature.given(argument)) continue;
-    const StridedView view{signature.extents(argument), signature.strides(argument), argument.element_bytes};
+    const MemoryView view{signature.extents(argument), signature.strides(argument), argument.element_bytes};
     if (!std::ranges::equal(view.extents, *shape, {}, {}, std::cref(values))) {
       refuse_local_shape(program_, i, tensor_of_argument(program_, *known.distribution, i), signature,
                          values(*shape), rank_);

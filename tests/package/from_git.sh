@@ -10,6 +10,7 @@ cd "$scratch"
 
 git init -q -b main repository
 cp -r "$source"/{CMakeLists.txt,cmake,csrc,include,tools} repository
+mkdir repository/build && touch repository/build/.keep  # the consumer builds here
 git -C repository add -A
 git -C repository -c user.name=test -c user.email=test@example.invalid -c commit.gpgsign=false commit -qm sources
 

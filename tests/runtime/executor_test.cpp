@@ -4,8 +4,8 @@
 #include <thread>
 
 #include "runtime/fixtures.h"
+#include "runtime/memory_view.h"
 #include "runtime/pipeline.h"
-#include "runtime/strided_view.h"
 
 namespace meshfuse {
 namespace {

@@ -14,7 +14,7 @@ struct ByteRange {
   int64_t size() const { return end - begin; }
 };
 
-struct StridedView {
+struct MemoryView {
   std::span<const int64_t> extents, strides;  ///< in elements
   int element_bytes = 1;
 
@@ -27,7 +27,7 @@ struct StridedView {
 
 /// For views whose spans meet, with `b` starting `distance` bytes after `a`: whether they keep to
 /// different places within some stride, as two column slices of a matrix do.
-bool interleave_without_overlap(const StridedView& a, const StridedView& b, int64_t distance);
+bool interleave_without_overlap(const MemoryView& a, const MemoryView& b, int64_t distance);
 
 /// `order` lists dims from outermost to innermost; empty is row-major.
 std::vector<int64_t> dense_strides(std::span<const int64_t> extents, std::span<const int> order = {});

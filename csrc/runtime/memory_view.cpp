@@ -1,4 +1,4 @@
-#include "runtime/strided_view.h"
+#include "runtime/memory_view.h"
 
 #include <algorithm>
 #include <cstdlib>
@@ -10,7 +10,7 @@ namespace {
 
 constexpr int64_t kMostElementsEnumerated = 1 << 20;
 
-bool has_repeated_offset(const StridedView& view) {
+bool has_repeated_offset(const MemoryView& view) {
   std::vector<int64_t> offsets{0};
   for (size_t dim = 0; dim < view.extents.size(); ++dim) {
     const size_t inner = offsets.size();
@@ -23,7 +23,7 @@ bool has_repeated_offset(const StridedView& view) {
 }
 
 /// The span of the dims that move an address modulo `period`.
-ByteRange span_within_period(const StridedView& view, int64_t period) {
+ByteRange span_within_period(const MemoryView& view, int64_t period) {
   ByteRange range{0, view.element_bytes};
   for (size_t dim = 0; dim < view.extents.size(); ++dim) {
     if (view.extents[dim] == 1) continue;
@@ -35,7 +35,7 @@ ByteRange span_within_period(const StridedView& view, int64_t period) {
 
 }  // namespace
 
-ByteRange StridedView::span() const {
+ByteRange MemoryView::span() const {
   if (std::ranges::count(extents, 0) != 0) return {};
   ByteRange range{0, element_bytes};
   for (size_t dim = 0; dim < extents.size(); ++dim) {
@@ -50,14 +50,14 @@ ByteRange StridedView::span() const {
   return range;
 }
 
-int64_t StridedView::element_count() const {
+int64_t MemoryView::element_count() const {
   if (std::ranges::count(extents, 0) != 0) return 0;
   int64_t count = 1;
   for (const int64_t extent : extents) count *= extent;
   return count;
 }
 
-bool StridedView::overlaps_itself() const {
+bool MemoryView::overlaps_itself() const {
   if (span().size() == 0) return false;
   std::vector<std::pair<int64_t, int64_t>> dims;
   for (size_t dim = 0; dim < extents.size(); ++dim) {
@@ -72,8 +72,8 @@ bool StridedView::overlaps_itself() const {
   return false;
 }
 
-bool interleave_without_overlap(const StridedView& a, const StridedView& b, int64_t distance) {
-  for (const StridedView* view : {&a, &b}) {
+bool interleave_without_overlap(const MemoryView& a, const MemoryView& b, int64_t distance) {
+  for (const MemoryView* view : {&a, &b}) {
     for (size_t dim = 0; dim < view->extents.size(); ++dim) {
       if (view->extents[dim] == 1 || view->strides[dim] == 0) continue;
       const int64_t period = std::abs(view->strides[dim]) * view->element_bytes;
