@@ -6,8 +6,8 @@
 
 namespace meshfuse {
 
-Group Group::of(const Partition& partition, int rank, int world_size) {
-  Group own;
+RankGroup RankGroup::of(const Partition& partition, int rank, int world_size) {
+  RankGroup own;
   std::vector<bool> seen(world_size);
   for (const std::vector<int>& members : partition) {
     for (int position = 0; const int member : members) {

@@ -8,11 +8,11 @@
 namespace meshfuse {
 
 /// One rank's part in a Partition.
-struct Group {
+struct RankGroup {
   std::vector<int> members;  ///< empty on an idle rank
   int position = 0;          ///< of this rank among them
 
-  static Group of(const Partition& partition, int rank, int world_size);
+  static RankGroup of(const Partition& partition, int rank, int world_size);
   int size() const { return static_cast<int>(members.size()); }
 };
 

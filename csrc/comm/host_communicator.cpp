@@ -68,7 +68,7 @@ class HostCommunicator final : public CommunicatorImpl {
 
   GroupId prepare(const Partition& partition, std::string_view /*step*/) override {
     if (const auto found = ids_.find(partition); found != ids_.end()) return found->second;
-    groups_.push_back(Group::of(partition, rank(), size()));
+    groups_.push_back(RankGroup::of(partition, rank(), size()));
     return ids_[partition] = static_cast<GroupId>(groups_.size() - 1);
   }
 
@@ -84,7 +84,7 @@ class HostCommunicator final : public CommunicatorImpl {
 
   void broadcast(GroupId id, const void* source, void* target, std::size_t bytes, int root,
                  const CommunicationSite& site) override {
-    const Group& group = groups_.at(id);
+    const RankGroup& group = groups_.at(id);
     if (group.size() == 0) return;
     std::vector<Message> sends;
     if (group.position == root) {
@@ -96,7 +96,7 @@ class HostCommunicator final : public CommunicatorImpl {
 
   void reduce_scatter(GroupId id, const void* source, void* target, std::size_t count, DType dtype,
                       const CommunicationSite& site) override {
-    const Group& group = groups_.at(id);
+    const RankGroup& group = groups_.at(id);
     if (group.size() == 0) return;
     sum_own_chunk(group, source, target, {count * group.size(), group.size(), dtype}, site);
   }
@@ -104,7 +104,7 @@ class HostCommunicator final : public CommunicatorImpl {
   // Each element is summed on one rank only, so all get the same bits.
   void all_reduce(GroupId id, const void* source, void* target, std::size_t count, DType dtype,
                   const CommunicationSite& site) override {
-    const Group& group = groups_.at(id);
+    const RankGroup& group = groups_.at(id);
     if (group.size() == 0) return;
     const Chunks chunks{count, group.size(), dtype};
     std::byte* own = offset_by(target, chunks.start(group.position));
@@ -146,7 +146,7 @@ class HostCommunicator final : public CommunicatorImpl {
 
  private:
   /// Member i is sent the bytes at i * `source_stride`, and its own arrive as part i of `target`.
-  void send_parts(const Group& group, const void* source, std::size_t source_stride, void* target,
+  void send_parts(const RankGroup& group, const void* source, std::size_t source_stride, void* target,
                   std::size_t bytes, const CommunicationSite& site) {
     std::vector<Message> sends, receives;
     for (int i = 0; i < group.size(); ++i) {
@@ -156,7 +156,7 @@ class HostCommunicator final : public CommunicatorImpl {
     exchange(sends, receives, site);
   }
 
-  void sum_own_chunk(const Group& group, const void* source, void* target, const Chunks& chunks,
+  void sum_own_chunk(const RankGroup& group, const void* source, void* target, const Chunks& chunks,
                      const CommunicationSite& site) {
     check();
     const std::size_t bytes = chunks.bytes(group.position);
@@ -180,7 +180,7 @@ class HostCommunicator final : public CommunicatorImpl {
   Device device_;
   std::vector<int> nodes_;
   std::map<Partition, GroupId> ids_;
-  std::vector<Group> groups_;
+  std::vector<RankGroup> groups_;
 };
 
 }  // namespace

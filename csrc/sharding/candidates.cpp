@@ -32,8 +32,8 @@ double devices_along(const ir::Mesh* mesh, const Axes& axes) {
 }
 
 /// The nearest placement on `mesh` whose sharding a program file could state.
-Placement statable(const Placement& placement, const std::shared_ptr<const ir::Mesh>& mesh) {
-  Placement plain{ir::Sharding::replicated(mesh, placement.work.dims.size())};
+OpPlacement statable(const OpPlacement& placement, const std::shared_ptr<const ir::Mesh>& mesh) {
+  OpPlacement plain{ir::Sharding::replicated(mesh, placement.work.dims.size())};
   for (size_t d = 0; mesh && d < plain.work.dims.size(); ++d) {
     const ir::Cuts& cuts = placement.work.dims[d];
     for (const ir::Cut& cut : cuts) {
@@ -91,7 +91,7 @@ class CandidateFinder {
     return mesh && std::ranges::any_of(graph_[id].operands, lives_there);
   }
 
-  double cost_of(ir::TensorId id, const Placement& placement) const {
+  double cost_of(ir::TensorId id, const OpPlacement& placement) const {
     const ir::Tensor& tensor = graph_[id];
     const ir::Sharding& work = placement.work;
     if (tensor.as<ir::Reshard>() != nullptr)
@@ -110,7 +110,7 @@ class CandidateFinder {
     return cost;
   }
 
-  void offer(ir::TensorId id, Placement placement) {
+  void offer(ir::TensorId id, OpPlacement placement) {
     if (graph_[id].as<ir::Reshard>() != nullptr && !is_settled(id)) {
       placement = statable(placement, program_.home[id]);
     } else if (!is_settled(id) && !may_run_on(id, placement.work.mesh)) {
@@ -133,13 +133,13 @@ class CandidateFinder {
     if (is_settled(id))
       return offer(id, {tensor.is_number ? ir::Sharding{} : ir::effective(sharding_of(tensor))});
     // Each operand's placements, and the few of them that those of the others are combined with.
-    std::vector<Placement> all, leading;
+    std::vector<OpPlacement> all, leading;
     for (int position = 0; position < std::ssize(tensor.operands); ++position) {
       if (graph_[tensor.operands[position]].is_number) continue;
       size_t rank = 0;
       for (const Strategy& offered :
            best_few(found_.strategies[tensor.operands[position]], kLayoutsFollowed)) {
-        for (Placement& placement : rules_[id].following_operand(position, layouts_[offered.result])) {
+        for (OpPlacement& placement : rules_[id].following_operand(position, layouts_[offered.result])) {
           const bool leads = rank < kLayoutsCombined && leading.size() < kStrategiesKept;
           if (leads && std::ranges::count(leading, placement) == 0) leading.push_back(placement);
           if (std::ranges::count(all, placement) == 0) all.push_back(std::move(placement));
@@ -148,9 +148,9 @@ class CandidateFinder {
       }
     }
     if (found_.strategies[id].empty() && tensor.as<ir::Matmul>() != nullptr) count_busy_devices(id);
-    for (const Placement& placement : all) {
-      for (const Placement& other :
-           tensor.operands.size() > 1 ? std::span(leading) : std::span<Placement>()) {
+    for (const OpPlacement& placement : all) {
+      for (const OpPlacement& other :
+           tensor.operands.size() > 1 ? std::span(leading) : std::span<OpPlacement>()) {
         offer(id, filled_from(placement, other));
         offer(id, filled_from(other, placement));
       }
@@ -158,7 +158,7 @@ class CandidateFinder {
     }
     // Operands that agree as they are need nothing new.
     if (tensor.as<ir::Matmul>() != nullptr && !agree(id)) {
-      for (Placement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
+      for (OpPlacement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
     }
     // With several meshes, what depends on no input can be made on every rank and so serve them all.
     const bool one_mesh = graph_.meshes.size() == 1;
@@ -187,7 +187,7 @@ class CandidateFinder {
 
   void follow_demands(ir::TensorId id) {
     if (is_settled(id)) return;
-    std::vector<Placement> leading;
+    std::vector<OpPlacement> leading;
     for (const Strategy& strategy : best_few(found_.strategies[id], kLayoutsCombined))
       leading.push_back(strategy.placement);
     std::vector<LayoutId> followed;
@@ -195,9 +195,9 @@ class CandidateFinder {
       for (const Demand& demand : best_few(use.demands, kLayoutsFollowed)) {
         if (followed.size() == kStrategiesKept || std::ranges::count(followed, demand.need) > 0) continue;
         followed.push_back(demand.need);
-        const Placement wanted = rules_[id].yielding(layouts_[demand.need]);
+        const OpPlacement wanted = rules_[id].yielding(layouts_[demand.need]);
         offer(id, wanted);
-        for (const Placement& placement : leading) {
+        for (const OpPlacement& placement : leading) {
           offer(id, filled_from(wanted, placement));
           offer(id, filled_from(placement, wanted));
         }

@@ -11,7 +11,7 @@ namespace meshfuse {
 /// One way to run an op. The estimates are relative to the op's best strategy, and ignore that
 /// uses of a tensor share its reshards.
 struct Strategy {
-  Placement placement;
+  OpPlacement placement;
   LayoutId result = 0;
   std::vector<LayoutId> needs;  ///< by operand
   double cost = 0;              ///< of the op itself, in bytes' worth of time

@@ -58,7 +58,7 @@ bool has_fields(const ir::Tensor& tensor) {
 
 }  // namespace
 
-Placement filled_from(Placement first, const Placement& second) {
+OpPlacement filled_from(OpPlacement first, const OpPlacement& second) {
   ir::Sharding& work = first.work;
   if (!work.mesh) return second;
   if (work.mesh != second.work.mesh) return first;
@@ -96,7 +96,7 @@ OpRule::OpRule(const ir::Graph& graph, ir::TensorId tensor, ir::Sharding addends
   }
 }
 
-Placement OpRule::replicated_on(std::shared_ptr<const ir::Mesh> mesh) const {
+OpPlacement OpRule::replicated_on(std::shared_ptr<const ir::Mesh> mesh) const {
   return {ir::Sharding::replicated(std::move(mesh), work_rank_)};
 }
 
@@ -107,7 +107,7 @@ Axes OpRule::carriable(const ir::Sharding& sharding) const {
 }
 
 bool OpRule::map_forward(const Link& link, int position, const ir::Sharding& operand, Fallback fallback,
-                         Placement& placement) const {
+                         OpPlacement& placement) const {
   std::vector<Cuts> cuts = cuts_at(operand, link.operand_dims);
   if (link.kind == Link::Kind::Same) set_cuts_at(placement.work, link.result_dims, cuts);
   if ((link.kind != Link::Kind::Regrouped && link.kind != Link::Kind::Resized) || link.result_dims.empty())
@@ -124,10 +124,10 @@ bool OpRule::map_forward(const Link& link, int position, const ir::Sharding& ope
   return !carries_over;
 }
 
-std::vector<Placement> OpRule::following_operand(int position, const Layout& layout) const {
-  std::vector<Placement> placements;
+std::vector<OpPlacement> OpRule::following_operand(int position, const Layout& layout) const {
+  std::vector<OpPlacement> placements;
   for (const Fallback fallback : {Fallback::ChunkResult, Fallback::ChunkOperand, Fallback::Gather}) {
-    Placement& placement = placements.emplace_back(replicated_on(layout.sharding.mesh));
+    OpPlacement& placement = placements.emplace_back(replicated_on(layout.sharding.mesh));
     bool fell_back = false;
     for (const Link& link : links_[position])
       fell_back |= map_forward(link, position, layout.sharding, fallback, placement);
@@ -138,7 +138,7 @@ std::vector<Placement> OpRule::following_operand(int position, const Layout& lay
   for (int set = 0; set < std::ssize(linearity_.carriers) && !carried.empty(); ++set) {
     if (std::ranges::count(linearity_.carriers[set], position) == 0) continue;
     for (size_t i = 0; i < finishing; ++i) {
-      Placement carrying = placements[i];
+      OpPlacement carrying = placements[i];
       carrying.work.partial = carried;
       carrying.carriers = set;
       placements.push_back(std::move(carrying));
@@ -147,13 +147,13 @@ std::vector<Placement> OpRule::following_operand(int position, const Layout& lay
   return placements;
 }
 
-std::vector<Placement> OpRule::over_batches(const Placement& placement) const {
+std::vector<OpPlacement> OpRule::over_batches(const OpPlacement& placement) const {
   if (tensor_->as<ir::Matmul>() == nullptr || (*graph_)[tensor_->operands[1]].rank() == 2) return {};
   const size_t batch_dims = tensor_->shape.size() - 2;
   const Axes moved = axes_of(std::span(placement.work.dims).subspan(batch_dims));
-  std::vector<Placement> placements;
+  std::vector<OpPlacement> placements;
   for (size_t d = 0; d < batch_dims && !moved.empty(); ++d) {
-    Placement other = placement;
+    OpPlacement other = placement;
     std::fill(other.work.dims.begin() + std::ssize(tensor_->shape) - 2, other.work.dims.end(), Cuts{});
     for (const int axis : moved) other.work.dims[d].push_back({axis});
     if (guards_->holds(ir::cuts_evenly(tensor_->shape[d], other.work.mesh.get(), other.work.dims[d])))
@@ -162,15 +162,15 @@ std::vector<Placement> OpRule::over_batches(const Placement& placement) const {
   return placements;
 }
 
-Placement OpRule::yielding(const Layout& layout) const {
-  Placement placement{layout.sharding};
+OpPlacement OpRule::yielding(const Layout& layout) const {
+  OpPlacement placement{layout.sharding};
   if (has_fields(*tensor_)) placement.work.dims.back().clear();
   placement.work.dims.resize(work_rank_);
   placement.work.partial = carriable(layout.sharding);
   return placement;
 }
 
-Layout OpRule::result_of(const Placement& placement) const {
+Layout OpRule::result_of(const OpPlacement& placement) const {
   Layout layout{placement.work};
   const Axes combined = axes_of(std::span(placement.work.dims).subspan(tensor_->rank()));
   layout.sharding.dims.resize(tensor_->rank());
@@ -180,7 +180,7 @@ Layout OpRule::result_of(const Placement& placement) const {
   return layout;
 }
 
-Layout OpRule::need_of(const Placement& placement, int position) const {
+Layout OpRule::need_of(const OpPlacement& placement, int position) const {
   const ir::Sharding& work = placement.work;
   const ir::Shape& shape = (*graph_)[tensor_->operands[position]].shape;
   ir::Sharding need = ir::Sharding::replicated(work.mesh, shape.size());

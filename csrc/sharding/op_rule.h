@@ -11,16 +11,16 @@
 namespace meshfuse {
 
 /// How the work of one op is divided among devices.
-struct Placement {
+struct OpPlacement {
   /// Has the result's dims and then those that the op combines away. Along its partial axes the op
   /// carries its operands' pending sums.
   ir::Sharding work;
   int carriers = 0;  ///< which of `Linearity::carriers` hold those sums
-  bool operator==(const Placement&) const = default;
+  bool operator==(const OpPlacement&) const = default;
 };
 
 /// `first`, with the cuts and pending sums of `second` whose axes it leaves free.
-Placement filled_from(Placement first, const Placement& second);
+OpPlacement filled_from(OpPlacement first, const OpPlacement& second);
 
 /// Translates between an op's placements and the layouts of its operands and result. It knows the
 /// op by its dim links and its linearity.
@@ -29,18 +29,18 @@ class OpRule {
   /// `addends` is the op's entry of `demanded_addends`.
   OpRule(const ir::Graph& graph, ir::TensorId tensor, ir::Sharding addends, Guards& guards);
 
-  Placement replicated_on(std::shared_ptr<const ir::Mesh> mesh) const;
+  OpPlacement replicated_on(std::shared_ptr<const ir::Mesh> mesh) const;
   /// Placements that leave an operand where it is, or nearly so.
-  std::vector<Placement> following_operand(int position, const Layout& layout) const;
+  std::vector<OpPlacement> following_operand(int position, const Layout& layout) const;
   /// For a batched matmul: `placement` with the axes that cut its matrices cutting a batch dim instead.
   /// That can take all-to-alls in place of all-gathers, though no neighbour lies that way.
-  std::vector<Placement> over_batches(const Placement& placement) const;
+  std::vector<OpPlacement> over_batches(const OpPlacement& placement) const;
   /// The placement that yields `layout`, but for partial axes that the op cannot carry.
-  Placement yielding(const Layout& layout) const;
+  OpPlacement yielding(const Layout& layout) const;
 
-  Layout result_of(const Placement& placement) const;
+  Layout result_of(const OpPlacement& placement) const;
   /// The layout in which a device holds what its work reads of an operand.
-  Layout need_of(const Placement& placement, int position) const;
+  Layout need_of(const OpPlacement& placement, int position) const;
   /// Whether carrying pending sums through the op may change the result's last bits.
   bool reorders_sums() const { return !linearity_.exact; }
 
@@ -51,7 +51,7 @@ class OpRule {
   Axes carriable(const ir::Sharding& sharding) const;
   /// Returns whether it took the fallback.
   bool map_forward(const ir::DimLink& link, int position, const ir::Sharding& operand, Fallback fallback,
-                   Placement& placement) const;
+                   OpPlacement& placement) const;
 
   const ir::Graph* graph_;
   const ir::Tensor* tensor_;

@@ -66,7 +66,7 @@ class NcclCommunicator final : public CommunicatorImpl {
     if (const auto found = ids_.find(sorted); found != ids_.end()) return found->second;
     if (std::ranges::all_of(sorted, [](const auto& members) { return members.size() < 2; }))
       return remember(sorted, nullptr);
-    const Group own = Group::of(sorted, rank(), size());
+    const RankGroup own = RankGroup::of(sorted, rank(), size());
     return remember(sorted, session_->split(world_, own.size() < 2 ? NCCL_SPLIT_NOCOLOR : own.members[0],
                                             own.position, step));
   }
@@ -162,7 +162,7 @@ class NcclCommunicator final : public CommunicatorImpl {
   }
 
  private:
-  struct Prepared : Group {
+  struct Prepared : RankGroup {
     ncclComm_t comm;  ///< may be null for fewer than two members
   };
 
@@ -171,7 +171,7 @@ class NcclCommunicator final : public CommunicatorImpl {
   }
 
   GroupId remember(const Partition& sorted, ncclComm_t comm) {
-    groups_.push_back({Group::of(sorted, rank(), size()), comm});
+    groups_.push_back({RankGroup::of(sorted, rank(), size()), comm});
     return ids_.emplace(sorted, static_cast<GroupId>(groups_.size() - 1)).first->second;
   }
 
