@@ -8,6 +8,7 @@ option(MESHFUSE_WERROR "Treat compiler warnings as errors" OFF)
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
+include(tests/fuzz/Fuzzers.cmake OPTIONAL)
 
 # Each layer may include only those above it.
 meshfuse_layer(support)

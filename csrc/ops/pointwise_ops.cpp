@@ -254,6 +254,10 @@ Tensor clamp(const Operand& x, const std::optional<Operand>& min, const std::opt
   if (min) operands.push_back(call.operand(*min));
   if (max) operands.push_back(call.operand(*max));
   const DType dtype = result_type(b, operands);
+  for (TensorId& bound : std::span(operands).subspan(1)) {
+    // A bound past the range of an integer type must not wrap around.
+    if (b[bound].is_number && is_integer(dtype)) bound = saturated(b, bound, dtype);
+  }
   TensorId result = promoted(b, operands[0], dtype);
   if (min) result = pointwise(b, {Maximum}, {result, promoted(b, operands[1], dtype)}, dtype);
   if (max)

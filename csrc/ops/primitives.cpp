@@ -72,7 +72,7 @@ Shape broadcast_shapes(Builder& b, const Shape& first, const Shape& second) {
     const bool y_is_one = b.default_of(y) == 1;
     const bool x_stretches = x == Expr(1) || (x_is_one && !y_is_one);
     const bool y_stretches = y == Expr(1) || (y_is_one && !x_is_one);
-    if (!(x_stretches ? b.unify(x, 1) : b.unify(y, y_stretches ? 1 : x))) {
+    if (!(x_stretches ? b.unify(x, 1) : b.unify(y_stretches ? 1 : x, y))) {
       b.refuse("shapes {} and {} do not broadcast", b.describe(first), b.describe(second));
     }
     result[result.size() - back] = x_stretches ? y : x;

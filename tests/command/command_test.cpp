@@ -1,0 +1,177 @@
+#include "command.h"
+
+#include <gmock/gmock.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+#include <sstream>
+
+#include "safetensors.h"
+
+namespace meshfuse::command {
+namespace {
+
+namespace fs = std::filesystem;
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::UnorderedElementsAre;
+
+constexpr const char* kProgram = R"(m = mesh(d=2)
+n = dim(3)
+s = scalar(2.0)
+x = input(f32, [n], shard=[d])
+y = x * s
+output(y, shard=[d])
+)";
+
+std::string contents_of(const fs::path& path) {
+  std::ostringstream text;
+  text << std::ifstream(path).rdbuf();
+  return text.str();
+}
+
+/// Runs the command in a new folder that holds the program `p.fusion`.
+class Command : public testing::Test {
+ protected:
+  void SetUp() override {
+    std::string name = testing::TempDir() + "meshfuse-command-XXXXXX";
+    ASSERT_NE(mkdtemp(name.data()), nullptr);
+    folder_ = name;
+    fs::current_path(folder_);
+    std::ofstream("p.fusion") << kProgram;
+  }
+  void TearDown() override {
+    fs::current_path(previous_);
+    fs::remove_all(folder_);
+  }
+
+  int meshfuse(const std::string& line) {
+    std::istringstream stream("meshfuse " + line);
+    const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
+    std::vector<const char*> argv;
+    argv.reserve(words.size());
+    for (const std::string& word : words) argv.push_back(word.c_str());
+    testing::internal::CaptureStdout();
+    testing::internal::CaptureStderr();
+    const int status = run_command(static_cast<int>(argv.size()), argv.data());
+    out_ = testing::internal::GetCapturedStdout();
+    err_ = testing::internal::GetCapturedStderr();
+    return status;
+  }
+
+  static void write_inputs(const HostTensors& tensors) {
+    std::string header;
+    std::ofstream file("in");
+    for (const std::string_view part : safetensors_parts(tensors, header)) file << part;
+  }
+
+  static std::vector<std::string> files() {
+    std::vector<std::string> names;
+    for (const auto& entry : fs::directory_iterator(".")) names.push_back(entry.path().filename());
+    return names;
+  }
+
+  std::string out_, err_;
+
+ private:
+  fs::path previous_ = fs::current_path();
+  fs::path folder_;
+};
+
+TEST_F(Command, RunWritesWholeOutputsPiecesAndAReport) {
+  HostTensor x = HostTensor::zeros(DType::F32, {5});
+  x.set(4, 1.5);
+  write_inputs({{"x", x}});
+  ASSERT_EQ(meshfuse("run --set n=5 p.fusion --set s=-4 --device emulator --inputs in --outputs out --shards "
+                     "--report report --check"),
+            0)
+      << err_;
+  EXPECT_THAT(
+      out_, AllOf(HasSubstr("emulator"), HasSubstr("2 ranks"), HasSubstr("y matches the reference exactly")));
+  std::ifstream file("out");
+  const HostTensors outputs = read_safetensors(file, std::vector<std::string>{"y", "y@0", "y@1"});
+  EXPECT_EQ(outputs.at("y").get(4), Number(-6.0));
+  EXPECT_EQ(outputs.at("y@0").element_count(), 3);
+  EXPECT_EQ(outputs.at("y@1").get(1), Number(-6.0));
+  EXPECT_THAT(contents_of("report"),
+              AllOf(testing::ContainsRegex("\"rank\": ?1"), HasSubstr("vector_width")));
+}
+
+TEST_F(Command, PlanEmitAndBenchPrintTheirResults) {
+  for (const auto& [line, words] : {std::pair{"plan p.fusion --rank 1", "rank 1"},
+                                    {"plan p.fusion --json", "\"workspace_bytes\""},
+                                    {"plan p.fusion --dot", "digraph"},
+                                    {"emit p.fusion --arch sm_80", "__global__"},
+                                    {"bench p.fusion --device emulator --repeats 2", "median of 2 runs"},
+                                    {"--help", "bench"}}) {
+    EXPECT_EQ(meshfuse(line), 0) << line << ": " << err_;
+    EXPECT_THAT(out_, HasSubstr(words)) << line;
+  }
+}
+
+TEST_F(Command, WrongUsageExitsWith2) {
+  for (const char* line : {"", "walk p.fusion", "run", "run p.fusion --device tpu", "run p.fusion --set n",
+                           "run p.fusion --set n=x", "plan p.fusion --json --dot", "plan p.fusion --rank -1",
+                           "plan p.fusion --memory-bandwidth 0"}) {
+    EXPECT_EQ(meshfuse(line), 2) << line;
+    EXPECT_NE(err_, "") << line;
+  }
+}
+
+TEST_F(Command, ARefusalExitsWith1AndChangesNoFile) {
+  write_inputs({{"x", HostTensor::zeros(DType::F16, {3})}});
+  std::ofstream("out") << "old";
+  std::ofstream("bad.fusion") << "y = gleu(1)";
+  std::ofstream("range.fusion") << "y = index_select(arange(f32, 4), 0, arange(i64, 6))\noutput(y)";
+  for (const auto& [line, words] :
+       {std::pair{"run bad.fusion --outputs out", "bad.fusion:1:5: error: unknown op"},
+        {"run range.fusion --outputs out", "out of range"},
+        {"run absent.fusion --outputs out", "cannot read absent.fusion"},
+        {"run . --outputs out", "directory"},
+        {"run p.fusion --outputs out --inputs in", "in: input 'x' is f16 [3]; expected f32 [3]"},
+        {"run p.fusion --outputs out --inputs absent", "cannot read absent"},
+        {"run p.fusion --outputs out --set k=1", "no dim or scalar named 'k'"},
+        {"run p.fusion --outputs out --set n=1e15", "GiB"},
+        {"run p.fusion --outputs out --report absent/report", "cannot write absent/report"},
+        {"run p.fusion --outputs ./p.fusion", "would overwrite"},
+        {"plan p.fusion --rank 2", "no rank 2"}}) {
+    EXPECT_EQ(meshfuse(line), 1) << line;
+    EXPECT_THAT(err_, HasSubstr(words)) << line;
+  }
+  EXPECT_EQ(contents_of("out"), "old");
+  EXPECT_EQ(contents_of("p.fusion"), kProgram);
+  EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "bad.fusion", "range.fusion", "in", "out"));
+}
+
+TEST_F(Command, AWriteThatFailsHalfwayKeepsTheOldFiles) {
+  const std::string line = "run p.fusion --device emulator --set n=1000000 --outputs out --report report";
+  ASSERT_EQ(meshfuse(line), 0) << err_;
+  std::ofstream("out") << "old";
+  fs::remove("report");
+  rlimit unlimited{};
+  getrlimit(RLIMIT_FSIZE, &unlimited);
+  const rlimit small{.rlim_cur = 2 << 20, .rlim_max = unlimited.rlim_max};
+  setrlimit(RLIMIT_FSIZE, &small);
+  const int status = meshfuse(line);
+  setrlimit(RLIMIT_FSIZE, &unlimited);
+  EXPECT_EQ(status, 1);
+  EXPECT_THAT(err_, HasSubstr("cannot write out"));
+  EXPECT_EQ(contents_of("out"), "old");
+  EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "out"));
+}
+
+TEST_F(Command, OutputsFollowLinksAndKeepPermissions) {
+  std::ofstream("real") << "old";
+  fs::permissions("real", fs::perms::owner_read | fs::perms::owner_write);
+  fs::create_symlink("real", "link");
+  ASSERT_EQ(meshfuse("run p.fusion --outputs link"), 0) << err_;
+  EXPECT_TRUE(fs::is_symlink("link"));
+  EXPECT_THAT(contents_of("real"), HasSubstr("data_offsets"));
+  EXPECT_EQ(fs::status("real").permissions(), fs::perms::owner_read | fs::perms::owner_write);
+}
+
+}  // namespace
+}  // namespace meshfuse::command
