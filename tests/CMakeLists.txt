@@ -9,7 +9,7 @@ set(LOOPBACK_MPI OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_
     OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none)
 
 # Runs whole programs; a test folder gets it by naming `harness` in place of `runtime`.
-add_library(meshfuse_harness STATIC harness/run_program.cpp)
+add_library(meshfuse_harness STATIC harness/run_program.cpp harness/single_kernel.cpp)
 target_include_directories(meshfuse_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(meshfuse_harness PUBLIC meshfuse_runtime GTest::gtest)
 

@@ -176,9 +176,16 @@ class CudaWriter {
       value_names_[let.value] = literal_text(literal->value, dtype);
       return;
     }
+    const auto* op = std::get_if<ir::Pointwise>(&let.operation);
+    if (op != nullptr && op->kind == ir::PointwiseKind::Cast &&
+        kernel_.value_types[let.operands[0]] == dtype) {
+      value_names_[let.value] = operands[0];
+      return;
+    }
     const std::string text = std::visit(
-        Overloaded{[&](const ir::Pointwise& op) {
-                     return pointwise_text(op, dtype, kernel_.value_types[let.operands.back()], operands);
+        Overloaded{[&](const ir::Pointwise& pointwise) {
+                     return pointwise_text(pointwise, dtype, kernel_.value_types[let.operands.back()],
+                                           operands);
                    },
                    [&](const NumberArgument& number) {
                      return argument(ParameterKind::Number, number.tensor, dtype);

@@ -22,7 +22,9 @@ void Builder::close_to(size_t depth) {
     Statement closed = std::move(open_.back());
     open_.pop_back();
     const If* branch = closed.as<If>();
-    if (branch != nullptr && branch->condition == 1) {
+    // An index variable may be bound again later, so its scope must stay.
+    const auto binds = [](const Statement& inner) { return inner.as<BindIndex>() != nullptr; };
+    if (branch != nullptr && branch->condition == 1 && std::ranges::none_of(branch->body, binds)) {
       for (Statement& inner : *closed.body()) emit(std::move(inner));
     } else if (branch == nullptr || branch->condition != 0) {
       emit(std::move(closed));

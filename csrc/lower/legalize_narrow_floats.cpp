@@ -48,8 +48,10 @@ class NarrowLegalizer {
         moved[move->registers.buffer()] = moved[move->memory.buffer()] = true;
       if (const auto* let = statement.as<Let>()) {
         const auto* op = std::get_if<ir::Pointwise>(&let->operation);
-        copies[let->value] = op == nullptr || (op->kind == ir::PointwiseKind::Where &&
-                                               copies[let->operands[1]] && copies[let->operands[2]]);
+        const auto* read = std::get_if<Read>(&let->operation);
+        const bool selects_copies = op != nullptr && op->kind == ir::PointwiseKind::Where &&
+                                    copies[let->operands[1]] && copies[let->operands[2]];
+        copies[let->value] = read != nullptr ? moved[read->from.buffer()] : op == nullptr || selects_copies;
       }
       if (const auto* write = statement.as<Write>()) computed[write->to.buffer()] = !copies[write->value];
     });

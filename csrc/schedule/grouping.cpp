@@ -59,6 +59,8 @@ std::vector<int> Grouping::fellow_readers(const Node& node) const {
 std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
   const std::vector<int> makers = producers(node);
   std::vector<int> candidates = makers;
+  // A reduction can absorb the node's other producers, even those of one element a row.
+  std::ranges::stable_partition(candidates, [&](int group) { return groups_[group].reduces(); });
   std::ranges::copy(fellow_readers(node), std::back_inserter(candidates));
   for (size_t i = 0; i < candidates.size(); ++i) {
     const Group& group = groups_[candidates[i]];

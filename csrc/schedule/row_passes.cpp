@@ -32,6 +32,13 @@ std::vector<RowPasses::Pass> order_work(const KernelProblem& problem) {
   return passes;
 }
 
+/// Keeping such a value's operand is as good, and smaller.
+bool widens(const Dataflow& flow, ValueId id) {
+  const Value& value = flow[id];
+  return value.op.kind == ir::PointwiseKind::Cast &&
+         size_of(value.dtype) > size_of(flow[value.operands[0]].dtype);
+}
+
 /// Lets each pass reuse the values that `keepable(value, pass that made it)` accepts.
 template <typename Keepable>
 RowPasses keeping(const KernelProblem& problem, const Keepable& keepable) {
@@ -45,8 +52,8 @@ RowPasses keeping(const KernelProblem& problem, const Keepable& keepable) {
       const Value::Kind kind = problem.flow[id].kind;
       const bool is_work =
           kind == Value::Kind::Load || kind == Value::Kind::Compute || kind == Value::Kind::Random;
-      return is_work && (problem.roots_of(id) & problem.reduced) != 0 && made_in.contains(id) &&
-             made_in[id] < number && keepable(id, made_in[id]);
+      return is_work && !widens(problem.flow, id) && (problem.roots_of(id) & problem.reduced) != 0 &&
+             made_in.contains(id) && made_in[id] < number && keepable(id, made_in[id]);
     };
     for (const ValueId id : problem.flow.needed_by(targets, [&](ValueId v) {
            return problem.flow[v].kind == Value::Kind::Field || is_reused(v);
@@ -73,14 +80,10 @@ RowPasses RowPasses::of(const KernelProblem& problem, RowHome home) {
   const bool has_rows = !problem.roots(false).empty();
   const auto is_own = [&](ValueId id) { return !has_rows || (problem.roots_of(id) & ~problem.reduced) != 0; };
   const auto is_load = [&](ValueId id) { return problem.flow[id].kind == Value::Kind::Load; };
-  const auto widens = [&](const Value& value) {
-    return value.op.kind == ir::PointwiseKind::Cast &&
-           size_of(value.dtype) > size_of(problem.flow[value.operands[0]].dtype);
-  };
+
   const RowPasses loads = keeping(problem, [&](ValueId id, int) { return is_own(id) && is_load(id); });
-  const RowPasses results = keeping(problem, [&](ValueId id, int pass) {
-    return is_own(id) && (is_load(id) || (pass == 0 && !widens(problem.flow[id])));
-  });
+  const RowPasses results =
+      keeping(problem, [&](ValueId id, int pass) { return is_own(id) && (is_load(id) || pass == 0); });
   return results.kept_bytes_per_element(problem) <= loads.kept_bytes_per_element(problem) ? results : loads;
 }
 

@@ -2,12 +2,24 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 namespace meshfuse {
 namespace {
 
 /// Past this many lanes a narrow type gains little, while wide ones beside it fill the registers.
 constexpr int64_t kLanesForMixedTypes = 8;
+
+/// A type that needs several pieces for its lanes uses only part of each sector in each request. So
+/// narrow types get their full width unless they are a small part of the traffic.
+int64_t most_lanes(std::span<const Access> accesses, int64_t max_bytes) {
+  std::vector<int64_t> sizes(accesses.size());
+  std::ranges::transform(accesses, sizes.begin(), [](const Access& access) { return size_of(access.dtype); });
+  const auto [smallest, largest] = std::ranges::minmax(sizes);
+  const int64_t all_bytes = std::accumulate(sizes.begin(), sizes.end(), int64_t{0});
+  if (10 * largest * std::ranges::count(sizes, largest) >= 9 * all_bytes) return max_bytes / largest;
+  return std::min(max_bytes / smallest, std::max(max_bytes / largest, kLanesForMixedTypes));
+}
 
 struct Trial {
   VectorProposal proposal;
@@ -84,14 +96,10 @@ VectorProposal propose_vectors(const SchedulingContext& context, std::span<const
   std::vector<Access> accesses = problem.accesses();
   std::erase_if(accesses, [&](const Access& access) {
     return (problem.domain.roots_in(access.offset) & along) == 0 ||
-           (access.is_store && problem.stores[access.store].role == Member::Role::Scatter);
+           (access.is_store && problem.stores[access.store].role != Member::Role::Elements);
   });
   if (accesses.empty()) return {};
-  const auto [smallest, largest] =
-      std::ranges::minmax(accesses, {}, [](const Access& access) { return size_of(access.dtype); });
-  const int64_t max_bytes = context.target.max_vector_bytes;
-  int64_t lanes = std::min(max_bytes / size_of(smallest.dtype),
-                           std::max(max_bytes / size_of(largest.dtype), kLanesForMixedTypes));
+  int64_t lanes = most_lanes(accesses, context.target.max_vector_bytes);
   while (lanes > 1 && lanes > extent.range().max) lanes /= 2;
   if (lanes == 1) return {};
 

@@ -1,0 +1,98 @@
+#include "harness/single_kernel.h"
+
+#include <numeric>
+
+#include "codegen/cuda_writer.h"
+#include "device/device.h"
+#include "device/emulator/emulator_device.h"
+#include "meshfuse/program_text.h"
+#include "ops/fusion_access.h"
+#include "runtime/pipeline.h"
+#include "schedule/schedulers.h"
+
+namespace meshfuse::harness {
+
+SingleKernel::SingleKernel(std::string_view program, int rank, std::string_view arch)
+    : target_(Target::named(arch)) {
+  const Fusion fusion = read_program(program);
+  const ir::Graph& graph = graph_of(fusion);
+  Bindings call;
+  for (const ir::DimDeclaration& dim : graph.dims) call[dim.symbol] = dim.default_value.value_or(0);
+  for (const auto& mesh : graph.meshes) {
+    const auto coordinate = mesh->coordinate_of(rank).value_or(std::vector<int64_t>(mesh->axes.size()));
+    for (size_t axis = 0; axis < coordinate.size(); ++axis)
+      call[mesh->axes[axis].coordinate] = coordinate[axis];
+  }
+  const auto parameter = [&](const char* name, const Expr& value) {
+    Expr symbol = Expr::parameter(name);
+    call[symbol] = evaluate(value, call);
+    return symbol;
+  };
+  ExternalViews views{.outputs = std::vector<std::optional<ExternalView>>(graph.outputs.size())};
+  for (const ir::InputDeclaration& input : graph.inputs) {
+    ExternalView view{parameter("address", input.offset * size_of(graph[input.tensor].dtype))};
+    for (const Expr& stride : graph[input.tensor].layout({input.order, input.strides}).strides)
+      view.strides.push_back(parameter("stride", stride));
+    views.inputs.push_back(std::move(view));
+  }
+  guards_ = std::make_unique<Guards>(std::move(call));
+  segmentation_ = segment(distribute(graph, false, *guards_), views, rank, target_, *guards_);
+  if (segmentation_.segments.empty()) return;
+  if (const auto* kernel = std::get_if<KernelSegment>(&segmentation_.segments.front())) {
+    problem_ = std::make_unique<KernelProblem>(segmentation_.graph, segmentation_.memory, *kernel);
+  }
+}
+
+kir::Kernel SingleKernel::lower(const KernelSchedule& schedule) {
+  return kir::legalize(kir::lower_stages(context(), schedule).kernel);
+}
+
+kir::Kernel SingleKernel::lower() { return lower(schedule_kernel(context())); }
+
+std::vector<std::vector<float>> SingleKernel::run(kir::Kernel kernel) {
+  const GeneratedKernel generated = write_cuda(
+      kir::hoist_indices(kir::bind_sizes(std::move(kernel), *guards_)), segmentation_.graph, "tampered", 0);
+  KernelSource source{.name = generated.name,
+                      .text = generated.source,
+                      .synchronizes = generated.synchronizes,
+                      .block = generated.block,
+                      .shared_bytes = generated.shared_bytes};
+  const auto device = open_emulator(target_);
+  const size_t count = generated.parameters.size();
+  std::vector<std::vector<float>> memory(count);
+  std::vector<int64_t> words(count);  // little-endian, so these serve narrower parameters too
+  std::vector<void*> pointers(count);
+  std::vector<void*> arguments(count);
+  std::vector<ParameterBounds> bounds(count);
+  for (size_t i = 0; i < count; ++i) {
+    const KernelParameter& parameter = generated.parameters[i];
+    source.parameters.push_back({parameter.name, parameter.written});
+    if (parameter.kind != KernelParameter::Kind::Pointer) {
+      words[i] = guards_->hint(parameter.value);
+      const MagicDivisor magic = MagicDivisor::of(words[i]);
+      if (parameter.kind == KernelParameter::Kind::Divisor)
+        words[i] = int64_t{magic.shift} << 32 | magic.multiplier;
+      arguments[i] = &words[i];
+      continue;
+    }
+    const PlanBuffer& buffer = segmentation_.memory.buffers()[parameter.buffer];
+    const int64_t bytes =
+        guards_->hint(segmentation_.graph[buffer.tensor].layout().element_count()) * size_of(parameter.dtype);
+    memory[i].resize((bytes + 3) / 4);
+    if (!parameter.written)
+      std::iota(memory[i].begin(), memory[i].end(), 10000.0F * static_cast<float>(buffer.position));
+    pointers[i] = memory[i].data();
+    arguments[i] = static_cast<void*>(&pointers[i]);
+    bounds[i] = {0, bytes, parameter.fully_written ? bytes : -1};
+  }
+  const Grid grid{guards_->hint(generated.grid[0]), guards_->hint(generated.grid[1]),
+                  guards_->hint(generated.grid[2])};
+  device->compile({&source, 1}).front()->launch(grid, arguments.data(), {}, {.bounds = bounds});
+  std::vector<std::vector<float>> outputs;
+  for (size_t i = 0; i < count; ++i) {
+    if (generated.parameters[i].written) outputs.push_back(std::move(memory[i]));
+  }
+  return outputs;
+}
+
+}  // namespace meshfuse::harness

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "lower/passes.h"
+#include "schedule/segmentation.h"
+
+namespace meshfuse::harness {
+
+/// A program taken as far as its first kernel's problem, so that a test can schedule, lower and
+/// tamper with that by hand.
+class SingleKernel {
+ public:
+  explicit SingleKernel(std::string_view program, int rank = 0, std::string_view arch = "sm_90");
+
+  /// Whether that kernel is all that the rank does.
+  bool is_whole_program() const { return problem_ && segmentation_.segments.size() == 1; }
+  const KernelProblem& problem() const { return *problem_; }
+  SchedulingContext context() { return {*problem_, target_, *guards_}; }
+
+  /// Up to the point at which the verifier sees it.
+  kir::Kernel lower(const KernelSchedule& schedule);
+  kir::Kernel lower();
+  void verify(const kir::Kernel& kernel) { kir::verify(kernel, target_, *guards_); }
+
+  /// Runs a kernel on the emulator without verifying it, and returns its outputs' memory as f32.
+  /// Element i of input number k is i + 10000 k, if that input is f32.
+  std::vector<std::vector<float>> run(kir::Kernel kernel);
+
+ private:
+  Target target_;
+  std::unique_ptr<Guards> guards_;
+  Segmentation segmentation_;
+  std::unique_ptr<KernelProblem> problem_;
+};
+
+}  // namespace meshfuse::harness
