@@ -1,0 +1,101 @@
+"""The figures of without_gpu.py beside their targets."""
+
+from collections.abc import Callable
+
+from suite import Case, Record, select
+from tables import table, verdict
+
+IN_FLIGHT_TARGET = 32 * 1024
+COMPILATION_TARGET = 0.65
+EMULATOR_TARGET = 40e6
+
+
+def instruction_budget(case: Case) -> float:
+    """Per element. An H100 issues about 35 instructions in the time that it moves 4 bytes."""
+    return 35 / 4 * case.necessary_bytes / case.elements
+
+
+def instructions(results: Record) -> str:
+    rows = []
+    for case in select(list(results)):
+        ours, theirs = results[case.name]["meshfuse"], results[case.name].get("triton", {})
+        budget = instruction_budget(case)
+        met = ours["instructions"] <= max(budget, theirs.get("instructions", 0))
+        commonest = ", ".join(f"{name} {count:.1f}" for name, count in list(ours["opcodes"].items())[:4])
+        counts = [f"{side['instructions']:.1f}" if side else "" for side in (ours, theirs)]
+        if case.length is None or not met:
+            rows.append([case.name, *counts, f"{budget:.1f}", verdict(met), commonest])
+    heading = ["Instructions per element", "meshfuse", "Triton", "Budget", "At most either", "meshfuse's commonest"]
+    return table(heading, rows)
+
+
+def resources(results: Record) -> str:
+    rows = []
+    for name, sides in results.items():
+        ours = sides["meshfuse"]
+        met = ours["local_bytes"] == ours["bank_conflicts"] == 0 and ours["bytes_in_flight"] >= IN_FLIGHT_TARGET
+        counts = [ours[key] for key in ("kernels", "registers", "resident_threads", "local_bytes", "bank_conflicts")]
+        rows.append([name, f"{ours['traffic']:.2f}", *counts, ours["bytes_in_flight"] // 1024, verdict(met)])
+    heading = ["Case", "Traffic", "Kernels", "Registers", "Threads per SM", "Spills and local bytes", "Bank conflicts"]
+    return table([*heading, "KiB in flight per SM", "0, 0, at least 32"], rows)
+
+
+def compilation(results: Record) -> str:
+    rows = []
+    for name, seconds in results.items():
+        cold, cached = seconds["cold"] / seconds["triton"], seconds["from_disk"] / seconds["cold"]
+        triton_ms, cold_ms, disk_ms = (1e3 * seconds[key] for key in ("triton", "cold", "from_disk"))
+        shares = f"{cold:.2f} {verdict(cold <= COMPILATION_TARGET)}", f"{cached:.3f} {verdict(cached <= 0.05)}"
+        rows.append([name, f"{triton_ms:.0f}", f"{cold_ms:.0f}", shares[0], f"{disk_ms:.1f}", shares[1]])
+    heading = ["Program to cubin", "Triton, ms", "Cold, ms", "Over Triton, at most 0.65"]
+    return table([*heading, "From disk, ms", "Over cold, at most 0.05"], rows)
+
+
+def calls(results: Record) -> str:
+    def row(call: str, label: str, limit: float, may_allocate: bool = False) -> list[str]:
+        record = results[call]
+        met = record["seconds"] * 1e6 <= limit and (may_allocate or record["allocations"] == 0)
+        target = f"{limit:g} us" + ("" if may_allocate else ", no allocation")
+        reused = record["plans"] == results["bound"]["plans"]
+        return [label, f"{record['seconds'] * 1e6:.2f}", f"{record['allocations']:.3g}", target, verdict(met and reused)]
+
+    rows = [
+        ["The stand-in's `cuLaunchKernel` alone", f"{results['raw']['seconds'] * 1e6:.2f}", "", "", ""],
+        row("bound", "`BoundCall::run`", 1),
+        row("rebound", "The same, with a new pointer and scalar", 1),
+        row("run_into", "`Executor::run_into`", 1),
+        row("new_size", "The same, with a new size that reuses its kernel", 30, may_allocate=True),
+    ]
+    return table(["Call, with a no-op driver", "us", "Heap allocations", "At most", ""], rows)
+
+
+def emulator(results: Record) -> str:
+    rows = [[name, f"{rate / 1e6:.0f}", verdict(rate >= EMULATOR_TARGET)] for name, rate in results.items()]
+    return table(["Emulator, all checks on", "M elements per CPU second", "At least 40"], rows)
+
+
+def planning_by_ops(results: Record) -> str:
+    rows = []
+    for ops, record in results["by_ops"].items():
+        ratio = record["seconds"] / results["by_ops"]["500"]["seconds"]
+        judged = f"at most 15: {verdict(ratio <= 15)}" if ops == "5000" else ""
+        rows.append([ops, record["steps"], f"{record['seconds']:.2f}", f"{ratio:.1f}", judged])
+    return table(["Ops planned", "Steps", "Seconds", "Over 500 ops", "Target"], rows)
+
+
+def planning_at_scale(results: Record) -> str:
+    rows = []
+    for rank, record in results["by_rank"].items():
+        seconds, megabytes = record["seconds"], record["peak_bytes"] / 1e6
+        rows.append([rank, record["steps"], f"{seconds:.2f}", f"{megabytes:.0f}", verdict(seconds < 1 and megabytes < 200)])
+    return table(["Rank of 16,384", "Steps", "Seconds", "Peak MB", "Under 1 s and 200 MB"], rows)
+
+
+# By part of the results, then by the table's name in docs/performance.md.
+TABLES: dict[str, dict[str, Callable[[Record], str]]] = {
+    "code": {"instructions": instructions, "resources": resources},
+    "compilation": {"compilation": compilation},
+    "calls": {"calls": calls},
+    "emulator": {"emulator": emulator},
+    "planning": {"planning_by_ops": planning_by_ops, "planning_at_scale": planning_at_scale},
+}
