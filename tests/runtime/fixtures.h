@@ -54,7 +54,7 @@ class ScopedVariable {
 struct ScratchFolder {
   ScratchFolder() { EXPECT_NE(mkdtemp(path.data()), nullptr); }
   ~ScratchFolder() { std::filesystem::remove_all(path); }
-  std::string path = testing::TempDir() + "meshfuse-XXXXXX";
+  std::string path = ::testing::TempDir() + "meshfuse-XXXXXX";
 };
 
 }  // namespace meshfuse

@@ -1,0 +1,132 @@
+// The executor inside someone else's trainer: on a GPU, or on the stand-ins for NVIDIA's libraries.
+#include <cstdlib>
+#include <new>
+
+#include "runtime/fixtures.h"
+#include "stand_ins/counts.h"
+#include "stand_ins/graph_capture.h"
+
+namespace {
+thread_local long heap_allocations = 0;
+}
+
+void* operator new(std::size_t bytes) {
+  ++heap_allocations;
+  if (void* memory = std::malloc(bytes)) return memory;
+  throw std::bad_alloc();
+}
+void operator delete(void* memory) noexcept { std::free(memory); }
+void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
+
+namespace meshfuse {
+namespace {
+
+using ::testing::ElementsAre;
+
+/// Hands out one block again and again, as a caching allocator would.
+class OneBlockAllocator : public Allocator {
+ public:
+  OneBlockAllocator(const Device& device, std::size_t bytes)
+      : block_(upload(device, HostTensor::zeros(DType::U8, {static_cast<std::int64_t>(bytes)}))) {}
+  void* allocate(std::size_t /*bytes*/, Stream /*stream*/) override { return block_.data; }
+  void free(void* /*memory*/, std::size_t /*bytes*/, Stream /*stream*/) noexcept override {}
+
+ private:
+  DeviceTensor block_;
+};
+
+TEST(QuietGuest, AWarmCallNeitherAllocatesNorWaits) {
+  const stand_in::Counts* driver = stand_in::counts();
+  if (driver == nullptr) GTEST_SKIP() << "only the stand-in counts its calls";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  // The transposed read makes the in-place result pass through the workspace.
+  const Executor executor(read_program(R"(
+n = dim(64)
+s = scalar(1.0)
+x = input(f32, [n, n])
+b = input(f32, [n])
+y = transpose(x, 0, 1) * exp(s) + b
+z = -b
+output(y, into=x)
+output(z)
+)"),
+                          device);
+  const DeviceTensor x = upload(device, counting({64, 64})), z = upload(device, counting({64}));
+  const std::array b{upload(device, counting({64})), upload(device, counting({64})),
+                     upload(device, counting({64}), {}, 1)};
+  const std::size_t workspace = executor.layout({{"x", x}, {"b", b[0]}}).workspace_bytes;
+  ASSERT_GT(workspace, 0);
+  const auto stream = device.create_stream();
+  RunOptions options{.sizes = {{"n", 64}},
+                     .scalars = {{"s", 0.0}},
+                     .stream = stream.get(),
+                     .allocator = std::make_shared<OneBlockAllocator>(device, 2 * workspace)};
+  BoundCall call = executor.bind({{"x", x}, {"b", b[0]}}, {}, options);
+  const auto calls = [&](double scalar) {
+    options.scalars.at("s") = scalar;
+    for (const DeviceTensor& bias : b) {
+      executor.run_into({{"b", bias}, {"x", x}}, {{"z", z}}, options);
+      call.set_input("b", bias.data);
+      call.set_output("z", z.data);
+      call.set_scalar("s", scalar);
+      call.run();
+    }
+  };
+  const auto tally = [&] {
+    return std::array{heap_allocations, driver->allocations.load(), driver->synchronizations.load(),
+                      driver->module_loads.load()};
+  };
+  calls(1);
+  const auto before = tally();
+  const long launches = driver->launches;
+  calls(2);
+  const auto after = tally();
+  EXPECT_GT(before[0], 0);
+  EXPECT_EQ(after, before);
+  EXPECT_GE(driver->launches - launches, 2 * 6);
+}
+
+TEST(Guest, AWarmCallWithAMatmulCanBeCapturedAndReplayed) {
+  if (Device::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  const Executor executor(read_program("x = input(f32, [2, 2])\ny = matmul(x + 1, x) - 1\noutput(y, into=x)"),
+                          device);
+  const auto stream = device.create_stream();
+  const DeviceTensor x = upload(device, counting({2, 2}));
+  BoundCall call = executor.bind({{"x", x}}, {}, {.stream = stream.get()});
+  call.run();
+  const testing::CapturedGraph graph(device, stream.get(), [&] { call.run(); });
+  executor.synchronize(stream.get());
+  EXPECT_THAT(values_of(device, x), ElementsAre(3, 6, 7, 14));
+  graph.replay();
+  executor.synchronize(stream.get());
+  EXPECT_THAT(values_of(device, x), ElementsAre(60, 121, 128, 257));
+}
+
+TEST(Guest, RanksOnTheirOwnGpusCommunicateByNcclOnTheCallersStream) {
+  if (Device::gpu_count() < 2) GTEST_SKIP() << "needs 2 GPUs";
+  const Fusion fusion = read_program(R"(
+m = mesh(d=2)
+x = input(f32, [5, 8], shard=[d, None])
+y = x - sum(x, 0)
+output(y, shard=[None, d])
+)");
+  const HostTensors inputs = random_inputs(fusion);
+  const auto run_rank = [&](const Communicator& host) {
+    const auto broadcast = [&](std::span<std::byte> bytes) {
+      const std::string_view own(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+      host.all_gather_host(own, "the id")[0].copy(reinterpret_cast<char*>(bytes.data()), bytes.size());
+    };
+    const Device device = Device::open({.kind = DeviceKind::Cuda, .ordinal = host.rank()});
+    const auto stream = device.create_stream();
+    const Executor executor(fusion, nccl::connect(host.rank(), 2, broadcast, {.device = device}));
+    const DeviceTensors pieces = executor.scatter(inputs);
+    const auto gathered = executor.gather(executor.run(pieces, {.stream = stream.get()}), {}, stream.get());
+    if (host.rank() != 0) return;
+    EXPECT_EQ(compare_with_reference(fusion, inputs, gathered.whole)[0].mismatches, 0);
+  };
+  run_in_process(2, run_rank, {.device = emulator()});
+}
+
+}  // namespace
+}  // namespace meshfuse
