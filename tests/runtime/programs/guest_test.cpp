@@ -93,7 +93,9 @@ TEST(Guest, AWarmCallWithAMatmulCanBeCapturedAndReplayed) {
                           device);
   const auto stream = device.create_stream();
   const DeviceTensor x = upload(device, counting({2, 2}));
-  BoundCall call = executor.bind({{"x", x}}, {}, {.stream = stream.get()});
+  const auto allocator =
+      std::make_shared<OneBlockAllocator>(device, executor.layout({{"x", x}}).workspace_bytes);
+  BoundCall call = executor.bind({{"x", x}}, {}, {.stream = stream.get(), .allocator = allocator});
   call.run();
   const testing::CapturedGraph graph(device, stream.get(), [&] { call.run(); });
   executor.synchronize(stream.get());
