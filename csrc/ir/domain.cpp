@@ -84,9 +84,10 @@ AxisId Domain::parallelize(AxisId axis, ParallelType type) {
 
 void Domain::fix_extent(AxisId axis, int64_t extent) {
   Axis& loop = axes_[axis];
+  // A symbolic extent is fixed at its value, except that one round also stands in for none.
+  const bool may_overrun = loop.extent != extent && (loop.extent.constant() || extent == 1);
   for (Transform& transform : transforms_) {
-    if (loop.extent.constant() && loop.extent != extent && transform.outputs.front() == axis)
-      transform.exact = false;
+    if (may_overrun && transform.outputs.front() == axis) transform.exact = false;
   }
   loop.extent = extent;
   // A root's index is already in use.

@@ -153,6 +153,8 @@ std::vector<int64_t> concrete_shape(const ir::Shape& shape, const Bindings& size
 
 bool may_round_differently(const ir::Tensor& tensor) {
   if (!is_floating(tensor.dtype) || tensor.is_number) return false;
+  // Wide addends may be added to and scaled before they are summed.
+  if (tensor.sharding && !tensor.sharding->partial.empty()) return !is_narrow_float(tensor.dtype);
   if (const auto* op = tensor.as<ir::Pointwise>()) return is_inexact(*op);
   if (const auto* op = tensor.as<ir::Reduce>())
     return op->kind != ir::ReduceKind::Max && op->kind != ir::ReduceKind::Min;
