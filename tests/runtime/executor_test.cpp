@@ -3,9 +3,12 @@
 #include <random>
 #include <thread>
 
+#include "device/device.h"
+#include "runtime/declared_layout.h"
 #include "runtime/fixtures.h"
 #include "runtime/memory_view.h"
-#include "runtime/pipeline.h"
+#include "runtime/plan_cache.h"
+#include "runtime/tuning_record.h"
 
 namespace meshfuse {
 namespace {
@@ -230,6 +233,26 @@ TEST_F(ExecutorTest, TuningKeepsTheFastestVariantForLaterExecutors) {
   const Executor later(fusion, device);
   EXPECT_EQ(to_text(later.bind(inputs).describe()), to_text(call.describe()));
   EXPECT_EQ(later.statistics().plans, best.variant == 0 ? 1 : 2);
+}
+
+TEST_F(ExecutorTest, ARecordedVariantReplacesTheHeuristicsChoice) {
+  const ScratchFolder cache;
+  const ScopedVariable folder("MESHFUSE_CACHE_DIR", cache.path);
+  const Fusion fusion = read_program(kAxpy, {.defaults = {{"r", 8192}, {"c", 512}}});
+  const DeviceTensors inputs{{"x", upload(device, HostTensor::zeros(DType::F32, {8192, 512}))},
+                             {"b", upload(device, counting({512}))}};
+  const auto launch = [&] {
+    const StepDescription step = Executor(fusion, device).bind(inputs).describe().steps.at(0);
+    return std::pair(step.grid, step.block);
+  };
+  const Program program(fusion, false);
+  const Target& target = device.impl().target();
+  const CallPlan call = PlanCache(program, target, 0, {}).plan_call(declared_signature(program, 0, {}));
+  const auto heuristic = launch();
+  record_variant(call.plan(), target, device.kind() == DeviceKind::Emulator, 1);
+  EXPECT_NE(launch(), heuristic);
+  record_variant(call.plan(), target, device.kind() == DeviceKind::Emulator, kLaunchVariants);
+  EXPECT_EQ(launch(), heuristic);
 }
 
 }  // namespace

@@ -74,7 +74,7 @@ TEST(Ranks, StayInStepWhenOnlyOneMissesItsCache) {
   EXPECT_THAT(errors, Each("no error"));
 }
 
-TEST(Ranks, LearnWhyAnotherThrewAndInWhichStepTheyWere) {
+TEST(Ranks, LearnWhyAnotherThrew) {
   const auto errors = errors_of_ranks([](const Communicator& c) {
     const Executor executor(read_program(kGatherRows), c);
     executor.run({{"x", upload(c.device(), counting({2, 2 + c.rank()}))}});
@@ -90,6 +90,27 @@ TEST(Ranks, GiveUpOnOneThatNeverArrives) {
       },
       0.2);
   EXPECT_THAT(errors[0], HasSubstr("the sizes [t = 4]"));
+}
+
+TEST(Ranks, NameTheStepInWhichAnotherWentMissing) {
+  const auto errors = errors_of_ranks([](const Communicator& c) {
+    const Executor executor(read_program(kGatherRows), c);
+    for (int call = c.rank(); call < 2; ++call) run_with_rows(executor, 4);
+  });
+  EXPECT_THAT(errors[0], testing::ContainsRegex(R"(step [0-9] \(all_gather of)"));
+}
+
+TEST(Ranks, AMeshOfOneNeedsNoCommunicator) {
+  const Device device = harness::test_device();
+  const Executor executor(read_program(R"(
+m = mesh(d=1)
+x = input(f32, [2, 2], shard=[d, None])
+y = sum(x, 0)
+output(y, shard=[None])
+)"),
+                          device);
+  EXPECT_THAT(values_of(device, executor.run({{"x", upload(device, counting({2, 2}))}}).at("y")),
+              ElementsAre(2, 4));
 }
 
 TEST(Ranks, OutsideAMeshGiveAndGetNothing) {
