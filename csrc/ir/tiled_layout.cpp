@@ -158,6 +158,12 @@ std::pair<Cell, Expr> DimTiling::locate(const Expr& global) const {
   }
   const LocalDim part(extent_, other_mesh_, other_, coordinate);
   const Expr position = part.to_local(local);
+  if (intervals && other_.size() == 1) {
+    // With sizes as factors, not under a min, guards on their divisibility can vectorize the access.
+    const Expr chunk = ceil_div(extent_, part_count(other_mesh_, other_));
+    const Expr is_short = le(extent_ / chunk, local / chunk);
+    return {{local / chunk * chunk, chunk - is_short * (chunk - extent_ % chunk)}, position};
+  }
   if (intervals) return {{part.to_global(0), part.extent()}, position};
   if (!even) return {cell(coordinate), position};
   Expr number = 0;

@@ -128,6 +128,19 @@ class CandidateFinder {
     strategies.push_back(std::move(strategy));
   }
 
+  /// The layouts that a tensor may well exist in: its own, and those that its uses will ask for.
+  std::vector<LayoutId> likely_layouts(ir::TensorId id) const {
+    std::vector<LayoutId> layouts;
+    if (graph_[id].is_number) return layouts;
+    for (const Strategy& own : best_few(found_.strategies[id], kLayoutsFollowed))
+      layouts.push_back(own.result);
+    for (const Use& use : best_few(found_.uses[id], kLayoutsFollowed)) {
+      if (use.demands.empty() || std::ranges::count(layouts, use.demands.front().need) > 0) continue;
+      layouts.push_back(use.demands.front().need);
+    }
+    return layouts;
+  }
+
   void follow_operands(ir::TensorId id) {
     const ir::Tensor& tensor = graph_[id];
     if (is_settled(id))
@@ -135,11 +148,9 @@ class CandidateFinder {
     // Each operand's placements, and the few of them that those of the others are combined with.
     std::vector<OpPlacement> all, leading;
     for (int position = 0; position < std::ssize(tensor.operands); ++position) {
-      if (graph_[tensor.operands[position]].is_number) continue;
       size_t rank = 0;
-      for (const Strategy& offered :
-           best_few(found_.strategies[tensor.operands[position]], kLayoutsFollowed)) {
-        for (OpPlacement& placement : rules_[id].following_operand(position, layouts_[offered.result])) {
+      for (const LayoutId layout : likely_layouts(tensor.operands[position])) {
+        for (OpPlacement& placement : rules_[id].following_operand(position, layouts_[layout])) {
           const bool leads = rank < kLayoutsCombined && leading.size() < kStrategiesKept;
           if (leads && std::ranges::count(leading, placement) == 0) leading.push_back(placement);
           if (std::ranges::count(all, placement) == 0) all.push_back(std::move(placement));

@@ -82,6 +82,11 @@ dx = matmul(dy, w)
 dw = matmul(transpose(dy, 0, 1), x)
 output(dx, shard=[tp, None])
 output(dw, shard=[tp, None]))"},
+    {"a gradient's norm is taken from the shards that the optimizer needs", "reduce_scatter all_reduce", 1024 * 4 * 3 / 4 + 6, R"(
+g = input(f32, [1024], partial=[tp])
+momentum = input(f32, [1024], shard=[tp])
+y = momentum * 0.9 + g * rsqrt(sum(g * g))
+output(y, into=momentum))"},
     {"vocabulary parallel embedding", "reduce_scatter", 16 * 32 * 2 * 3 / 4, R"(
 p = input(bf16, [1000, 32], shard=[tp, None])
 q = input(i64, [16])

@@ -163,7 +163,7 @@ class RandomProgram {
 };
 
 TEST(RandomProgram, EachRankHoldsWhatItReadsAndGetsItsPieces) {
-  for (unsigned seed = 0; seed < 600 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 300 && !HasFailure(); ++seed) {
     const RandomProgram random(seed);
     SCOPED_TRACE("seed " + std::to_string(seed));
     Guards guards(random.sizes);

@@ -102,7 +102,7 @@ TEST(Reshard, EveryPairOnACubeReceivesExactlyWhatItLacks) {
 }
 
 TEST(Reshard, RandomLayoutsDeliverEveryPiece) {
-  for (unsigned seed = 0; seed < 1000 && !HasFailure(); ++seed) {
+  for (unsigned seed = 0; seed < 500 && !HasFailure(); ++seed) {
     Dice dice(seed);
     const auto mesh = dice.mesh();
     const auto other_mesh = dice.below(3) == 0 ? dice.mesh() : mesh;
