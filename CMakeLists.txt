@@ -3,6 +3,7 @@ project(meshfuse VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MESHFUSE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MESHFUSE_INSTALL "Define the install rules and the CPack archive" ${PROJECT_IS_TOP_LEVEL})
+option(MESHFUSE_BUILD_PYTHON "Build the Python package, in python/ of the build folder" OFF)
 option(MESHFUSE_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)
@@ -30,6 +31,10 @@ include(cmake/Library.cmake)
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(tools/meshfuse)
   add_subdirectory(examples)
+endif()
+
+if(MESHFUSE_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 
 if(MESHFUSE_INSTALL)

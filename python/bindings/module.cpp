@@ -1,0 +1,16 @@
+#include "bindings.h"
+#include "meshfuse/error.h"
+
+NB_MODULE(_core, m) {
+  using namespace meshfuse::python;
+  // Frameworks keep compiled functions, and so executors, until after the interpreter has gone.
+  nb::set_leak_warnings(false);
+  const nb::exception<meshfuse::Error> error(m, "Error", PyExc_RuntimeError);
+  const nb::exception<meshfuse::InternalError> internal_error(m, "InternalError", PyExc_RuntimeError);
+  bind_fusion(m);
+  bind_ops(m);
+  bind_device(m);
+  bind_communicator(m);
+  bind_planner(m);
+  bind_executor(m);
+}

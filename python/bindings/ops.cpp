@@ -1,0 +1,123 @@
+#include "meshfuse/ops.h"
+
+#include "bindings.h"
+
+namespace meshfuse::python {
+namespace {
+
+template <class Signature>
+using OpTable = std::initializer_list<std::pair<const char*, Signature*>>;
+
+using DimList = std::optional<std::variant<int, std::vector<int>>>;
+
+Dims dims_of(const DimList& dims) {
+  return dims ? std::visit([](const auto& listed) { return Dims(listed); }, *dims) : Dims();
+}
+
+void bind_pointwise(nb::module_& m) {
+  const OpTable<Tensor(const Operand&)> unary{{"clone", clone},
+                                              {"neg", neg},
+                                              {"abs", abs},
+                                              {"sign", sign},
+                                              {"floor", floor},
+                                              {"ceil", ceil},
+                                              {"round", round},
+                                              {"trunc", trunc},
+                                              {"exp", exp},
+                                              {"exp2", exp2},
+                                              {"expm1", expm1},
+                                              {"log", log},
+                                              {"log2", log2},
+                                              {"log1p", log1p},
+                                              {"sqrt", sqrt},
+                                              {"rsqrt", rsqrt},
+                                              {"reciprocal", reciprocal},
+                                              {"sin", sin},
+                                              {"cos", cos},
+                                              {"tanh", tanh},
+                                              {"erf", erf},
+                                              {"sigmoid", sigmoid},
+                                              {"relu", relu},
+                                              {"silu", silu},
+                                              {"gelu", gelu},
+                                              {"isnan", isnan},
+                                              {"logical_not", logical_not},
+                                              {"bitwise_not", bitwise_not}};
+  for (const auto& [name, op] : unary) m.def(name, op, "x"_a);
+
+  const OpTable<Tensor(const Operand&, const Operand&)> binary{{"add", add},
+                                                               {"sub", sub},
+                                                               {"mul", mul},
+                                                               {"div", div},
+                                                               {"floor_divide", floor_divide},
+                                                               {"remainder", remainder},
+                                                               {"fmod", fmod},
+                                                               {"pow", pow},
+                                                               {"maximum", maximum},
+                                                               {"minimum", minimum},
+                                                               {"eq", eq},
+                                                               {"ne", ne},
+                                                               {"lt", lt},
+                                                               {"le", le},
+                                                               {"gt", gt},
+                                                               {"ge", ge},
+                                                               {"logical_and", logical_and},
+                                                               {"logical_or", logical_or},
+                                                               {"bitwise_and", bitwise_and},
+                                                               {"bitwise_or", bitwise_or},
+                                                               {"bitwise_xor", bitwise_xor}};
+  for (const auto& [name, op] : binary) m.def(name, op, "a"_a, "b"_a);
+
+  m.def("where", &where, "condition"_a, "a"_a, "b"_a);
+  m.def("clamp", &clamp, "x"_a, "min"_a = nb::none(), "max"_a = nb::none());
+  m.def("cast", &cast, "x"_a, "dtype"_a, "saturate"_a = false);
+}
+
+void bind_layout_ops(nb::module_& m) {
+  m.def("reshape", &reshape, "x"_a, "shape"_a);
+  m.def("permute", &permute, "x"_a, "dims"_a);
+  m.def("transpose", &transpose, "x"_a, "d0"_a, "d1"_a);
+  m.def("expand", &expand, "x"_a, "shape"_a);
+  m.def("unsqueeze", &unsqueeze, "x"_a, "dim"_a);
+  m.def("squeeze", &squeeze, "x"_a, "dim"_a);
+  m.def("slice", &slice, "x"_a, "dim"_a, "start"_a = nb::none(), "stop"_a = nb::none(), "step"_a = 1);
+  m.def("pad", &pad, "x"_a, "dim"_a, "before"_a, "after"_a, "value"_a = 0);
+  m.def("cat", &cat, "tensors"_a, "dim"_a = 0);
+  m.def("index_select", &index_select, "x"_a, "dim"_a, "index"_a);
+  m.def("gather", &gather, "x"_a, "dim"_a, "index"_a);
+  m.def("index_add", &index_add, "x"_a, "dim"_a, "index"_a, "source"_a);
+}
+
+void bind_reductions(nb::module_& m) {
+  const OpTable<Tensor(const Tensor&, const Dims&, bool)> reductions{
+      {"sum", sum}, {"mean", mean}, {"amax", amax}, {"amin", amin}, {"argmax", argmax}};
+  for (const auto& [name, op] : reductions) {
+    m.def(
+        name,
+        [op = op](const Tensor& x, const DimList& dim, bool keepdim) { return op(x, dims_of(dim), keepdim); },
+        "x"_a, "dim"_a = nb::none(), "keepdim"_a = false);
+  }
+  m.def(
+      "var",
+      [](const Tensor& x, const DimList& dim, bool keepdim, const Operand& correction) {
+        return var(x, dims_of(dim), keepdim, correction);
+      },
+      "x"_a, "dim"_a = nb::none(), "keepdim"_a = false, "correction"_a = 1);
+  m.def("softmax", &softmax, "x"_a, "dim"_a);
+  m.def("log_softmax", &log_softmax, "x"_a, "dim"_a);
+  m.def("rms_norm", &rms_norm, "x"_a, "weight"_a.none(), "eps"_a);
+  m.def("layer_norm", &layer_norm, "x"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a);
+  m.def("cross_entropy", &cross_entropy, "logits"_a, "target"_a);
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& m) {
+  bind_pointwise(m);
+  bind_layout_ops(m);
+  bind_reductions(m);
+  m.def("matmul", &matmul, "a"_a, "b"_a, "out_dtype"_a = nb::none());
+  m.def("linear", &linear, "x"_a, "weight"_a, "bias"_a = nb::none(), "out_dtype"_a = nb::none());
+}
+
+}  // namespace meshfuse::python

@@ -1,0 +1,160 @@
+#include "meshfuse/planner.h"
+
+#include <nanobind/stl/array.h>
+
+#include "exchange.h"
+
+namespace meshfuse::python {
+namespace {
+
+void bind_piece(nb::module_& m) {
+  nb::class_<Placement::Cut>(m, "Cut")
+      .def_ro("axis", &Placement::Cut::axis)
+      .def_ro("cyclic_block", &Placement::Cut::cyclic_block);
+  nb::class_<Placement>(m, "Placement")
+      .def_ro("axes", &Placement::axes)
+      .def_ro("devices", &Placement::devices)
+      .def_ro("dims", &Placement::dims)
+      .def_ro("partial", &Placement::partial)
+      .def_ro("text", &Placement::text);
+  nb::class_<IndexRange>(m, "IndexRange").def_ro("begin", &IndexRange::begin).def_ro("end", &IndexRange::end);
+  nb::class_<Piece>(m, "Piece")
+      .def_ro("dtype", &Piece::dtype)
+      .def_ro("global_shape", &Piece::global_shape)
+      .def_ro("placement", &Piece::placement)
+      .def_ro("held", &Piece::held)
+      .def_ro("shape", &Piece::shape)
+      .def_ro("indices", &Piece::indices)
+      .def_ro("first_replica", &Piece::first_replica)
+      .def_ro("first_addend", &Piece::first_addend);
+  m.def(
+      "cut_piece",
+      [](nb::handle whole, const Piece& piece) {
+        return share(cut_piece(import_host_tensor("whole", whole), piece));
+      },
+      "whole"_a, "piece"_a);
+  m.def(
+      "join_pieces",
+      [](const std::vector<Piece>& pieces, const std::vector<std::optional<nb::object>>& values) {
+        std::vector<HostTensor> held;
+        held.reserve(values.size());
+        for (const auto& value : values)
+          held.push_back(value ? import_host_tensor("values", *value) : HostTensor());
+        return share(join_pieces(pieces, held));
+      },
+      "pieces"_a, "values"_a, "Both are by rank; a rank that holds nothing has the value None.");
+}
+
+void bind_description(nb::module_& m) {
+  nb::class_<LinkModel>(m, "LinkModel", "The machine that time estimates assume.")
+      .def(nb::init<>())
+      .def_rw("ranks_per_node", &LinkModel::ranks_per_node)
+      .def_rw("intra_node_bandwidth", &LinkModel::intra_node_bandwidth)
+      .def_rw("intra_node_latency", &LinkModel::intra_node_latency)
+      .def_rw("inter_node_bandwidth", &LinkModel::inter_node_bandwidth)
+      .def_rw("inter_node_latency", &LinkModel::inter_node_latency)
+      .def_rw("memory_bandwidth", &LinkModel::memory_bandwidth)
+      .def_rw("launch_latency", &LinkModel::launch_latency)
+      .def_rw("matmul_flops", &LinkModel::matmul_flops);
+  nb::class_<AccessDescription>(m, "AccessDescription")
+      .def_ro("is_store", &AccessDescription::is_store)
+      .def_ro("projected_extent", &AccessDescription::projected_extent)
+      .def_ro("width", &AccessDescription::width)
+      .def_ro("limit", &AccessDescription::limit)
+      .def_ro("reason", &AccessDescription::reason);
+  nb::class_<TensorUse>(m, "TensorUse")
+      .def_ro("name", &TensorUse::name)
+      .def_ro("written", &TensorUse::written)
+      .def_ro("local_bytes", &TensorUse::local_bytes)
+      .def_ro("accesses", &TensorUse::accesses)
+      .def_ro("vector_width", &TensorUse::vector_width)
+      .def_ro("counted_bytes", &TensorUse::counted_bytes);
+  nb::class_<StepDescription>(m, "StepDescription")
+      .def_ro("id", &StepDescription::id)
+      .def_ro("kind", &StepDescription::kind)
+      .def_ro("label", &StepDescription::label)
+      .def_ro("computes", &StepDescription::computes)
+      .def_ro("tensors", &StepDescription::tensors)
+      .def_ro("estimated_seconds", &StepDescription::estimated_seconds)
+      .def_ro("measured_seconds", &StepDescription::measured_seconds)
+      .def_ro("kernel_name", &StepDescription::kernel_name)
+      .def_ro("scheduler", &StepDescription::scheduler)
+      .def_ro("grid", &StepDescription::grid)
+      .def_ro("block", &StepDescription::block)
+      .def_ro("shared_bytes", &StepDescription::shared_bytes)
+      .def_ro("coalescing", &StepDescription::coalescing)
+      .def_ro("bank_conflicts", &StepDescription::bank_conflicts)
+      .def_ro("bytes_received", &StepDescription::bytes_received);
+  nb::class_<TensorDescription>(m, "TensorDescription")
+      .def_ro("name", &TensorDescription::name)
+      .def_ro("named", &TensorDescription::named)
+      .def_ro("op", &TensorDescription::op)
+      .def_ro("operands", &TensorDescription::operands)
+      .def_ro("dtype", &TensorDescription::dtype)
+      .def_ro("shape", &TensorDescription::shape)
+      .def_ro("local_shape", &TensorDescription::local_shape)
+      .def_ro("sharding", &TensorDescription::sharding);
+  nb::class_<PlanDescription>(m, "PlanDescription")
+      .def_ro("rank", &PlanDescription::rank)
+      .def_ro("world_size", &PlanDescription::world_size)
+      .def_ro("arch", &PlanDescription::arch)
+      .def_ro("sizes", &PlanDescription::sizes)
+      .def_ro("links", &PlanDescription::links)
+      .def_ro("tensors", &PlanDescription::tensors)
+      .def_ro("steps", &PlanDescription::steps)
+      .def_ro("workspace_bytes", &PlanDescription::workspace_bytes)
+      .def_ro("peak_bytes", &PlanDescription::peak_bytes)
+      .def_ro("estimated_seconds", &PlanDescription::estimated_seconds)
+      .def("__str__", &to_text);
+  m.def("to_dot", &to_dot, "plan"_a);
+  m.def("to_json", [](const std::vector<PlanDescription>& ranks) { return to_json(ranks); }, "ranks"_a);
+  m.def(
+      "merge_json_reports",
+      [](const std::vector<std::string>& reports) { return merge_json_reports(reports); }, "reports"_a);
+}
+
+}  // namespace
+
+void bind_planner(nb::module_& m) {
+  bind_piece(m);
+  bind_description(m);
+  nb::enum_<EmitFormat>(m, "EmitFormat")
+      .value("Cuda", EmitFormat::Cuda)
+      .value("Ptx", EmitFormat::Ptx)
+      .value("Cubin", EmitFormat::Cubin);
+  nb::class_<EmittedKernel>(m, "EmittedKernel")
+      .def_ro("name", &EmittedKernel::name)
+      .def_prop_ro("code", [](const EmittedKernel& k) { return nb::bytes(k.code.data(), k.code.size()); });
+
+  const auto rank_argument = "rank"_a = 0;
+  const auto arch_argument = "arch"_a = PlanOptions().arch;
+  const auto sizes_argument = "sizes"_a = SizeValues();
+  nb::class_<Planner>(m, "Planner", "Answers questions about a fusion with no device, data or other rank.")
+      .def(
+          "__init__",
+          [](Planner* self, const Fusion& fusion, bool strict) { new (self) Planner(fusion, {strict}); },
+          "fusion"_a, nb::kw_only(), "strict_communication"_a = false)
+      .def_prop_ro("fusion", &Planner::fusion, nb::rv_policy::copy)
+      .def("input_piece", &Planner::input_piece, "name"_a, rank_argument, sizes_argument)
+      .def("output_piece", &Planner::output_piece, "name"_a, rank_argument, sizes_argument)
+      .def(
+          "describe",
+          [](const Planner& planner, int rank, const std::string& arch, const SizeValues& sizes,
+             const std::optional<LinkModel>& links) {
+            return planner.describe({rank, arch, sizes, links.value_or(LinkModel())});
+          },
+          rank_argument, arch_argument, sizes_argument, "links"_a = nb::none(), WithoutGil())
+      .def(
+          "emit",
+          [](const Planner& planner, EmitFormat format, int rank, const std::string& arch,
+             const SizeValues& sizes) { return planner.emit(format, {rank, arch, sizes}); },
+          "format"_a, rank_argument, arch_argument, sizes_argument, WithoutGil())
+      .def(
+          "emit_source",
+          [](const Planner& planner, int rank, const std::string& arch, const SizeValues& sizes) {
+            return planner.emit_source({rank, arch, sizes});
+          },
+          rank_argument, arch_argument, sizes_argument, WithoutGil());
+}
+
+}  // namespace meshfuse::python

@@ -1,0 +1,9 @@
+"""meshfuse for PyTorch: a torch.compile backend, and fusions that take tensors and DTensors."""
+
+from meshfuse.torch.compiler.backend import backend
+from meshfuse.torch.compiler.report import Report
+from meshfuse.torch.function import FusedFunction, fusion
+from meshfuse.torch.process_group import connect
+from meshfuse.torch.tensors import open_device, run
+
+__all__ = ["FusedFunction", "Report", "backend", "connect", "fusion", "open_device", "run"]

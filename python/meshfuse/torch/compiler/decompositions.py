@@ -1,0 +1,48 @@
+"""Which of PyTorch's decompositions run before the backend sees a graph."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from meshfuse.torch.compiler.dropout import philox_dropout
+
+aten = torch.ops.aten
+
+# Core ATen keeps these whole, though their parts fuse.
+_ALSO = [
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+    aten.elu,
+    aten.hardtanh,
+    aten.leaky_relu,
+    aten.native_group_norm,
+    aten.native_layer_norm,
+]
+
+# meshfuse has the first few itself. For the rest, PyTorch's one kernel beats their parts.
+_KEPT_WHOLE = [
+    aten.floor_divide,
+    aten.index_add,
+    aten.silu,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._upsample_bicubic2d_aa,
+    aten._upsample_bilinear2d_aa,
+    aten.baddbmm,
+    aten.col2im,
+    aten.im2col,
+    aten.index_copy,
+    aten.index_fill,
+    aten.mv,
+    aten.unfold_backward,
+]
+
+
+@functools.cache
+def decompositions(fuse_dropout: bool = False) -> dict[Any, Callable[..., Any]]:
+    table = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
+    if fuse_dropout:
+        table[aten.native_dropout.default] = philox_dropout
+    return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in _KEPT_WHOLE}

@@ -1,0 +1,56 @@
+"""What the backend fused, and what it left to PyTorch."""
+
+import operator
+import re
+from collections import Counter
+
+import torch
+from torch import fx
+
+import meshfuse as mf
+from meshfuse.torch.compiler.fused_group import FusedGroup
+from meshfuse.torch.compiler.grouping import Group, Step
+from meshfuse.torch.compiler.translation import results_of
+
+_LIBRARY_OP = re.compile(r"aten\.(mm|bmm|mv|addmm|addmv|baddbmm|_scaled_mm|\w*attention\w*)\.")
+
+
+class Report:
+    """Counts the ATen ops of every graph that is compiled with `options={"report": report}`.
+
+    Views, size arithmetic and factories that no kernel stores are free either way, and are not counted.
+    A backward graph is added when it first runs.
+    """
+
+    def __init__(self) -> None:
+        self.fused: Counter[str] = Counter()
+        self.library: Counter[str] = Counter()  # matmul and attention, for which PyTorch calls a library
+        self.unsupported: Counter[tuple[str, str]] = Counter()  # by op and reason
+        self.fusions: list[mf.Fusion] = []
+
+    @property
+    def fused_share(self) -> float:
+        """Of the ops that are neither matmul nor attention."""
+        return self.fused.total() / max(self.fused.total() + self.unsupported.total(), 1)
+
+    def add(self, steps: list[Step], reasons: dict[fx.Node, str], compiled: fx.GraphModule) -> None:
+        self.fusions += [group.fusion for group in compiled.children() if isinstance(group, FusedGroup)]
+        for step in steps:
+            if isinstance(step, Group):
+                self.fused.update(str(x.target) for x in step.members if x.target is not operator.getitem)
+            elif _LIBRARY_OP.match(str(step.target)):
+                self.library[str(step.target)] += 1
+            elif step in reasons and results_of(step) and not _is_view(step):
+                self.unsupported[str(step.target), reasons[step]] += 1
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.fused.total()} ops ({self.fused_share:.1%}) are in {len(self.fusions)} distinct fusions.",
+            f"PyTorch runs {self.library.total()} matmul and attention ops, and {self.unsupported.total()} others.",
+        ]
+        lines += [f"{count:6}  {op}: {reason}" for (op, reason), count in self.unsupported.most_common()]
+        return "\n".join(lines)
+
+
+def _is_view(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view

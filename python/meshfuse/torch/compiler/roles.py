@@ -1,0 +1,69 @@
+"""Decides who runs each node of a graph."""
+
+import enum
+import operator
+
+import torch
+from torch import fx
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+import meshfuse as mf
+from meshfuse.torch.compiler.rules import RULES, Kind, UnsupportedError
+from meshfuse.torch.compiler.sizes import Symbols, expression_of
+from meshfuse.torch.compiler.translation import Translation, results_of
+
+
+class Role(enum.Enum):
+    EAGER = enum.auto()  # PyTorch runs it
+    FUSED = enum.auto()  # one fusion computes it
+    # The rest cost nothing, so each reader has its own copy.
+    VIEW = enum.auto()  # for PyTorch a real view, so that aliasing is as it was
+    FACTORY = enum.auto()  # reads no tensor
+    SIZE = enum.auto()  # arithmetic on the graph's symbols
+
+
+_ROLE_OF_KIND = {Kind.COMPUTE: Role.FUSED, Kind.VIEW: Role.VIEW, Kind.FACTORY: Role.FACTORY}
+
+
+def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role], dict[fx.Node, str]]:
+    """Each node's role, and why each op that is left to PyTorch is so."""
+    on_gpu = any(x.is_cuda for node in graph.nodes for x in results_of(node))
+    roles: dict[fx.Node, Role] = {}
+    reasons = {}
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        if node.op != "call_function":
+            roles[node] = Role.EAGER
+        elif isinstance(value, torch.SymInt) and symbols.can_compute(expression_of(value)):
+            roles[node] = Role.SIZE
+        elif node.target is operator.getitem:
+            roles[node] = roles[node.all_input_nodes[0]]
+        else:
+            try:
+                roles[node] = _try_alone(node, symbols, on_gpu)
+            except (UnsupportedError, mf.Error) as refusal:
+                roles[node] = Role.EAGER
+                reasons[node] = str(refusal)
+    return roles, reasons
+
+
+def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:
+    """Builds the node in a fusion of its own, so that the rules are the only statement of what works."""
+    results = results_of(node)
+    if node.target not in RULES or not results:
+        raise UnsupportedError("meshfuse has no such op")
+    device = results[0].device
+    # Next to GPU work, a CPU op is bookkeeping that the emulator would only slow down.
+    if device.type != ("cuda" if on_gpu else "cpu"):
+        raise UnsupportedError(f"it runs on {device}")
+    if any(x.layout != torch.strided or x.is_nested for x in results):
+        raise UnsupportedError("the result is not a dense tensor")
+    translation = Translation(symbols, device, lambda other: other is node)
+    translation.value(node)
+    role = _ROLE_OF_KIND[RULES[node.target].kind]
+    for x in results if role is not Role.VIEW else []:
+        translation.sizes(x.stride())
+        if not (is_non_overlapping_and_dense_or_false(x) and statically_known_true(x.storage_offset() == 0)):
+            raise UnsupportedError("the result must keep the gaps of a larger tensor")
+    return role

@@ -1,0 +1,119 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+import meshfuse as mf
+from meshfuse.torch.compiler.rules.registry import Extent, Operand, Result, UnsupportedError, rule
+
+aten = torch.ops.aten
+
+
+@rule(aten.index_select.default)
+def index_select(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor) -> mf.Tensor:
+    return mf.index_select(x, dim, index)
+
+
+@rule(aten.gather.default)
+def gather(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, *, sparse_grad: bool = False) -> mf.Tensor:
+    return mf.gather(x, dim, index)
+
+
+@rule(aten.embedding.default)
+def embedding(result: Result, table: mf.Tensor, index: mf.Tensor, *for_backward: Any) -> mf.Tensor:
+    return mf.reshape(mf.index_select(table, 0, _flat(index)), result.shape)
+
+
+def _count(shape: Sequence[Extent]) -> Extent:
+    count: Extent = 1
+    for extent in shape:
+        count *= extent
+    return count
+
+
+def _flat(x: mf.Tensor) -> mf.Tensor:
+    return mf.reshape(x, [_count(x.shape)])
+
+
+def _add_at(x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor) -> mf.Tensor:
+    if torch.are_deterministic_algorithms_enabled():
+        raise UnsupportedError("its atomic adds are not deterministic")
+    return mf.index_add(x, dim, index, source)
+
+
+@rule(aten.index_add.default)
+def index_add(
+    result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor, *, alpha: Operand = 1
+) -> mf.Tensor:
+    return _add_at(result.wide(x), dim, index, result.wide(result.wide(source) * alpha))
+
+
+class _AdvancedIndex:
+    """`x[indices]` as whole rows of a table whose first dim merges the indexed dims of `x`."""
+
+    def __init__(self, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> None:
+        given = {dim: index for dim, index in enumerate(indices) if index is not None}
+        if not given or any(index.dtype in (mf.DType.Bool, mf.DType.U8) for index in given.values()):
+            raise UnsupportedError("the index is a mask")
+        others = [dim for dim in range(x.rank) if dim not in given]
+        self.order = [*given, *others]
+        self.row_shape = [x.shape[dim] for dim in others]
+        self.table = mf.reshape(mf.permute(x, self.order), [_count([x.shape[dim] for dim in given]), *self.row_shape])
+
+        (_, first), *rest = wrapped = [(dim, _wrap(index, x.shape[dim])) for dim, index in given.items()]
+        rows = first
+        for dim, index in rest:
+            rows = rows * x.shape[dim] + index
+        # An index past its own dim could still land in the table, and go unreported.
+        for dim, index in wrapped if rest else []:
+            rows = mf.where((index >= 0) & (index < x.shape[dim]), rows, -1)
+        self.rows = rows
+
+        # The indices' dims replace the indexed ones if those are adjacent, and else come first.
+        start = min(given) if max(given) - min(given) < len(given) else 0
+        row_dims = [rows.rank + dim for dim in range(len(others))]
+        self.result_order = [*row_dims[:start], *range(rows.rank), *row_dims[start:]]
+
+
+def _wrap(index: mf.Tensor, extent: mf.Size) -> mf.Tensor:
+    index = mf.cast(index, mf.DType.I64)
+    return mf.where(index < 0, index + extent, index)
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+@rule(aten.index.Tensor)
+def index(result: Result, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> mf.Tensor:
+    at = _AdvancedIndex(x, indices)
+    picked = mf.index_select(at.table, 0, _flat(at.rows))
+    return mf.permute(mf.reshape(picked, [*at.rows.shape, *at.row_shape]), at.result_order)
+
+
+@rule(aten.index_put.default)
+def index_put(
+    result: Result, x: mf.Tensor, indices: Sequence[mf.Tensor | None], values: mf.Tensor, accumulate: bool = False
+) -> mf.Tensor:
+    if not accumulate:
+        raise UnsupportedError("it overwrites elements, and meshfuse only adds to them")
+    at = _AdvancedIndex(x, indices)
+    shape = [*at.rows.shape, *at.row_shape]
+    values = mf.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
+    values = mf.permute(mf.expand(values, [shape[dim] for dim in at.result_order]), _inverse(at.result_order))
+    addends = mf.reshape(mf.cast(values, x.dtype), [_count(at.rows.shape), *at.row_shape])
+    sums = _add_at(at.table, 0, _flat(at.rows), addends)
+    return mf.permute(mf.reshape(sums, [x.shape[dim] for dim in at.order]), _inverse(at.order))
+
+
+@rule(aten.scatter.value)
+def scatter_value(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, value: Operand) -> mf.Tensor:
+    """One place in each row, as in the gradient of a loss, is a comparison."""
+    wanted = [mf.Size(1) if d == dim % x.rank else n for d, n in enumerate(x.shape)]
+    if x.rank == 0 or index.rank != x.rank or any((a - b).constant != 0 for a, b in zip(index.shape, wanted, strict=True)):
+        raise UnsupportedError("it does not write exactly one place in each row")
+    places = result.fusion.arange(mf.DType.I64, x.shape[dim])
+    places = mf.reshape(places, [x.shape[dim], *[1] * (x.rank - 1 - dim % x.rank)])
+    # Looking the index up changes nothing, but reports one that is out of range.
+    checked = mf.gather(mf.expand(places, x.shape), dim, index)
+    return mf.where(mf.eq(places, checked), result.fusion.full(x.dtype, [], value), x)

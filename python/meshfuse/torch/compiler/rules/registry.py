@@ -1,0 +1,66 @@
+"""A rule takes the Result that PyTorch expects, then the op's own arguments as meshfuse values."""
+
+import enum
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import meshfuse as mf
+
+Extent = mf.Size | int
+Operand = mf.Tensor | mf.Size | float
+Build = Callable[..., mf.Tensor | Sequence[mf.Tensor]]
+AnyBuild = TypeVar("AnyBuild", bound=Build)
+
+
+class UnsupportedError(Exception):
+    """Leaves an op to PyTorch. The message is the reason that reports give."""
+
+
+class Kind(enum.Enum):
+    COMPUTE = enum.auto()
+    VIEW = enum.auto()  # in PyTorch, the result aliases the operand
+    FACTORY = enum.auto()  # no tensor is read, so tensor arguments are None
+
+
+@dataclass(frozen=True)
+class Result:
+    """Of the op's first result. What a rule returns is cast to the expected dtype."""
+
+    fusion: mf.Fusion
+    dtype: mf.DType
+    shape: list[mf.Size]
+
+    def wide(self, x: Operand) -> mf.Tensor:
+        """`x` in the type that PyTorch computes this result in, for a rule of several steps."""
+        narrow = mf.is_floating(self.dtype) and mf.size_of(self.dtype) < 4
+        return mf.cast(x if isinstance(x, mf.Tensor) else self.fusion.number(x), mf.DType.F32 if narrow else self.dtype)
+
+
+@dataclass(frozen=True)
+class Rule:
+    build: Build
+    kind: Kind
+
+
+RULES: dict[Any, Rule] = {}
+
+
+def rule(*ops: Any, kind: Kind = Kind.COMPUTE) -> Callable[[AnyBuild], AnyBuild]:
+    def register(build: AnyBuild) -> AnyBuild:
+        RULES.update(dict.fromkeys(ops, Rule(build, kind)))
+        return build
+
+    return register
+
+
+def example(extent: Extent) -> int:
+    """The value while tracing. Branch on it only where PyTorch's own shape rule has put a guard."""
+    return extent.evaluate() if isinstance(extent, mf.Size) else extent
+
+
+def constant(extent: Extent, what: str) -> int:
+    value = extent.constant if isinstance(extent, mf.Size) else extent
+    if value is None:
+        raise UnsupportedError(f"the {what} is symbolic")
+    return value

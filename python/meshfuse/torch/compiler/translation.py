@@ -1,0 +1,114 @@
+"""Builds a fusion from nodes of an ATen graph."""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import fx
+
+import meshfuse as mf
+from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
+from meshfuse.torch.compiler.sizes import Symbols, compute, expression_of
+from meshfuse.torch.tensors import dtype_of
+
+
+def results_of(node: fx.Node) -> list[torch.Tensor]:
+    """The fake tensors that stand for a node's results."""
+    value = node.meta.get("val")
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
+
+
+def operands_of(node: fx.Node) -> list[fx.Node]:
+    """The nodes whose values a fusion needs for this one: `full_like` does not read its tensor."""
+    rule = RULES.get(node.target)
+    return [x for x in node.all_input_nodes if not (rule and rule.kind is Kind.FACTORY and results_of(x))]
+
+
+class Translation:
+    """A fusion that computes the nodes for which `is_inside` holds, and takes the rest as arguments."""
+
+    def __init__(self, symbols: Symbols, device: torch.device, is_inside: Callable[[fx.Node], bool]) -> None:
+        self.fusion = mf.Fusion()
+        self.device = device
+        # By the names that they have in the fusion.
+        self.inputs: dict[str, fx.Node] = {}
+        self.scalars: dict[str, fx.Node] = {}
+        self.dims: dict[str, sympy.Symbol] = {}
+        self._symbols = symbols
+        self._is_inside = is_inside
+        self._values: dict[fx.Node | sympy.Symbol, Any] = {}
+
+    def value(self, node: fx.Node) -> Any:
+        if node not in self._values:
+            self._values[node] = self._apply(node) if self._is_inside(node) else self._declare(node)
+        return self._values[node]
+
+    def sizes(self, sizes: Iterable[int | torch.SymInt]) -> list[mf.Size]:
+        # Multiplying makes a Size of a plain int too.
+        return [mf.Size(1) * self._size(size) for size in sizes]
+
+    def _size(self, size: int | torch.SymInt) -> mf.Size | int:
+        expression = expression_of(size)
+        if not self._symbols.can_compute(expression):
+            raise UnsupportedError("a size depends on data, or on more than integer arithmetic")
+        result: mf.Size | int = compute(expression, self._dim)
+        return result
+
+    def _dim(self, symbol: sympy.Symbol) -> Any:
+        if symbol not in self._values:
+            name = f"n{len(self.dims)}"
+            self.dims[name] = symbol
+            self._values[symbol] = self.fusion.dim(name, self._symbols.sources[symbol].example)
+        return self._values[symbol]
+
+    def _declare(self, node: fx.Node) -> mf.Tensor | mf.Size | int:
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymFloat | float):
+            return self._scalar(node, 0.0)
+        if isinstance(value, torch.SymBool | bool):
+            return self._scalar(node, False)
+        if isinstance(value, torch.SymInt | int):
+            return self._size(value)
+        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+            raise UnsupportedError("an operand is neither a number nor a dense tensor")
+        if value.device == self.device:
+            name = f"x{len(self.inputs)}"
+            self.inputs[name] = node
+            return self.fusion.input(name, dtype_of(value.dtype), self.sizes(value.shape))
+        if value.device.type == "cpu" and value.ndim == 0:
+            return mf.cast(self._scalar(node, 0.0 if value.is_floating_point() else 0), dtype_of(value.dtype))
+        raise UnsupportedError("an operand is on another device")
+
+    def _scalar(self, node: fx.Node, default: float) -> mf.Tensor:
+        name = f"a{len(self.scalars)}"
+        self.scalars[name] = node
+        return self.fusion.scalar(name, default)
+
+    def _apply(self, node: fx.Node) -> Any:
+        values = {x: self.value(x) for x in operands_of(node)}
+        args: Any = fx.map_arg(node.args, values.get)
+        kwargs: Any = fx.map_arg(node.kwargs, values.get)
+        if node.target is operator.getitem:
+            return args[0][args[1]]
+        if any(isinstance(x, complex) or (isinstance(x, int) and not -(2**63) <= x < 2**63) for x in args):
+            raise UnsupportedError("a number is complex, or past 64 bits")
+        if kwargs.get("pin_memory"):
+            raise UnsupportedError("the result is in pinned memory")
+
+        expected = results_of(node)
+        self.fusion.set_origin(str(node.target))
+        result = Result(self.fusion, dtype_of(expected[0].dtype), self.sizes(expected[0].shape))
+        built = RULES[node.target].build(result, *args, **kwargs)
+        if isinstance(built, mf.Tensor):
+            return self._conform(node, built, expected[0])
+        return [self._conform(node, x, like) for x, like in zip(built, expected, strict=True)]
+
+    def _conform(self, node: fx.Node, x: mf.Tensor, like: torch.Tensor) -> mf.Tensor:
+        """Rounds once to PyTorch's dtype, which lets rules work in a wider one."""
+        got, wanted = ([n.evaluate() for n in shape] for shape in (x.shape, self.sizes(like.shape)))
+        if got != wanted:
+            raise mf.InternalError(f"{node.format_node()} has shape {got}, where PyTorch has {wanted}")
+        dtype = dtype_of(like.dtype)
+        return x if x.dtype == dtype and not x.is_number else mf.cast(x, dtype)

@@ -1,0 +1,56 @@
+"""Communicators from PyTorch's process groups."""
+
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+import meshfuse as mf
+from meshfuse.torch.tensors import open_device
+
+Messages = Sequence[tuple[int, mf.DeviceTensor]]
+
+# Far from the small tags that a trainer gives its own messages.
+_FIRST_TAG = 0x6D660000
+
+# A NCCL communicator is slow to set up and holds device memory, so all fusions on a group share one.
+_communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[mf.Device, mf.Communicator]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def connect(device: torch.device | str, group: dist.ProcessGroup | None = None) -> mf.Communicator:
+    """The communicator of `group`, by default the world. The first time, all its ranks call together."""
+    group = group or dist.group.WORLD
+    if group is None:
+        raise mf.Error("there is no process group: call torch.distributed.init_process_group first")
+    own = open_device(device)
+    known = _communicators.setdefault(group, {})
+    if own not in known:
+        known[own] = _over_nccl(group, own) if own.kind == mf.DeviceKind.Cuda else _over_gloo(group, own)
+    return known[own]
+
+
+def _over_nccl(group: dist.ProcessGroup, device: mf.Device) -> mf.Communicator:
+    def broadcast(data: bytes) -> bytes:
+        box = [data]
+        dist.broadcast_object_list(box, group=group, group_src=0)
+        return box[0]
+
+    with torch.cuda.device(device.ordinal):
+        return mf.connect_nccl(group.rank(), group.size(), broadcast, device)
+
+
+def _over_gloo(group: dist.ProcessGroup, device: mf.Device) -> mf.Communicator:
+    alive = weakref.proxy(group)  # so that destroy_process_group does destroy it
+
+    def transfer(sends: Messages, receives: Messages, tag: int, timeout: float) -> None:
+        tag += _FIRST_TAG
+        pending = [alive.recv([torch.from_dlpack(data)], peer, tag) for peer, data in receives]
+        pending += [alive.send([torch.from_dlpack(data)], peer, tag) for peer, data in sends]
+        for work in pending:
+            work.wait(timedelta(seconds=timeout))
+
+    return mf.connect(group.rank(), group.size(), transfer, name="gloo", device=device)
