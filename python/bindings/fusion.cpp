@@ -75,7 +75,8 @@ void def_operator(nb::class_<Self>& type, const std::string& name, Op op) {
 }
 
 void bind_size(nb::module_& m, nb::class_<Size>& size) {
-  size.def(nb::init_implicit<std::int64_t>())
+  nb::implicitly_convertible<std::int64_t, Size>();
+  size.def(nb::new_([](std::int64_t value) { return Size(value); }), "value"_a)
       .def_prop_ro("constant", &Size::constant, "None if it depends on a dim.")
       .def("evaluate", &Size::evaluate, "sizes"_a = SizeValues())
       .def("__repr__", &Size::to_string)

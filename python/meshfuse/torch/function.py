@@ -106,7 +106,9 @@ class FusedFunction:
             else:
                 shape = torch.Size(n.evaluate(call.sizes) for n in program.shapes[i])
                 stride = make_contiguous_strides_for(shape)
-                results.append(DTensor.from_local(piece, call.mesh, program.placements[i], shape=shape, stride=stride))
+                results.append(
+                    DTensor.from_local(piece, call.mesh, program.placements[i], shape=shape, stride=stride)
+                )
         return results[0] if program.returns_one else tuple(results)
 
     def _read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Call:
@@ -131,7 +133,9 @@ class FusedFunction:
         planner = mf.Planner(fusion)
         for i, output in enumerate(fusion.outputs):
             if placements[i] is None and output.into is None:
-                placements[i] = nearest_placements(planner.output_piece(output.name).placement, call.mesh.ndim)
+                placements[i] = nearest_placements(
+                    planner.output_piece(output.name).placement, call.mesh.ndim
+                )
         fusion, _ = self._trace(call, placements)
         executor = mf.Executor(fusion, connect(call.device, group_of(call.mesh)))
         return _Program(executor, placements, shapes, returns_one)
@@ -145,7 +149,9 @@ class FusedFunction:
         results = [returned] if isinstance(returned, mf.Tensor) else returned
         for option, entries in (("placements", placements), ("into", self._into)):
             if entries and len(entries) != len(results):
-                raise mf.Error(f"{option} needs an entry for each of {len(results)} results, and has {len(entries)}")
+                raise mf.Error(
+                    f"{option} needs an entry for each of {len(results)} results, and has {len(entries)}"
+                )
         for i, result in enumerate(results):
             target = self._into[i] if self._into else None
             if target is not None and target not in call.tensors:
@@ -171,7 +177,12 @@ def _declare_arguments(fusion: mf.Fusion, mesh: mf.Mesh | None, call: _Call) -> 
 
 
 def _declare_result(
-    fusion: mf.Fusion, mesh: mf.Mesh | None, name: str, result: mf.Tensor, placed: Placements, into: mf.Tensor | None
+    fusion: mf.Fusion,
+    mesh: mf.Mesh | None,
+    name: str,
+    result: mf.Tensor,
+    placed: Placements,
+    into: mf.Tensor | None,
 ) -> None:
     if mesh is None or placed is None:
         fusion.output(name, result, into=into)

@@ -37,7 +37,9 @@ class Sharding:
 
 def sharding_of(name: str, placements: Sequence[Placement], mesh: mf.Mesh, rank: int) -> Sharding:
     if len(placements) != len(mesh.axes):
-        raise mf.Error(f"{name} needs one placement for each of {len(mesh.axes)} mesh axes, and has {placements}")
+        raise mf.Error(
+            f"{name} needs one placement for each of {len(mesh.axes)} mesh axes, and has {placements}"
+        )
     sharding = Sharding([[] for _ in range(rank)], [])
     # Backwards, since a strided shard cuts inside the pieces that later axes have made.
     for axis, placement in reversed(list(zip(mesh.axes, placements, strict=True))):
@@ -54,7 +56,9 @@ def sharding_of(name: str, placements: Sequence[Placement], mesh: mf.Mesh, rank:
             sharding.partial.append(axis)
             sharding.averaged *= axis.size if placement.reduce_op == "avg" else 1
         elif not isinstance(placement, Replicate):
-            raise mf.Error(f"{name} is placed as {placement!r}; meshfuse takes shards, replicas, sums and averages")
+            raise mf.Error(
+                f"{name} is placed as {placement!r}; meshfuse takes shards, replicas, sums and averages"
+            )
     return sharding
 
 

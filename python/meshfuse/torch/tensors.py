@@ -37,7 +37,9 @@ def open_device(device: torch.device | str) -> mf.Device:
     if device.type == "cpu":
         return _open(mf.DeviceKind.Emulator, -1)
     if device.type == "cuda":
-        return _open(mf.DeviceKind.Cuda, torch.cuda.current_device() if device.index is None else device.index)
+        return _open(
+            mf.DeviceKind.Cuda, torch.cuda.current_device() if device.index is None else device.index
+        )
     raise mf.Error(f"meshfuse takes CUDA and CPU tensors, not those on {device}")
 
 
@@ -88,7 +90,12 @@ def run_into(
 ) -> None:
     launch = _Launch(executor)
     executor.run_into(
-        _views(inputs), _views(outputs), sizes=sizes, scalars=scalars, stream=launch.stream, allocator=launch.allocate
+        _views(inputs),
+        _views(outputs),
+        sizes=sizes,
+        scalars=scalars,
+        stream=launch.stream,
+        allocator=launch.allocate,
     )
     launch.finish()
 
@@ -110,7 +117,11 @@ def run(
                 )
     launch = _Launch(executor)
     views = executor.run(
-        _views(inputs), sizes=sizes or {}, scalars=scalars or {}, stream=launch.stream, allocator=launch.allocate
+        _views(inputs),
+        sizes=sizes or {},
+        scalars=scalars or {},
+        stream=launch.stream,
+        allocator=launch.allocate,
     )
     results = {}
     for output in executor.outputs:

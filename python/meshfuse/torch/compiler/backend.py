@@ -30,7 +30,9 @@ def backend(
     report = settings.pop("report", None)
     fuse_dropout = settings.pop("fuse_dropout", False)
     if settings or mode:
-        raise mf.Error(f"meshfuse has the options report and fuse_dropout, and no modes; got {mode or list(settings)}")
+        raise mf.Error(
+            f"meshfuse has the options report and fuse_dropout, and no modes; got {mode or list(settings)}"
+        )
     compiler = functools.partial(compile_graph, report=report)
     return aot_autograd(
         fw_compiler=compiler,

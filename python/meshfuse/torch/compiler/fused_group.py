@@ -21,7 +21,11 @@ class FusedGroup(torch.nn.Module):
         for i, node in enumerate(outputs):
             (like,) = results_of(node)
             self.fusion.output(f"y{i}", translation.value(node))
-            self._outputs[f"y{i}"] = (like.dtype, translation.sizes(like.shape), translation.sizes(like.stride()))
+            self._outputs[f"y{i}"] = (
+                like.dtype,
+                translation.sizes(like.shape),
+                translation.sizes(like.stride()),
+            )
         self._layouts = functools.lru_cache(maxsize=64)(self._evaluate_layouts)
 
     @functools.cached_property
@@ -43,7 +47,9 @@ class FusedGroup(torch.nn.Module):
         run_into(self.executor, inputs, outputs, sizes, numbers)
         return list(outputs.values())
 
-    def _evaluate_layouts(self, *sizes: tuple[str, int]) -> list[tuple[str, torch.dtype, list[int], list[int]]]:
+    def _evaluate_layouts(
+        self, *sizes: tuple[str, int]
+    ) -> list[tuple[str, torch.dtype, list[int], list[int]]]:
         values = dict(sizes)
         return [
             (name, dtype, [n.evaluate(values) for n in shape], [n.evaluate(values) for n in strides])

@@ -16,7 +16,9 @@ from meshfuse.torch.compiler.sizes import Symbols, compute, expression_of
 from meshfuse.torch.compiler.translation import Translation
 
 
-def rewrite(module: fx.GraphModule, steps: list[Step], roles: dict[fx.Node, Role], symbols: Symbols) -> fx.GraphModule:
+def rewrite(
+    module: fx.GraphModule, steps: list[Step], roles: dict[fx.Node, Role], symbols: Symbols
+) -> fx.GraphModule:
     writer = _Writer(roles, symbols)
     for node in module.graph.find_nodes(op="placeholder"):
         writer.value(node)

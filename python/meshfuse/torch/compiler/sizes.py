@@ -42,14 +42,22 @@ class Symbols:
         if expression.is_Atom:
             return expression.is_Integer or expression in self.sources
         if expression.is_Pow:
-            return bool(expression.exp.is_Integer and expression.exp > 0 and self.can_compute(expression.base))
+            return bool(
+                expression.exp.is_Integer and expression.exp > 0 and self.can_compute(expression.base)
+            )
         return isinstance(expression, tuple(_OPERATORS)) and all(map(self.can_compute, expression.args))
 
 
-def _extremum(of_sizes: Callable[[Any, Any], Any], of_numbers: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+def _extremum(
+    of_sizes: Callable[[Any, Any], Any], of_numbers: Callable[[Any, Any], Any]
+) -> Callable[[Any, Any], Any]:
     def apply(a: Any, b: Any) -> Any:
         proxies = [x for x in (a, b) if isinstance(x, fx.Proxy)]
-        return proxies[0].tracer.create_proxy("call_function", of_numbers, (a, b), {}) if proxies else of_sizes(a, b)
+        return (
+            proxies[0].tracer.create_proxy("call_function", of_numbers, (a, b), {})
+            if proxies
+            else of_sizes(a, b)
+        )
 
     return apply
 

@@ -15,7 +15,9 @@ def index_select(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor) -> mf
 
 
 @rule(aten.gather.default)
-def gather(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, *, sparse_grad: bool = False) -> mf.Tensor:
+def gather(
+    result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, *, sparse_grad: bool = False
+) -> mf.Tensor:
     return mf.gather(x, dim, index)
 
 
@@ -58,7 +60,9 @@ class _AdvancedIndex:
         others = [dim for dim in range(x.rank) if dim not in given]
         self.order = [*given, *others]
         self.row_shape = [x.shape[dim] for dim in others]
-        self.table = mf.reshape(mf.permute(x, self.order), [_count([x.shape[dim] for dim in given]), *self.row_shape])
+        self.table = mf.reshape(
+            mf.permute(x, self.order), [_count([x.shape[dim] for dim in given]), *self.row_shape]
+        )
 
         (_, first), *rest = wrapped = [(dim, _wrap(index, x.shape[dim])) for dim, index in given.items()]
         rows = first
@@ -93,7 +97,11 @@ def index(result: Result, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> 
 
 @rule(aten.index_put.default)
 def index_put(
-    result: Result, x: mf.Tensor, indices: Sequence[mf.Tensor | None], values: mf.Tensor, accumulate: bool = False
+    result: Result,
+    x: mf.Tensor,
+    indices: Sequence[mf.Tensor | None],
+    values: mf.Tensor,
+    accumulate: bool = False,
 ) -> mf.Tensor:
     if not accumulate:
         raise UnsupportedError("it overwrites elements, and meshfuse only adds to them")
@@ -110,7 +118,11 @@ def index_put(
 def scatter_value(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, value: Operand) -> mf.Tensor:
     """One place in each row, as in the gradient of a loss, is a comparison."""
     wanted = [mf.Size(1) if d == dim % x.rank else n for d, n in enumerate(x.shape)]
-    if x.rank == 0 or index.rank != x.rank or any((a - b).constant != 0 for a, b in zip(index.shape, wanted, strict=True)):
+    if (
+        x.rank == 0
+        or index.rank != x.rank
+        or any((a - b).constant != 0 for a, b in zip(index.shape, wanted, strict=True))
+    ):
         raise UnsupportedError("it does not write exactly one place in each row")
     places = result.fusion.arange(mf.DType.I64, x.shape[dim])
     places = mf.reshape(places, [x.shape[dim], *[1] * (x.rank - 1 - dim % x.rank)])

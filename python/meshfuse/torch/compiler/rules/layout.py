@@ -38,7 +38,12 @@ def _position(index: Extent | None, extent: mf.Size) -> Extent:
 
 @rule(aten.slice.Tensor, kind=Kind.VIEW)
 def slice_(
-    result: Result, x: mf.Tensor, dim: int = 0, start: Extent | None = None, end: Extent | None = None, step: Extent = 1
+    result: Result,
+    x: mf.Tensor,
+    dim: int = 0,
+    start: Extent | None = None,
+    end: Extent | None = None,
+    step: Extent = 1,
 ) -> mf.Tensor:
     first, count = _position(start, x.shape[dim]), result.shape[dim]
     stride = constant(step, "step")

@@ -11,12 +11,16 @@ Dims = int | Sequence[int] | None
 
 
 @rule(aten.sum.dim_IntList)
-def sum_(result: Result, x: mf.Tensor, dims: Dims, keepdim: bool = False, *, dtype: object = None) -> mf.Tensor:
+def sum_(
+    result: Result, x: mf.Tensor, dims: Dims, keepdim: bool = False, *, dtype: object = None
+) -> mf.Tensor:
     return mf.sum(mf.cast(x, result.dtype), dims, keepdim)
 
 
 @rule(aten.mean.default, aten.mean.dim)
-def mean(result: Result, x: mf.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: object = None) -> mf.Tensor:
+def mean(
+    result: Result, x: mf.Tensor, dims: Dims = None, keepdim: bool = False, *, dtype: object = None
+) -> mf.Tensor:
     return mf.mean(result.wide(x), dims, keepdim)
 
 
@@ -64,14 +68,24 @@ def any_(result: Result, x: mf.Tensor, dims: Dims = None, keepdim: bool = False)
 
 @rule(aten.var.correction)
 def var(
-    result: Result, x: mf.Tensor, dims: Dims = None, *, correction: Operand | None = None, keepdim: bool = False
+    result: Result,
+    x: mf.Tensor,
+    dims: Dims = None,
+    *,
+    correction: Operand | None = None,
+    keepdim: bool = False,
 ) -> mf.Tensor:
     return mf.var(x, dims, keepdim, 1 if correction is None else correction)
 
 
 @rule(aten.var_mean.correction)
 def var_mean(
-    result: Result, x: mf.Tensor, dims: Dims = None, *, correction: Operand | None = None, keepdim: bool = False
+    result: Result,
+    x: mf.Tensor,
+    dims: Dims = None,
+    *,
+    correction: Operand | None = None,
+    keepdim: bool = False,
 ) -> list[mf.Tensor]:
     return [var(result, x, dims, correction=correction, keepdim=keepdim), mf.mean(x, dims, keepdim)]
 

@@ -34,7 +34,9 @@ class Result:
     def wide(self, x: Operand) -> mf.Tensor:
         """`x` in the type that PyTorch computes this result in, for a rule of several steps."""
         narrow = mf.is_floating(self.dtype) and mf.size_of(self.dtype) < 4
-        return mf.cast(x if isinstance(x, mf.Tensor) else self.fusion.number(x), mf.DType.F32 if narrow else self.dtype)
+        return mf.cast(
+            x if isinstance(x, mf.Tensor) else self.fusion.number(x), mf.DType.F32 if narrow else self.dtype
+        )
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,133 @@
+"""What each of 4 processes runs for test_dtensors_on_four_processes. No extent divides evenly."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
+
+import meshfuse as mf
+from meshfuse.torch import Report, fusion
+
+
+def spread(whole, mesh, *placements):
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None)
+
+
+def check(result, whole, *placements):
+    """Compares this rank's piece with the one that DTensor would cut."""
+    assert result.shape == whole.shape
+    assert not placements or result.placements == placements
+    torch.testing.assert_close(
+        result.to_local(), spread(whole, result.device_mesh, *result.placements).to_local()
+    )
+
+
+def norm_over_a_sharded_dim(grid):
+    norm = fusion(dynamic=True)(lambda x, w, eps: mf.rms_norm(x, w, eps))
+    executors = set()
+    for rows, width in [(5, 7), (3, 9)]:
+        x, w = torch.randn(rows, width), torch.randn(width)
+        arguments = spread(x, grid, Shard(0), Shard(1)), spread(w, grid, Replicate(), Shard(0)), 1e-5
+        check(norm(*arguments), F.rms_norm(x, [width], w, 1e-5), Shard(0), Shard(1))
+        executors.add(norm.executor(*arguments))
+    assert len(executors) == 1
+
+
+def resharding_with_an_empty_shard(line):
+    x = torch.randn(5, 6)  # 2, 2, 1 and 0 rows; 2, 2, 2 and 0 columns
+    y = fusion(placements=[[Shard(1)]])(lambda x: x + 1)(spread(x, line, Shard(0)))
+    check(y, x + 1, Shard(1))
+    torch.testing.assert_close(y.full_tensor(), x + 1)
+
+
+def two_axes_on_one_dim(grid):
+    x = torch.randn(7, 3)
+    inner_first = _StridedShard(0, split_factor=2), Shard(0)
+    y = fusion(placements=[inner_first])(lambda x: -x)(spread(x, grid, Shard(0), Shard(0)))
+    dp, tp = grid.get_coordinate()
+    torch.testing.assert_close(y.to_local(), -x.chunk(2)[tp].chunk(2)[dp])  # as FSDP cuts what TP has cut
+    check(fusion(lambda x: -x)(y), x)
+
+
+def partial_sums_in_and_out(line):
+    x, w = torch.randn(3, 10), torch.randn(10, 5)
+    matmul = fusion(placements=[[Partial()]])(lambda a, b: a @ b)
+    product = matmul(spread(x, line, Shard(1)), spread(w, line, Shard(0)))
+    assert product.placements == (Partial(),)
+    torch.testing.assert_close(product.full_tensor(), x @ w)
+
+    mean = DTensor.from_local(torch.full((3, 5), float(dist.get_rank())), line, [Partial("avg")])
+    y, total = fusion(placements=[[Shard(0)], None])(lambda a, b: (a + b, mf.sum(b)))(product, mean)
+    check(y, x @ w + 1.5, Shard(0))
+    check(total, torch.tensor(22.5), Replicate())
+
+
+def slices_and_permutations_of_the_world(grid):
+    @fusion
+    def whole_softmax(x, mesh):
+        return mf.softmax(mf.reshard(x, [None], mesh=mesh), 0)
+
+    x = torch.randn(5) + grid.get_coordinate()[1]  # each slice has its own data
+    check(whole_softmax(spread(x, grid["dp"], Shard(0)), grid["dp"]), x.softmax(0))
+
+    transposed = DeviceMesh("cpu", [[0, 2], [1, 3]])
+    y = torch.randn(5, 3)
+    moved = fusion(placements=[[Shard(1), Shard(0)]])(lambda y: y)(
+        spread(y, transposed, Shard(0), Replicate())
+    )
+    check(moved, y, Shard(1), Shard(0))
+
+
+def update_in_place(grid):
+    w, grad = torch.randn(7, 3), torch.randn(7, 3)
+    held = spread(w.clone(), grid, Shard(0), Shard(0))
+    step = fusion(into=["w"])(lambda w, grad, rate: w - rate * grad)
+    assert step(held, spread(grad, grid, Shard(1), Replicate()), 0.5) is held
+    check(held, w - 0.5 * grad)
+
+
+def refusals(grid, line):
+    add = fusion(lambda a, b: a + b)
+    x = spread(torch.ones(4), line, Shard(0))
+    with pytest.raises(mf.Error, match="'b' must be a DTensor"):
+        add(x, torch.ones(4))
+    with pytest.raises(mf.Error, match="one mesh"):
+        add(x, spread(torch.ones(4), grid, Shard(0), Replicate()))
+    with pytest.raises(mf.Error, match=r"'b' is placed as Partial\(max\)"):
+        add(x, DTensor.from_local(torch.ones(4), line, [Partial("max")]))
+
+
+def torch_compile_leaves_collectives_to_pytorch(line):
+    def function(x):
+        return x.sin().redistribute(placements=[Replicate()]) * 2
+
+    report = Report()
+    x = torch.randn(7, 3)
+    fast = torch.compile(function, backend="meshfuse", fullgraph=True, options={"report": report})
+    check(fast(spread(x, line, Shard(0))), x.sin() * 2)
+    assert report.fused["aten.sin.default"] == 1
+
+
+def main():
+    dist.init_process_group("gloo")
+    torch.manual_seed(0)
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    line = init_device_mesh("cpu", (4,))
+    norm_over_a_sharded_dim(grid)
+    resharding_with_an_empty_shard(line)
+    two_axes_on_one_dim(grid)
+    partial_sums_in_and_out(line)
+    slices_and_permutations_of_the_world(grid)
+    update_in_place(grid)
+    refusals(grid, line)
+    torch_compile_leaves_collectives_to_pytorch(line)
+    dist.barrier()
+    dist.destroy_process_group()
+    print("all checks passed")
+
+
+if __name__ == "__main__":
+    main()

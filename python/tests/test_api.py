@@ -1,0 +1,169 @@
+"""The bindings, with NumPy as the other side of DLPack."""
+
+import gc
+import json
+import weakref
+
+import numpy as np
+import pytest
+
+import meshfuse as mf
+from meshfuse import DType
+
+EMULATOR = mf.Device.open(mf.DeviceKind.Emulator)
+
+
+def scaled():
+    f = mf.Fusion()
+    x = f.input("x", DType.F32, [f.dim("n", 4), 6])
+    f.output("y", x * f.scalar("a", 2.0))
+    return mf.Executor(f, EMULATOR)
+
+
+def sharded():
+    f = mf.Fusion()
+    mesh = f.mesh({"tp": 2, "dp": 2})
+    dp, tp = mesh["dp"], mesh["tp"]
+    x = f.input("x", DType.F32, [f.dim("t", 5), 8], shard=[dp, mf.cyclic(tp, 2)])
+    f.output("y", x + 1, shard=[[dp, tp], None])
+    return f
+
+
+def matrix(rows):
+    return np.arange(rows * 6, dtype=np.float32).reshape(rows, 6)
+
+
+def test_builds_the_same_program_as_its_text():
+    text = """
+m = mesh(tp=2, dp=2)
+t = dim(5)
+x = input(f32, [t, 8], shard=[dp, cyclic(tp, 2)])
+y = x + 1
+output(y, shard=[[dp, tp], None])
+"""
+    assert (
+        mf.write_program(mf.read_program(text)).splitlines()[-4:]
+        == mf.write_program(sharded()).splitlines()[-4:]
+    )
+
+
+def test_every_op_of_the_header_is_bound(root):
+    lines = (root / "include/meshfuse/ops.h").read_text().splitlines()
+    names = [line.split()[2].split("(")[0] for line in lines if line.startswith("MESHFUSE_API Tensor")]
+    assert len(names) > 70
+    assert [name for name in names if not hasattr(mf, name)] == []
+
+
+def test_operators_follow_python():
+    f = mf.Fusion()
+    n = f.dim("n", 6)
+    x = f.input("x", DType.I64, [n])
+    cases = {
+        "reflected": lambda x, n: 7 - x * 2 + 20 // (x * x + 1),
+        "sizes": lambda x, n: x + (2 * n - 1) // 4 + 20 % n,
+        "fraction": lambda x, n: x * (n * 0.5) + 3 / n,
+        "masks": lambda x, n: ~(x < 0) & (x != 2) | (x == -3),
+    }
+    for name, case in cases.items():
+        f.output(name, case(x, n))
+    values = np.arange(-3, 3)
+    results = mf.evaluate_reference(f, {"x": values})
+    for name, case in cases.items():
+        np.testing.assert_array_equal(np.from_dlpack(results[name]), case(values, 6))
+    with pytest.raises(mf.Error, match="no value"):
+        bool(x > 0)
+
+
+def test_takes_any_strides_and_outputs_outlive_everything():
+    view = matrix(8)[1::2, ::-1][:, ::-1]
+    view.flags.writeable = False
+    y = np.from_dlpack(scaled().run({"x": view}, scalars={"a": 3})["y"])
+    gc.collect()
+    np.testing.assert_array_equal(y, view * 3)
+
+
+def test_run_into_writes_only_the_view():
+    wide = np.zeros((3, 9), np.float32)
+    scaled().run_into({"x": matrix(3)}, {"y": wide[:, 2:8]})
+    np.testing.assert_array_equal(wide, np.pad(matrix(3) * 2, [(0, 0), (2, 1)]))
+
+
+def test_an_allocators_memory_lasts_as_long_as_the_output():
+    blocks = []
+
+    def allocate(size):
+        block = np.empty(size + 32, np.uint8)
+        blocks.append(weakref.ref(block))
+        return block[-block.ctypes.data % 32 :]
+
+    y = scaled().run({"x": matrix(3)}, allocator=allocate)["y"]
+    assert np.shares_memory(np.from_dlpack(y), blocks[0]())
+    del y
+    assert blocks[0]() is None
+    with pytest.raises(mf.Error, match="must give 72 bytes"):
+        scaled().run({"x": matrix(3)}, allocator=lambda size: allocate(0))
+
+
+def test_a_bound_call_takes_new_tensors_of_the_same_layout():
+    executor = scaled()
+    assert executor.layout({"x": matrix(3)}).outputs["y"].shape == [3, 6]
+    call = executor.bind({"x": matrix(3)})
+    call.set_input("x", matrix(3) + 1)
+    call.set_scalar("a", 4.0)
+    call.run()
+    np.testing.assert_array_equal(np.from_dlpack(call.outputs["y"]), (matrix(3) + 1) * 4)
+    assert call.profile().steps[0].tensors[0].counted_bytes == 72
+    with pytest.raises(mf.Error, match="'x' must keep"):
+        call.set_input("x", matrix(2))
+
+
+def test_bad_arguments_are_named():
+    executor = scaled()
+    with pytest.raises(TypeError, match="'x' must be a tensor that supports DLPack, and is a list"):
+        executor.run({"x": [1.0]})
+    with pytest.raises(mf.Error, match="'x' has a dtype that meshfuse lacks"):
+        executor.run({"x": matrix(3).astype(np.complex64)})
+    with pytest.raises(mf.Error, match="must be f32, but is f64"):
+        executor.run({"x": matrix(3).astype(np.float64)})
+    with pytest.raises(TypeError, match="'y' must be a writable tensor"):
+        executor.run_into({"x": matrix(3)}, {"y": np.broadcast_to(np.float32(0), (3, 6))})
+
+
+def test_ranks_in_one_process_match_the_reference():
+    f = sharded()
+    whole = mf.random_inputs(f)
+    gathered = {}
+
+    def rank(communicator):
+        assert communicator.all_gather_host(bytes([communicator.rank])) == [b"\0", b"\1", b"\2", b"\3"]
+        executor = mf.Executor(f, communicator)
+        gathered[executor.rank] = executor.gather(executor.run(executor.scatter(whole)))
+
+    mf.run_in_process(4, rank, EMULATOR)
+    outputs, pieces = gathered[0]
+    np.testing.assert_array_equal(np.from_dlpack(outputs["y"]), np.from_dlpack(whole["x"]) + 1)
+    assert [piece["y"].shape[0] for piece in pieces] == [2, 1, 1, 1]
+    assert mf.compare_with_reference(f, whole, outputs)[0].mismatches == 0
+
+
+def test_one_ranks_exception_reaches_the_caller():
+    def rank(communicator):
+        if communicator.rank == 1:
+            raise KeyError("from rank 1")
+        communicator.all_gather_host(b"never answered")
+
+    with pytest.raises(KeyError, match="from rank 1"):
+        mf.run_in_process(2, rank, EMULATOR)
+
+
+def test_plans_without_a_device():
+    planner = mf.Planner(sharded())
+    piece = planner.input_piece("x", rank=2)
+    assert [(r.begin, r.end) for r in piece.indices[1]] == [(2, 4), (6, 8)]
+    plan = planner.describe(rank=2, sizes={"t": 64})
+    assert [step["kind"] for step in json.loads(mf.to_json([plan]))["ranks"][0]["steps"]] == [
+        s.kind for s in plan.steps
+    ]
+    assert b"__global__" in planner.emit(mf.EmitFormat.Cuda)[0].code
+    with pytest.raises(mf.Error, match=r"broken\.fusion:1:5"):
+        mf.read_program("y = nothing(1)", file_name="broken.fusion")

@@ -1,0 +1,25 @@
+"""Runs the Python blocks of docs/pytorch.md."""
+
+import re
+
+import pytest
+
+
+@pytest.fixture
+def blocks(root):
+    return re.findall(r"```python\n(.*?)```", (root / "docs/pytorch.md").read_text(), re.DOTALL)
+
+
+def test_the_blocks_for_one_process(blocks, root, capsys):
+    local = [block for block in blocks if not block.startswith("# torchrun")]
+    assert local
+    exec("\n".join(local), {"__name__": "pytorch_page"})
+    printed = capsys.readouterr().out
+    assert printed and printed in (root / "docs/pytorch.md").read_text()
+
+
+def test_the_block_for_torchrun(blocks, torchrun, tmp_path):
+    (block,) = [block for block in blocks if block.startswith("# torchrun")]
+    script = tmp_path / "page.py"
+    script.write_text(block)
+    torchrun(script, 2)
