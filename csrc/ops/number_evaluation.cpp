@@ -30,7 +30,7 @@ T clamped_integer(double value) {
 int64_t integer_of(const Number& value, DType dtype) {
   const auto* real = std::get_if<double>(&value);
   if (!real) return value_as<int64_t>(value);
-  return dtype == DType::I64 ? clamped_integer<int64_t>(*real) : clamped_integer<std::int32_t>(*real);
+  return dtype == DType::I32 ? clamped_integer<std::int32_t>(*real) : clamped_integer<int64_t>(*real);
 }
 
 template <typename T>

@@ -1,1 +1,1 @@
-target_compile_definitions(text_test PRIVATE MESHFUSE_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
+target_compile_definitions(text_test PRIVATE MESHFUSE_SOURCE="${PROJECT_SOURCE_DIR}")

@@ -1,5 +1,8 @@
 #include <gmock/gmock.h>
 
+#include <fstream>
+#include <sstream>
+
 #include "meshfuse/program_text.h"
 
 namespace meshfuse {
@@ -148,6 +151,19 @@ TEST(Reader, RefusesWhatWouldExhaustTheStackOrMemory) {
         quotients, lists, std::string(17 << 20, ' ')}) {
     EXPECT_THAT(error_of(text), HasSubstr("limit")) << text.substr(head.size(), 40);
   }
+}
+
+TEST(Reader, ReadsTheProgramsOfTheManual) {
+  std::ostringstream page;
+  page << std::ifstream(MESHFUSE_SOURCE "/docs/programs.md").rdbuf();
+  const std::string text = page.str();
+  const std::string opening = "```python\n";
+  int programs = 0;
+  for (size_t at = text.find(opening); at != std::string::npos; at = text.find(opening, at), ++programs) {
+    at += opening.size();
+    EXPECT_EQ(error_of(text.substr(at, text.find("```", at) - at)), "no error");
+  }
+  EXPECT_GE(programs, 2);
 }
 
 TEST(Reader, TakesLongChains) {

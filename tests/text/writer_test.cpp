@@ -79,7 +79,7 @@ TEST(Writer, AReproHasTheFactsOfTheCall) {
 
 TEST(Writer, RoundTripsEveryExample) {
   int programs = 0;
-  for (const auto& entry : std::filesystem::recursive_directory_iterator(MESHFUSE_EXAMPLES)) {
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(MESHFUSE_SOURCE "/examples")) {
     if (entry.path().extension() != ".fusion") continue;
     SCOPED_TRACE(entry.path());
     expect_round_trip(read_program_file(entry.path()));
