@@ -42,6 +42,29 @@ double bell_shaped(std::uint64_t bits) {
   return (sum - 2) * std::sqrt(3.0);
 }
 
+/// The declared strides if two elements of one piece may share an address, else none.
+std::vector<int64_t> overlapping_strides(const ir::Graph& graph, const ir::InputDeclaration& input,
+                                         const Bindings& sizes) {
+  const ir::Tensor& tensor = graph[input.tensor];
+  if (input.strides.empty() || !tensor.sharding) return {};
+  // The first device's piece is the largest.
+  const std::vector<Expr> first(tensor.sharding->mesh ? tensor.sharding->mesh->axes.size() : 0);
+  const auto extents =
+      reference::concrete_shape(ir::local_layout(tensor.shape, *tensor.sharding, {}, first).extents(), sizes);
+  std::vector<int64_t> strides = reference::concrete_shape(input.strides, sizes);
+  std::vector<std::pair<double, int64_t>> dims;
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    if (extents[dim] > 1) dims.emplace_back(std::fabs(static_cast<double>(strides[dim])), extents[dim]);
+  }
+  std::ranges::sort(dims);
+  double reach = 0;
+  for (const auto& [stride, extent] : dims) {
+    if (stride <= reach) return strides;
+    reach += stride * static_cast<double>(extent - 1);
+  }
+  return {};
+}
+
 /// Where element `position` lies under `strides`. Values depend on it, so elements that overlap agree.
 std::uint64_t address_of(int64_t position, std::span<const int64_t> shape, std::span<const int64_t> strides) {
   if (strides.empty()) return position;
@@ -67,7 +90,7 @@ HostTensors random_inputs(const Fusion& fusion, std::uint64_t seed, const Refere
   for (const ir::InputDeclaration& input : graph.inputs) {
     const DType dtype = graph[input.tensor].dtype;
     HostTensor tensor = HostTensor::zeros(dtype, reference::concrete_shape(graph[input.tensor].shape, sizes));
-    const std::vector<int64_t> strides = reference::concrete_shape(input.strides, sizes);
+    const std::vector<int64_t> strides = overlapping_strides(graph, input, sizes);
     const std::uint64_t own_seed = reference::split_mix(seed, inputs.size());
     const auto limit = static_cast<std::uint64_t>(
         std::clamp<int64_t>(limits[input.tensor].value_or(kIntegerLimit), 1, positive_values_of(dtype)));
