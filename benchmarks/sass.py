@@ -14,7 +14,7 @@ WORD = 0xFFFFFFFF
 _REGISTER = re.compile(r"\bU?R\d+")
 _PREDICATE = re.compile(r"U?P[\dT]")
 _LINE = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
-_WRITE_NOTHING = {"STG", "STS", "STL", "RED", "REDG", "BRA", "EXIT", "CALL", "BAR", "NOP", "BSSY", "BSYNC", "WARPSYNC"}
+_WRITE_NOTHING = {"STG", "STS", "STL", "RED", "REDG", "BRA", "EXIT", "CALL", "RET", "BAR", "NOP", "BSSY", "BSYNC", "WARPSYNC"}
 _COMPARISONS = {name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _LOGIC = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 
@@ -98,6 +98,7 @@ class Thread:
     def path(self) -> Iterator[tuple[int, bool]]:
         """The position of each instruction issued, before it takes effect, and whether its guard may hold."""
         position = 0
+        callers: list[int] = []
         while True:
             instruction = self.code.instructions[position]
             conditions = instruction.sources[:-1] if instruction.name == "BRA" else []
@@ -109,7 +110,10 @@ class Thread:
             if instruction.name == "BRA":
                 position = self._after_branch(instruction, position, holds)
             elif instruction.name == "CALL" and holds:
-                raise ValueError("the main path calls a subroutine, which is not followed")
+                callers.append(position)
+                position = self._target(instruction)
+            elif instruction.name == "RET" and holds:
+                position = callers.pop()
             elif holds is not False:
                 self._execute(instruction, certain=holds is True)
 
@@ -127,8 +131,11 @@ class Thread:
         except KeyError:
             return None
 
+    def _target(self, jump: Instruction) -> int:
+        return self.code.labels[jump.sources[-1].strip("`()")]
+
     def _after_branch(self, branch: Instruction, following: int, holds: bool | None) -> int:
-        target = self.code.labels[branch.sources[-1].strip("`()")]
+        target = self._target(branch)
         if "DIV" in branch.modifiers:  # to the slow form of a shuffle, for a warp that has diverged
             return following
         if holds is None:
