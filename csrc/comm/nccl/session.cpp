@@ -120,6 +120,7 @@ void Session::synchronize(Stream stream) {
 
 std::string Session::run_on_host_data(ncclComm_t comm, std::string_view source, size_t target_bytes,
                                       std::string_view step, const HostOperation& operation) {
+  const cuda::ContextScope scope(context_);
   const cuda::BesideCapture beside(context_.driver);
   Stream stream = private_stream_.get();
   const std::shared_ptr<void> memory(
