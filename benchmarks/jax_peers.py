@@ -62,7 +62,9 @@ def cross_entropy(logits: Array, labels: Array) -> Outputs:
 def rms_norm_backward(x: Array, dy: Array, weight: Array, inverse_rms: Array) -> Outputs:
     normalized, dnormalized = _wide(x) * inverse_rms, _wide(dy) * weight
     projection = (dnormalized * normalized).mean(-1, keepdims=True)
-    return ((dnormalized - normalized * projection) * inverse_rms).astype(x.dtype), (_wide(dy) * normalized).sum(0)
+    return ((dnormalized - normalized * projection) * inverse_rms).astype(x.dtype), (
+        _wide(dy) * normalized
+    ).sum(0)
 
 
 def bias_gradient(dy: Array) -> Outputs:

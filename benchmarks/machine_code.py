@@ -104,7 +104,9 @@ def study(kernel: Kernel) -> Figures:
     listing = _disassemble(kernel.cubin)
     code = Code.parse(listing)
     threads, blocks = math.prod(kernel.block), math.prod(kernel.grid)
-    warps = [[_walk(kernel, code, first + lane) for lane in _LANES] for first in {0, (threads - 1) // 32 * 32}]
+    warps = [
+        [_walk(kernel, code, first + lane) for lane in _LANES] for first in {0, (threads - 1) // 32 * 32}
+    ]
 
     opcodes: dict[str, float] = {}
     for lanes in warps:

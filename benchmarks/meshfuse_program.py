@@ -15,7 +15,9 @@ class Program:
         self._library = ctypes.CDLL(str(built("libc_interface.so")))
         self._handle, text = ctypes.c_void_p(), ctypes.c_char_p()
         sizes = case.sizes(rehearsal=not on_gpu).encode()
-        self._call("open_program", bytes(case.path), sizes, on_gpu, ctypes.byref(self._handle), ctypes.byref(text))
+        self._call(
+            "open_program", bytes(case.path), sizes, on_gpu, ctypes.byref(self._handle), ctypes.byref(text)
+        )
         declared: list[Record] = json.loads(text.value or b"")
         self.inputs = [tensor for tensor in declared if tensor["role"] == "input"]
         self.outputs = [tensor for tensor in declared if tensor["role"] == "output"]

@@ -51,7 +51,10 @@ def median_seconds(enqueue: Callable[[int], object]) -> float:
         events.append(torch.cuda.Event(enable_timing=True) if ON_GPU else HostEvent())
         events[-1].record()
     events[-1].synchronize()
-    return float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events[WARM_UPS - 1 :]))) / 1e3
+    return (
+        float(statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(events[WARM_UPS - 1 :])))
+        / 1e3
+    )
 
 
 class HostEvent:
@@ -132,7 +135,9 @@ def check(program: Program, outputs: Outputs, expected: Outputs) -> None:
         error = output.float() - wanted
         overall, worst = float(error.norm() / wanted.norm()), float(error.abs().max() / wanted.abs().max())
         if not (overall <= tolerance and worst <= 4 * tolerance):
-            raise RuntimeError(f"{declared['name']} is wrong: relative error {overall:.2g}, at worst {worst:.2g}")
+            raise RuntimeError(
+                f"{declared['name']} is wrong: relative error {overall:.2g}, at worst {worst:.2g}"
+            )
 
 
 def measure(case: Case) -> dict[str, float | None]:
@@ -162,9 +167,13 @@ def measure(case: Case) -> dict[str, float | None]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="+", default=[], help="such as softmax, softmax:256, workloads or sweep")
+    parser.add_argument(
+        "--cases", nargs="+", default=[], help="such as softmax, softmax:256, workloads or sweep"
+    )
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
-    parser.add_argument("--json", type=Path, help="write the figures here after each case; not in a rehearsal")
+    parser.add_argument(
+        "--json", type=Path, help="write the figures here after each case; not in a rehearsal"
+    )
     options = parser.parse_args()
     start, cases = time.monotonic(), select(options.cases)
     if ON_GPU:

@@ -20,7 +20,9 @@ _TARGETS = [
 def shares(case: Case, results: Record) -> dict[str, float]:
     """Necessary bytes / time / the copy's rate, for each contender that ran correctly."""
     seconds = results["cases"][case.name]
-    return {name: case.necessary_bytes / time / results["copy_rate"] for name, time in seconds.items() if time}
+    return {
+        name: case.necessary_bytes / time / results["copy_rate"] for name, time in seconds.items() if time
+    }
 
 
 def _measured_cases(results: Record) -> list[tuple[Case, dict[str, float]]]:

@@ -14,14 +14,31 @@ WORD = 0xFFFFFFFF
 _REGISTER = re.compile(r"\bU?R\d+")
 _PREDICATE = re.compile(r"U?P[\dT]")
 _LINE = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*(.*?)\s*;")
-_WRITE_NOTHING = {"STG", "STS", "STL", "RED", "REDG", "BRA", "EXIT", "CALL", "RET", "BAR", "NOP", "BSSY", "BSYNC", "WARPSYNC"}
+_WRITE_NOTHING = {
+    "STG",
+    "STS",
+    "STL",
+    "RED",
+    "REDG",
+    "BRA",
+    "EXIT",
+    "CALL",
+    "RET",
+    "BAR",
+    "NOP",
+    "BSSY",
+    "BSYNC",
+    "WARPSYNC",
+}
 _COMPARISONS = {name.upper(): getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
 _LOGIC = {"AND": operator.and_, "OR": operator.or_, "XOR": operator.xor}
 
 
 def _consecutive(register: str, count: int) -> list[str]:
     bank = register.rstrip("0123456789")
-    return [register] if bank == register else [f"{bank}{int(register[len(bank) :]) + i}" for i in range(count)]
+    return (
+        [register] if bank == register else [f"{bank}{int(register[len(bank) :]) + i}" for i in range(count)]
+    )
 
 
 def _signed(word: int) -> int:
@@ -119,7 +136,9 @@ class Thread:
 
     def address(self, instruction: Instruction) -> int | None:
         """Of a global load or store, without its immediate offset."""
-        registers = _REGISTER.findall(next(word for word in instruction.sources if "[" in word).rsplit("[")[-1])
+        registers = _REGISTER.findall(
+            next(word for word in instruction.sources if "[" in word).rsplit("[")[-1]
+        )
         try:
             return self._read_wide(registers[0]) + sum(map(self._read_wide, registers[1:]))
         except KeyError:
@@ -173,7 +192,9 @@ class Thread:
             return int(operand, 16) & WORD
         if prefix == "-":
             return (self._read(rest) ^ WORD) + 1
-        return 0 if operand in ("RZ", "URZ", "SRZ") else 1 if operand in ("PT", "UPT") else self.values[operand]
+        return (
+            0 if operand in ("RZ", "URZ", "SRZ") else 1 if operand in ("PT", "UPT") else self.values[operand]
+        )
 
     def _read_wide(self, operand: str) -> int:
         if match := re.fullmatch(r"c\[0x0\]\[(0x\w+)\]", operand):
@@ -182,7 +203,11 @@ class Thread:
 
     def _evaluate(self, instruction: Instruction) -> tuple[int | None, list[int]]:
         """The result, and those of the predicates."""
-        name, modifiers, sources = instruction.name.removeprefix("U"), instruction.modifiers, instruction.sources
+        name, modifiers, sources = (
+            instruction.name.removeprefix("U"),
+            instruction.modifiers,
+            instruction.sources,
+        )
         if name in ("MOV", "LDC", "S2R", "S2UR", "R2UR", "CS2R"):
             return (self._read_wide if len(instruction.results) == 2 else self._read)(sources[0]), []
         if name == "HFMA2" and sources[:2] == ["-RZ", "RZ"]:  # ptxas's other way to load a constant

@@ -79,14 +79,18 @@ def select(names: list[str]) -> list[Case]:
 def built(name: str) -> Path:
     path = BUILD / "benchmarks" / name
     if not path.exists():
-        raise SystemExit(f"error: {path} is missing; run `tools/build benchmarks`, which needs the CUDA Toolkit")
+        raise SystemExit(
+            f"error: {path} is missing; run `tools/build benchmarks`, which needs the CUDA Toolkit"
+        )
     return path
 
 
 def run_program(name: str, *arguments: object, **environment: str) -> list[Record]:
     """Runs one of programs/, which print a JSON object a line."""
     command = [str(built(name)), *map(str, arguments)]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, check=False
+    )
     if result.returncode != 0:
         raise RuntimeError(f"{' '.join(command)} exited with {result.returncode}:\n{result.stderr}")
     return [json.loads(line) for line in result.stdout.splitlines()]

@@ -56,7 +56,9 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Outputs:
 def rms_norm_backward(x: Tensor, dy: Tensor, weight: Tensor, inverse_rms: Tensor) -> Outputs:
     normalized, dnormalized = x.float() * inverse_rms, dy.float() * weight
     projection = (dnormalized * normalized).mean(-1, keepdim=True)
-    return ((dnormalized - normalized * projection) * inverse_rms).to(x.dtype), (dy.float() * normalized).sum(0)
+    return ((dnormalized - normalized * projection) * inverse_rms).to(x.dtype), (dy.float() * normalized).sum(
+        0
+    )
 
 
 def bias_gradient(dy: Tensor) -> Outputs:

@@ -14,7 +14,9 @@ from triton.compiler import ASTSource
 
 
 @triton.jit
-def bias_gelu(x: tl.tensor, bias: tl.tensor, y: tl.tensor, n: tl.tensor, columns: tl.constexpr, block: tl.constexpr) -> None:
+def bias_gelu(
+    x: tl.tensor, bias: tl.tensor, y: tl.tensor, n: tl.tensor, columns: tl.constexpr, block: tl.constexpr
+) -> None:
     i = tl.program_id(0) * block + tl.arange(0, block)
     v = tl.load(x + i, i < n).to(tl.float32) + tl.load(bias + i % columns, i < n).to(tl.float32)
     tl.store(y + i, 0.5 * v * (1 + tl.erf(v * 0.7071067811865476)), i < n)
@@ -43,7 +45,15 @@ def rope(q: tl.tensor, cosines: tl.tensor, sines: tl.tensor, y: tl.tensor, posit
 
 
 @triton.jit
-def adamw(weight: tl.tensor, gradient: tl.tensor, momentum: tl.tensor, variance: tl.tensor, lr: tl.tensor, n: tl.tensor, block: tl.constexpr) -> None:
+def adamw(
+    weight: tl.tensor,
+    gradient: tl.tensor,
+    momentum: tl.tensor,
+    variance: tl.tensor,
+    lr: tl.tensor,
+    n: tl.tensor,
+    block: tl.constexpr,
+) -> None:
     i = tl.program_id(0) * block + tl.arange(0, block)
     w, g = tl.load(weight + i, i < n), tl.load(gradient + i, i < n).to(tl.float32)
     m = 0.9 * tl.load(momentum + i, i < n) + 0.1 * g
@@ -62,7 +72,9 @@ def transpose(x: tl.tensor, y: tl.tensor, n: tl.tensor, tile: tl.constexpr) -> N
 
 
 @triton.jit
-def quantize_fp8(x: tl.tensor, quantized: tl.tensor, scales: tl.tensor, n: tl.tensor, block: tl.constexpr) -> None:
+def quantize_fp8(
+    x: tl.tensor, quantized: tl.tensor, scales: tl.tensor, n: tl.tensor, block: tl.constexpr
+) -> None:
     group = tl.program_id(0) * block + tl.arange(0, block)
     i = group[:, None] * 128 + tl.arange(0, 128)[None, :]
     v = tl.load(x + i, group[:, None] < n).to(tl.float32)
@@ -72,7 +84,15 @@ def quantize_fp8(x: tl.tensor, quantized: tl.tensor, scales: tl.tensor, n: tl.te
 
 
 @triton.jit
-def residual_rms_norm(x: tl.tensor, residual: tl.tensor, weight: tl.tensor, stream: tl.tensor, y: tl.tensor, n: tl.tensor, block: tl.constexpr) -> None:
+def residual_rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    stream: tl.tensor,
+    y: tl.tensor,
+    n: tl.tensor,
+    block: tl.constexpr,
+) -> None:
     column = tl.arange(0, block)
     i = tl.program_id(0) * n + column
     v = tl.load(x + i, column < n, 0).to(tl.float32) + tl.load(residual + i, column < n, 0).to(tl.float32)
@@ -91,7 +111,9 @@ def softmax(x: tl.tensor, y: tl.tensor, n: tl.tensor, block: tl.constexpr) -> No
 
 
 @triton.jit
-def cross_entropy(logits: tl.tensor, labels: tl.tensor, loss: tl.tensor, n: tl.tensor, block: tl.constexpr) -> None:
+def cross_entropy(
+    logits: tl.tensor, labels: tl.tensor, loss: tl.tensor, n: tl.tensor, block: tl.constexpr
+) -> None:
     row = logits + tl.program_id(0) * n
     largest, total = -float("inf"), 0.0
     for start in range(0, n, block):
@@ -125,7 +147,10 @@ class Launch:
     def compile(self) -> Any:
         """For sm_90 with four warps, specialized on multiples of 16 as a launch would be."""
         names, count = self.kernel.arg_names, len(self.arguments)
-        types = [f"*{a.dtype}" if isinstance(a, Pointer) else "i32" if isinstance(a, int) else "fp32" for a in self.arguments]
+        types = [
+            f"*{a.dtype}" if isinstance(a, Pointer) else "i32" if isinstance(a, int) else "fp32"
+            for a in self.arguments
+        ]
         aligned = [i for i, a in enumerate(self.arguments) if isinstance(a, Pointer) or a % 16 == 0]
         source = ASTSource(
             self.kernel,
@@ -133,7 +158,9 @@ class Launch:
             dict(zip(names[count:], self.constants, strict=True)),
             {(i,): [["tt.divisibility", 16]] for i in aligned},
         )
-        return triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4, "enable_fp_fusion": True})
+        return triton.compile(
+            source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 4, "enable_fp_fusion": True}
+        )
 
 
 def _launches() -> dict[str, Launch]:
@@ -145,13 +172,25 @@ def _launches() -> dict[str, Launch]:
     logits, labels, loss = bf16(4096 * 128256), Pointer("i64", 4096), Pointer("fp32", 4096)
     quantized, scales = Pointer("fp8e4nv", groups * 128), Pointer("fp32", groups)
     launches = [
-        Launch(bias_gelu, (square // 2048, 1, 1), [bf16(square), bf16(16384), bf16(square), square], [16384, 2048]),
+        Launch(
+            bias_gelu,
+            (square // 2048, 1, 1),
+            [bf16(square), bf16(16384), bf16(square), square],
+            [16384, 2048],
+        ),
         Launch(swiglu, (gated // 2048, 1, 1), [bf16(2 * gated), bf16(gated), gated], [14336, 2048]),
         Launch(rope, (4 * 8192, 1, 1), [bf16(rows), angles, angles, bf16(rows), 8192], []),
-        Launch(adamw, (weights // 1024 + 1, 1, 1), [state, bf16(weights), state, state, 0.001, weights], [1024]),
+        Launch(
+            adamw, (weights // 1024 + 1, 1, 1), [state, bf16(weights), state, state, 0.001, weights], [1024]
+        ),
         Launch(transpose, (256, 256, 1), [bf16(square), bf16(square), 16384], [64]),
         Launch(quantize_fp8, (groups // 16, 1, 1), [bf16(groups * 128), quantized, scales, groups], [16]),
-        Launch(residual_rms_norm, (32768, 1, 1), [bf16(rows), bf16(rows), bf16(4096), bf16(rows), bf16(rows), 4096], [4096]),
+        Launch(
+            residual_rms_norm,
+            (32768, 1, 1),
+            [bf16(rows), bf16(rows), bf16(4096), bf16(rows), bf16(rows), 4096],
+            [4096],
+        ),
         Launch(softmax, (32768, 1, 1), [bf16(rows), bf16(rows), 4096], [4096]),
         Launch(cross_entropy, (4096, 1, 1), [logits, labels, loss, 128256], [4096]),
     ]

@@ -96,7 +96,9 @@ def measure_code(cases: list[Case], folder: Path) -> Record:
 
 def triton_compile_seconds(launch: Launch) -> float:
     def cpu_seconds() -> float:  # ptxas is a child process
-        return sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        return sum(
+            sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
+        )
 
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.always_compile = True
@@ -115,7 +117,9 @@ def measure_compilation(cases: list[Case], folder: Path) -> Record:
     for repeat in range(REPEATS):
         environment = {"MESHFUSE_CACHE_DIR": str(folder / f"cache{repeat}"), "MESHFUSE_CACHE_MB": "64"}
         for state in ("cold", "from_disk"):
-            records = run_program("planning_time", "cubin", 0, warm_up, *(case.path for case in cases), **environment)
+            records = run_program(
+                "planning_time", "cubin", 0, warm_up, *(case.path for case in cases), **environment
+            )
             for case, record in zip(cases, records[1:], strict=True):
                 times[case.name].setdefault(state, []).append(record["seconds"])
         for case in cases:
@@ -141,7 +145,12 @@ def measure_emulator(_: list[Case], __: Path) -> Record:
 
 def residual_network(ops: int) -> str:
     """Layers of ten ops, each with a norm, a matmul and a residual connection."""
-    lines = ["t = dim(4096)", "x0 = input(bf16, [t, 1024])", "g = input(bf16, [1024])", "w = input(bf16, [1024, 1024])"]
+    lines = [
+        "t = dim(4096)",
+        "x0 = input(bf16, [t, 1024])",
+        "g = input(bf16, [1024])",
+        "w = input(bf16, [1024, 1024])",
+    ]
     for i in range(ops // 10):
         lines += [
             f"h{i} = linear(rms_norm(x{i}, g, 1e-6), w)",
@@ -181,11 +190,15 @@ def machine() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--cases", nargs="+", default=[], help="such as softmax, softmax:256, workloads or sweep")
+    parser.add_argument(
+        "--cases", nargs="+", default=[], help="such as softmax, softmax:256, workloads or sweep"
+    )
     parser.add_argument("--json", type=Path, help="write the figures here, keeping those of parts not run")
     options = parser.parse_args()
     cases = select(options.cases)
-    results: dict[str, Any] = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    results: dict[str, Any] = (
+        json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    )
     results["machine"] = machine()
     print(f"No GPU is used. {results['machine']}")
     for part in options.parts:

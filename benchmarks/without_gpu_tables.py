@@ -25,7 +25,14 @@ def instructions(results: Record) -> str:
         counts = [f"{side['instructions']:.1f}" if side else "" for side in (ours, theirs)]
         if case.length is None or not met:
             rows.append([case.name, *counts, f"{budget:.1f}", verdict(met), commonest])
-    heading = ["Instructions per element", "meshfuse", "Triton", "Budget", "At most either", "meshfuse's commonest"]
+    heading = [
+        "Instructions per element",
+        "meshfuse",
+        "Triton",
+        "Budget",
+        "At most either",
+        "meshfuse's commonest",
+    ]
     return table(heading, rows)
 
 
@@ -33,10 +40,22 @@ def resources(results: Record) -> str:
     rows = []
     for name, sides in results.items():
         ours = sides["meshfuse"]
-        met = ours["local_bytes"] == ours["bank_conflicts"] == 0 and ours["bytes_in_flight"] >= IN_FLIGHT_TARGET
-        counts = [ours[key] for key in ("kernels", "registers", "resident_threads", "local_bytes", "bank_conflicts")]
+        met = (
+            ours["local_bytes"] == ours["bank_conflicts"] == 0 and ours["bytes_in_flight"] >= IN_FLIGHT_TARGET
+        )
+        counts = [
+            ours[key] for key in ("kernels", "registers", "resident_threads", "local_bytes", "bank_conflicts")
+        ]
         rows.append([name, f"{ours['traffic']:.2f}", *counts, ours["bytes_in_flight"] // 1024, verdict(met)])
-    heading = ["Case", "Traffic", "Kernels", "Registers", "Threads per SM", "Spills and local bytes", "Bank conflicts"]
+    heading = [
+        "Case",
+        "Traffic",
+        "Kernels",
+        "Registers",
+        "Threads per SM",
+        "Spills and local bytes",
+        "Bank conflicts",
+    ]
     return table([*heading, "KiB in flight per SM", "0, 0, at least 32"], rows)
 
 
@@ -45,7 +64,10 @@ def compilation(results: Record) -> str:
     for name, seconds in results.items():
         cold, cached = seconds["cold"] / seconds["triton"], seconds["from_disk"] / seconds["cold"]
         triton_ms, cold_ms, disk_ms = (1e3 * seconds[key] for key in ("triton", "cold", "from_disk"))
-        shares = f"{cold:.2f} {verdict(cold <= COMPILATION_TARGET)}", f"{cached:.3f} {verdict(cached <= 0.05)}"
+        shares = (
+            f"{cold:.2f} {verdict(cold <= COMPILATION_TARGET)}",
+            f"{cached:.3f} {verdict(cached <= 0.05)}",
+        )
         rows.append([name, f"{triton_ms:.0f}", f"{cold_ms:.0f}", shares[0], f"{disk_ms:.1f}", shares[1]])
     heading = ["Program to cubin", "Triton, ms", "Cold, ms", "Over Triton, at most 0.65"]
     return table([*heading, "From disk, ms", "Over cold, at most 0.05"], rows)
@@ -57,7 +79,13 @@ def calls(results: Record) -> str:
         met = record["seconds"] * 1e6 <= limit and (may_allocate or record["allocations"] == 0)
         target = f"{limit:g} us" + ("" if may_allocate else ", no allocation")
         reused = record["plans"] == results["bound"]["plans"]
-        return [label, f"{record['seconds'] * 1e6:.2f}", f"{record['allocations']:.3g}", target, verdict(met and reused)]
+        return [
+            label,
+            f"{record['seconds'] * 1e6:.2f}",
+            f"{record['allocations']:.3g}",
+            target,
+            verdict(met and reused),
+        ]
 
     rows = [
         ["The stand-in's `cuLaunchKernel` alone", f"{results['raw']['seconds'] * 1e6:.2f}", "", "", ""],
@@ -87,7 +115,15 @@ def planning_at_scale(results: Record) -> str:
     rows = []
     for rank, record in results["by_rank"].items():
         seconds, megabytes = record["seconds"], record["peak_bytes"] / 1e6
-        rows.append([rank, record["steps"], f"{seconds:.2f}", f"{megabytes:.0f}", verdict(seconds < 1 and megabytes < 200)])
+        rows.append(
+            [
+                rank,
+                record["steps"],
+                f"{seconds:.2f}",
+                f"{megabytes:.0f}",
+                verdict(seconds < 1 and megabytes < 200),
+            ]
+        )
     return table(["Rank of 16,384", "Steps", "Seconds", "Peak MB", "Under 1 s and 200 MB"], rows)
 
 

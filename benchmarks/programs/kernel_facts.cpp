@@ -34,7 +34,8 @@ std::int64_t conflicts_in_first_blocks(const GeneratedKernel& kernel, const Kern
   for (const KernelParameter& parameter : kernel.parameters) {
     std::uint64_t& value = values[launch.first_argument + arguments.size()];
     const std::int64_t bytes = bytes_behind(parameter, call);
-    if (bytes > 0) value = reinterpret_cast<std::uintptr_t>(tensors.emplace_back(emulator::zeroed_pages(bytes)).get());
+    if (bytes > 0)
+      value = reinterpret_cast<std::uintptr_t>(tensors.emplace_back(emulator::zeroed_pages(bytes)).get());
     source.parameters.push_back({parameter.name, parameter.written});
     bounds.push_back({.end = bytes});
     arguments.push_back(&value);
@@ -62,9 +63,8 @@ std::string parameters_json(const GeneratedKernel& kernel, const KernelCall& lau
 void write_facts(Words arguments) {
   const Target target = Target::named("sm_90");
   const Program program(read_sized(arguments[0], arguments[1]), false);
-  const CallPlan call = PlanCache(program, target, 0, [](int) {
-                          return 0;
-                        }).plan_call(declared_signature(program, 0, {}));
+  const CallPlan call =
+      PlanCache(program, target, 0, [](int) { return 0; }).plan_call(declared_signature(program, 0, {}));
   for (const auto& [position, kernel] : kernels_of(call.plan())) {
     const NvrtcOutput output = compile_with_nvrtc(kernel->source, target);
     const std::string stem = fmt::format("{}/{}", arguments[2], kernel->name);

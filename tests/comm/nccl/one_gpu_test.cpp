@@ -25,11 +25,10 @@ x = input(bf16, [64, 256], shard=[dp, tp])
 w = input(bf16, [128, 256], shard=[None, tp])
 uneven = input(f32, [5, 37], shard=[[dp, tp], None])
 )";
-  for (const char* body : {"y = gelu(x)\noutput(y, shard=[[dp, tp], None])",
-                           "y = softmax(x, -1)\noutput(y, shard=[None, None])",
-                           "y = linear(x, w, out_dtype=f32)\noutput(y, shard=[dp, tp])",
-                           "y = sum(cast(x, f32))\noutput(y)",
-                           "y = uneven + 1\noutput(y, shard=[tp, cyclic(dp, 4)])"}) {
+  for (const char* body :
+       {"y = gelu(x)\noutput(y, shard=[[dp, tp], None])", "y = softmax(x, -1)\noutput(y, shard=[None, None])",
+        "y = linear(x, w, out_dtype=f32)\noutput(y, shard=[dp, tp])", "y = sum(cast(x, f32))\noutput(y)",
+        "y = uneven + 1\noutput(y, shard=[tp, cyclic(dp, 4)])"}) {
     const Fusion fusion = read_program(inputs + body);
     const HostTensors whole = random_inputs(fusion);
     const Executor executor(fusion, *four_processes);
