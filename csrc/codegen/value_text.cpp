@@ -60,10 +60,11 @@ std::string literal_text(const Number& value, DType dtype) {
 std::string pointwise_text(const ir::Pointwise& op, DType result, DType operand,
                            std::span<const std::string> operands) {
   if (op.kind == PointwiseKind::Copy || op.kind == PointwiseKind::Cast) {
+    if (!is_floating(operand) || is_floating(result) || result == DType::Bool)
+      return fmt::format("{}({})", name_of(result), operands[0]);
     // As in PyTorch, a float goes to a small integer by way of a wide one, and so wraps.
-    const bool wraps =
-        is_floating(operand) && !is_floating(result) && result != DType::Bool && size_of(result) < 4;
-    return fmt::format("{}({})", name_of(result), wraps ? "i64(" + operands[0] + ")" : operands[0]);
+    return fmt::format("{}(op::to_integer<{}>({}))", name_of(result), result == DType::I32 ? "i32" : "i64",
+                       operands[0]);
   }
   if (op.kind == PointwiseKind::Where)
     return fmt::format("{} ? {} : {}", operands[0], operands[1], operands[2]);

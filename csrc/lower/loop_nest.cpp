@@ -94,9 +94,10 @@ std::vector<LoopNest> loop_nests(const KernelSchedule& schedule,
     std::vector<Expr> variables;
     for (const ir::AxisId loop : stage.loops) {
       const ParallelType type = domain[loop].parallel;
-      const std::string name = type == ParallelType::Vectorize
-                                   ? "lane"
-                                   : fmt::format("{}{}", type == ParallelType::Unroll ? 'u' : 'i', loop);
+      const std::string name =
+          type == ParallelType::Vectorize
+              ? "lane"
+              : fmt::format("{}{}", type == ParallelType::Unroll ? "part" : "turn", loop);
       variables.push_back(
           variable_of.try_emplace(loop, loop_variable(name, domain[loop].extent)).first->second);
     }

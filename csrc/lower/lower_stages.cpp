@@ -41,7 +41,11 @@ class StageSequencer {
       };
       const bool spans_loops = loops > 0 && (nest.sequential.front().roots & reduction.reduced) != 0;
       if (state_.reductions.contains(id) || spans_loops != over_them) continue;
-      std::vector<Expr> kept = nest.whole_tile();
+      std::vector<Expr> kept;
+      for (const LoopNest::Sequential& loop : nest.sequential) {
+        if (loop.unrolled) kept.push_back(loop.variable);
+      }
+      std::ranges::copy(nest.whole_tile(), std::back_inserter(kept));
       std::erase_if(kept, [&](const Expr& variable) { return variable.constant() || is_reduced(variable); });
       state_.reductions.try_emplace(id, builder_, *problem_.graph[reduction.tensor].as<ir::Reduce>(),
                                     reduction.dtype, std::move(kept));

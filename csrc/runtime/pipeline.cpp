@@ -42,7 +42,8 @@ GeneratedKernel generate_kernel(const Segmentation& segmentation, const KernelSe
 }  // namespace
 
 ir::Graph distribute(const ir::Graph& program, bool strict_communication, Guards& guards) {
-  ir::Graph graph = remove_redundancy(program);
+  ir::Graph graph = specialize_sizes(program, guards);
+  graph = remove_redundancy(graph);
   graph = fuse_online_softmax(graph, guards);
   graph = fit_ops_to_kernels(graph);
   graph = propagate_shardings(graph, strict_communication, guards);

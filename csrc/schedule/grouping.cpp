@@ -138,11 +138,8 @@ void Grouping::join(const Node& node, const Fit& fit) {
   if (fit.member.role == Member::Role::RowReduction) group.segment.frame = node.frame(fit.member.order);
   group.segment.members.push_back(fit.member);
   group.values += node.values;
-  const int innermost = node.innermost(fit.member.order);
-  if (fit.member.role == Member::Role::Elements &&
-      (innermost != node.innermost(node.read_order) || innermost != node.innermost(node.write_order))) {
+  if (fit.member.role == Member::Role::Elements && node.transposes_in(fit.member.order))
     group.transposes = true;
-  }
   group_of_[fit.member.tensor] = fit.group;
   for (const int maker : makers) {
     if (maker != fit.group && group.open) absorb(node, fit, maker);

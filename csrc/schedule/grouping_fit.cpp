@@ -67,8 +67,11 @@ bool Grouping::can_cross(const Frame& rows, std::span<const ir::TensorId> reduct
     const auto* reduce = graph_[id].as<ir::Reduce>();
     return reduce->kind == ir::ReduceKind::Sum && !reduce->merges_states;
   };
+  int64_t words = 0;
+  for (const ir::TensorId id : reductions) words += size_of(graph_[id].dtype) / 4;
   return rows.runs.size() == 2 && rows.reduces_innermost() && std::ssize(reductions) <= kMaxCrossReductions &&
-         std::ranges::all_of(reductions, is_sum) && guards_.holds(le(rows.columns(), kMaxCrossReducedRow));
+         std::ranges::all_of(reductions, is_sum) &&
+         guards_.holds(le(rows.columns() * words, kMaxColumnSumWords));
 }
 
 std::optional<Grouping::Fit> Grouping::fit_reduction(const Node& node, int index,
@@ -109,8 +112,7 @@ std::optional<Grouping::Fit> Grouping::fit_in_order(const Node& node, int index,
   const Frame& frame = group.segment.frame;
   const Expr elements = product(node.extents);
   // A reduction kernel has no tiles to transpose through.
-  const bool coalesced =
-      !group.reduces() || node.innermost(order) == node.innermost(node.write_order) || !node.order_is_fixed;
+  const bool coalesced = !group.reduces() || !node.transposes_in(order);
   Fit fit{index, {node.tensor, Role::Elements, order}};
   if (elements == frame.elements() && coalesced && reads_in_place(node, index, fit.member, frame)) return fit;
   fit.member.role = Role::Rows;

@@ -55,8 +55,7 @@ Node Node::of(const ir::Graph& graph, const MemoryMap& memory, const Guards& gua
   }
   node.read_order = order_by_stride(leading_strides);
   node.write_order = node.read_order;
-  node.order_is_fixed = memory.contains(id) && reduce == nullptr && !scatters;
-  if (node.order_is_fixed) {
+  if (memory.contains(id) && reduce == nullptr && !scatters) {
     const std::vector<int>& fixed = memory[id].allocation.order;
     node.write_order = fixed.empty() ? row_major_order(at.size()) : fixed;
   }
@@ -94,9 +93,12 @@ std::vector<int64_t> Node::strides_in(const Expr& e, const Guards& guards) const
   return strides;
 }
 
-int Node::innermost(const std::vector<int>& order) const {
-  const auto found = std::find_if(order.rbegin(), order.rend(), [&](int d) { return extents[d] != 1; });
-  return found == order.rend() ? -1 : *found;
+bool Node::transposes_in(const std::vector<int>& order) const {
+  const auto innermost = [&](const std::vector<int>& dims) {
+    const auto found = std::find_if(dims.rbegin(), dims.rend(), [&](int d) { return extents[d] != 1; });
+    return found == dims.rend() ? -1 : *found;
+  };
+  return innermost(order) != innermost(read_order) || innermost(order) != innermost(write_order);
 }
 
 }  // namespace meshfuse

@@ -24,7 +24,6 @@ struct Node {
   int values = 0;
   std::vector<int> read_order;   ///< the memory order of its largest read
   std::vector<int> write_order;  ///< that of its result where that is already fixed, else `read_order`
-  bool order_is_fixed = false;
 
   static Node of(const ir::Graph& graph, const MemoryMap& memory, const Guards& guards, ir::TensorId id,
                  bool scatters);
@@ -34,8 +33,8 @@ struct Node {
   Expr position(const std::vector<int>& order) const;
   /// How far `e` moves for one step along each dim.
   std::vector<int64_t> strides_in(const Expr& e, const Guards& guards) const;
-  /// The innermost dim of `order` that has more than one element, or -1.
-  int innermost(const std::vector<int>& order) const;
+  /// Whether iterating in `order` would run across the memory that it reads or writes.
+  bool transposes_in(const std::vector<int>& order) const;
 };
 
 /// Where a scatter's element goes, given the source's coordinates, and whether it goes there.

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <limits>
 #include <unordered_map>
 
 #include "schedule/dataflow.h"
@@ -62,21 +61,14 @@ ir::Tensor field_tensor(ir::Graph& graph, TensorId state, int number, ir::Tensor
   return like;
 }
 
-/// A row of nothing but -inf sums to NaN, where the state says 0.
+/// A row of nothing but -inf sums to NaN, where the state says 0. Adding `m - m` sees to that.
 ir::Tensor total_of(ir::Graph& graph, TensorId state, TensorId maximum, ir::Tensor total) {
-  const auto number = [&](double value) {
-    return graph.add({.op = ir::Constant{value}, .dtype = total.dtype, .is_number = true});
-  };
-  const TensorId sum = graph.add(
-      field_tensor(graph, state, 1, {.dtype = total.dtype, .shape = total.shape, .origin = total.origin}));
-  const TensorId lowest = number(-std::numeric_limits<double>::infinity());
-  const TensorId masked = graph.add({.op = ir::Pointwise{PointwiseKind::Eq},
-                                     .operands = {maximum, lowest},
-                                     .dtype = DType::Bool,
-                                     .shape = total.shape,
-                                     .origin = total.origin});
-  total.op = ir::Pointwise{PointwiseKind::Where};
-  total.operands = {masked, number(std::numeric_limits<double>::quiet_NaN()), sum};
+  ir::Tensor part{.dtype = total.dtype, .shape = total.shape, .origin = total.origin};
+  const TensorId sum = graph.add(field_tensor(graph, state, 1, part));
+  part.op = ir::Pointwise{PointwiseKind::Sub};
+  part.operands = {maximum, maximum};
+  total.op = ir::Pointwise{PointwiseKind::Add};
+  total.operands = {sum, graph.add(std::move(part))};
   return total;
 }
 

@@ -45,7 +45,7 @@ Proposal schedule_pointwise(const SchedulingContext& context) {
 
   // Where rows hold whole vectors, cutting those off first spares each lane a division.
   std::vector<ir::AxisId> outer;
-  for (const std::vector<ir::AxisId>& run : coalesce_roots(problem, roots))
+  for (const std::vector<ir::AxisId>& run : coalesce_axes(problem, domain, roots, problem.accesses()))
     outer.push_back(domain.merge(run));
   std::optional<ir::AxisId> edge;
   ir::AxisId lane = 0;

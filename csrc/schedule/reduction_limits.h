@@ -9,8 +9,8 @@ namespace meshfuse {
 
 /// 32-bit words of one row that a block keeps in registers, leaving room for a second block on its SM.
 inline constexpr int64_t kMaxRowInRegisters = 16384;
-/// A kernel that also reduces across rows keeps both the row and the column sums in registers.
-inline constexpr int64_t kMaxCrossReducedRow = 8192;
+/// 32-bit words of column sums that a block keeps in registers while it goes over rows: half of an SM's.
+inline constexpr int64_t kMaxColumnSumWords = 32768;
 inline constexpr int kMaxCrossReductions = 2;
 
 /// Whether there are too few rows to fill the GPU, so that each should be shared among blocks. That

@@ -21,38 +21,55 @@ constexpr int64_t kScratchBytes = 2048;
 struct RowLaunch {
   RowHome home = RowHome::Registers;
   int64_t threads = 1, unroll = 1;
-  int64_t rounds = 1;  ///< of the serial loop, where the row is on chip
+  int64_t rounds = 1;  ///< sweeps of the block over a row; 0 if that is left to run time
 };
 
-RowLaunch choose_launch(const SchedulingContext& context, const Expr& vectors, int64_t lanes,
-                        int64_t min_threads, bool crosses) {
+/// For a row that one sweep of the block covers.
+RowLaunch launch_for_short_row(const SchedulingContext& context, const Expr& vectors, int64_t unroll,
+                               int64_t min_threads) {
+  Guards& guards = context.guards;
+  const bool few_rows =
+      guards.holds(lt(context.problem.segment.frame.rows(), int64_t{2} * context.target.multiprocessors));
+  // Eight adjacent 16-byte vectors are one full line, so short rows get that many threads first.
+  const int64_t for_whole_lines = guards.magnitude(vectors, 1, 8);
+  const int64_t wanted = std::max(
+      guards.magnitude(ceil_div(vectors, few_rows ? 1 : unroll), 1, kMaxRowThreads), for_whole_lines);
+  const int64_t threads = std::clamp(context.varied_threads(wanted), min_threads, kMaxRowThreads);
+  return {RowHome::Registers, threads, guards.value(max(ceil_div(vectors, threads), 1))};
+}
+
+RowLaunch choose_row_launch(const SchedulingContext& context, const Expr& vectors, int64_t lanes,
+                            int64_t min_threads, bool crosses) {
   const KernelProblem& problem = context.problem;
   Guards& guards = context.guards;
   const RowPasses passes = RowPasses::of(problem, RowHome::Registers);
   const int64_t words = passes.words_per_element(problem) * lanes;
-  const int64_t unroll = context.varied_unroll(std::clamp<int64_t>(kRowWordsPerThread / words, 1, 8));
+  const int64_t unroll =
+      context.varied_unroll(std::clamp<int64_t>(kRowWordsPerThread / words, crosses ? 2 : 1, 4));
   const bool revisits = passes.kept_bytes_per_element(problem) > 0;
-  if (crosses || guards.holds(le(vectors, revisits ? kMaxRowInRegisters / words : 256 * unroll))) {
-    const bool few_rows =
-        guards.holds(lt(problem.segment.frame.rows(), int64_t{2} * context.target.multiprocessors));
-    // Eight adjacent 16-byte vectors are one full line, so short rows get that many threads first.
-    const int64_t for_whole_lines = guards.magnitude(vectors, 1, 8);
-    const int64_t share = few_rows ? 1 : crosses ? std::max<int64_t>(unroll, 2) : unroll;
-    const int64_t wanted =
-        std::max(guards.magnitude(ceil_div(vectors, share), 1, kMaxRowThreads), for_whole_lines);
-    const int64_t threads = std::clamp(context.varied_threads(wanted), min_threads, kMaxRowThreads);
-    return {RowHome::Registers, threads, guards.value(max(ceil_div(vectors, threads), 1))};
+  // Column sums leave no room for a second block in any case.
+  const int64_t register_words = crosses ? 2 * kMaxRowInRegisters : kMaxRowInRegisters;
+  if (guards.holds(le(vectors, revisits || crosses ? register_words / words : 256 * unroll))) {
+    const bool keeps_little = kRowWordsPerThread / words > 2 && revisits;
+    return launch_for_short_row(context, vectors, keeps_little && lanes > 4 ? (unroll + 1) / 2 : unroll,
+                                min_threads);
   }
-  RowLaunch launch{RowHome::Global,
-                   std::min(context.varied_threads(revisits ? kMaxRowThreads : 256), kMaxRowThreads),
-                   std::min<int64_t>(unroll, 4)};
+
+  RowLaunch launch{
+      RowHome::Global,
+      std::min(context.varied_threads(revisits || crosses ? kMaxRowThreads : 256), kMaxRowThreads), unroll};
   const int64_t round_bytes = RowPasses::of(problem, RowHome::Shared).kept_bytes_per_element(problem) *
                               launch.threads * launch.unroll * lanes;
   const Expr rounds = ceil_div(vectors, launch.threads * launch.unroll);
   if (round_bytes > 0 &&
-      guards.holds(le(rounds * round_bytes, context.target.max_shared_bytes - kScratchBytes))) {
+      guards.holds(le(rounds * round_bytes, context.target.max_shared_bytes - kScratchBytes)))
     launch.home = RowHome::Shared;
-    launch.rounds = guards.value(rounds);
+  launch.rounds = launch.home == RowHome::Shared || crosses ? guards.value(rounds) : 0;
+  // A block that has an SM to itself must keep its memory busy alone.
+  if (!crosses && 2 * launch.rounds * round_bytes > context.target.max_shared_bytes &&
+      launch.rounds % 2 == 0 && launch.unroll * words <= kRowWordsPerThread) {
+    launch.threads *= 2;
+    launch.rounds /= 2;
   }
   return launch;
 }
@@ -91,8 +108,8 @@ Proposal schedule_rows(const SchedulingContext& context) {
     schedule.block = domain[parts.outer].index;
     own_vectors = parts.inner;
   }
-  const RowLaunch launch = choose_launch(context, domain[own_vectors].extent, vectors.lanes,
-                                         has_edges ? 2 * vectors.lanes : 1, crosses);
+  const RowLaunch launch = choose_row_launch(context, domain[own_vectors].extent, vectors.lanes,
+                                             has_edges ? 2 * vectors.lanes : 1, crosses);
 
   ir::AxisId rows = domain.merge(problem.roots(false));
   const int64_t rows_per_block = std::max<int64_t>(kMinBlockThreads / launch.threads, 1);
@@ -108,9 +125,13 @@ Proposal schedule_rows(const SchedulingContext& context) {
                                      domain.parallelize(row_blocks.inner, ParallelType::TIDy)});
 
   const ir::SplitAxes rounds = domain.split(own_vectors, launch.threads * launch.unroll);
-  if (launch.home != RowHome::Global) domain.fix_extent(rounds.outer, launch.rounds);
+  if (launch.rounds > 0) domain.fix_extent(rounds.outer, launch.rounds);
+  // Column sums stay in registers only if their loops are unrolled. A loop of one turn keeps the
+  // rounds out of the tile, whose loads are all in flight together.
+  const ir::SplitAxes turns_of_row = domain.split(rounds.outer, 1);
+  if (crosses) domain.parallelize(turns_of_row.outer, ParallelType::Unroll);
   const ir::SplitAxes threads = domain.split(rounds.inner, launch.threads);
-  const std::vector<ir::AxisId> column_loops{rounds.outer,
+  const std::vector<ir::AxisId> column_loops{turns_of_row.outer, turns_of_row.inner,
                                              domain.parallelize(threads.inner, ParallelType::TIDx),
                                              domain.parallelize(threads.outer, ParallelType::Unroll),
                                              domain.parallelize(peeled.lane, ParallelType::Vectorize)};

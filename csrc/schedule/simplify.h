@@ -8,6 +8,10 @@ namespace meshfuse {
 /// Computes each distinct op once, and drops what no output needs. Inputs stay.
 ir::Graph remove_redundancy(const ir::Graph& graph);
 
+/// Replaces the dims that are 1 in this call, or that the program's requirements tie to a constant or to
+/// other dims. Extents that must be equal are then the same expression, so their indices cancel.
+ir::Graph specialize_sizes(ir::Graph graph, Guards& guards);
+
 /// Turns `m = amax(x)` with `sum(exp(x - m))` into one LogSumExp where a row is too long for
 /// registers, so that the row is read once for both.
 ir::Graph fuse_online_softmax(const ir::Graph& graph, Guards& guards);

@@ -6,6 +6,7 @@
 
 #include "schedule/schedulers.h"
 #include "schedule/vectorization.h"
+#include "symbolic/linearize.h"
 
 namespace meshfuse {
 namespace {
@@ -17,6 +18,44 @@ constexpr int64_t kSharedVectorBytes = 16;
 
 bool has_unit_stride(const Access& access, const ir::Axis& root) {
   return substitute(access.offset, {{root.index, root.index + 1}}) - access.offset == 1;
+}
+
+/// A `d` for which `e` holds `axis / d` or `axis % d`, and which divides the axis.
+std::optional<Expr> hidden_factor(const Expr& e, const ir::Axis& axis) {
+  if (!depends_on(e, axis.index)) return std::nullopt;
+  const bool divides = e.kind() == Expr::Kind::Div || e.kind() == Expr::Kind::Mod;
+  if (divides && e.operands()[0] == axis.index && e.operands()[1].is_uniform() &&
+      axis.extent % e.operands()[1] == 0 && axis.extent != e.operands()[1])
+    return e.operands()[1];
+  for (const Expr& operand : e.operands()) {
+    if (auto factor = hidden_factor(operand, axis)) return factor;
+  }
+  return std::nullopt;
+}
+
+/// Splits the roots again where a reshape has merged dims that some access keeps apart, and rewrites
+/// the accesses over the resulting axes.
+std::vector<ir::AxisId> expose_dims(ir::Domain& domain, std::vector<ir::AxisId> axes,
+                                    std::vector<Access>& accesses) {
+  for (size_t i = 0; i < axes.size();) {
+    std::optional<Expr> factor;
+    for (const Access& access : accesses)
+      factor = factor ? factor : hidden_factor(access.offset, domain[axes[i]]);
+    if (!factor) {
+      ++i;
+      continue;
+    }
+    const ir::SplitAxes parts = domain.split(axes[i], *factor, true);
+    const Substitution in_parts{
+        {domain[axes[i]].index, domain[parts.outer].index * *factor + domain[parts.inner].index}};
+    for (Access& access : accesses) {
+      access.offset = recombine(substitute(access.offset, in_parts));
+      access.mask = substitute(access.mask, in_parts);
+    }
+    axes[i] = parts.inner;
+    axes.insert(axes.begin() + static_cast<std::ptrdiff_t>(i), parts.outer);
+  }
+  return axes;
 }
 
 struct Tile {
@@ -48,14 +87,18 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   const KernelProblem& problem = context.problem;
   if (!problem.reductions.empty() || problem.reference->role == Member::Role::Scatter)
     return Declined{"it reduces or scatters"};
-  std::vector<std::vector<ir::AxisId>> runs = coalesce_roots(problem, problem.roots(false));
+  KernelSchedule schedule{.domain = problem.domain};
+  ir::Domain& domain = schedule.domain;
+  std::vector<Access> accesses = problem.accesses();
+  const std::vector<ir::AxisId> dims = expose_dims(domain, problem.roots(false), accesses);
+  const std::vector<std::vector<ir::AxisId>> runs = coalesce_axes(problem, domain, dims, accesses);
   std::vector<Access> crossing;
   size_t across = 0;
   for (size_t run = 0; run + 1 < runs.size(); ++run) {
-    std::vector<Access> found = problem.accesses();
+    std::vector<Access> found = accesses;
     std::erase_if(found, [&](const Access& access) {
-      const ir::Axis& innermost = problem.domain[runs.back().back()];
-      return !has_unit_stride(access, problem.domain[runs[run].back()]) ||
+      const ir::Axis& innermost = domain[runs.back().back()];
+      return !has_unit_stride(access, domain[runs[run].back()]) ||
              !depends_on(access.offset, innermost.index) || has_unit_stride(access, innermost) ||
              !problem.flow.bounded_in(access.offset + access.mask).empty();
     });
@@ -64,9 +107,6 @@ Proposal schedule_transpose(const SchedulingContext& context) {
     across = run;
   }
   if (crossing.empty()) return Declined{"no access runs across the innermost loop"};
-
-  KernelSchedule schedule{.domain = problem.domain};
-  ir::Domain& domain = schedule.domain;
   std::vector<ir::AxisId> axes(runs.size());
   std::ranges::transform(runs, axes.begin(),
                          [&](const std::vector<ir::AxisId>& run) { return domain.merge(run); });
@@ -76,7 +116,7 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   }
   // Eight 16-byte vectors are 128 contiguous bytes, on both sides.
   const auto sizes =
-      std::ranges::minmax(problem.accesses(), {}, [](const Access& access) { return size_of(access.dtype); });
+      std::ranges::minmax(accesses, {}, [](const Access& access) { return size_of(access.dtype); });
   const int64_t lanes = std::min(kSharedVectorBytes / size_of(sizes.min.dtype),
                                  std::max<int64_t>(8, kSharedVectorBytes / size_of(sizes.max.dtype)));
   const int64_t side = 8 * lanes;

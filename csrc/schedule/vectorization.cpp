@@ -117,14 +117,14 @@ VectorProposal propose_vectors(const SchedulingContext& context, std::span<const
   return worthwhile ? peeled.proposal : plain.proposal;
 }
 
-std::vector<std::vector<ir::AxisId>> coalesce_roots(const KernelProblem& problem,
-                                                    std::span<const ir::AxisId> roots) {
-  const std::vector<Access> accesses = problem.accesses();
+std::vector<std::vector<ir::AxisId>> coalesce_axes(const KernelProblem& problem, const ir::Domain& domain,
+                                                   std::span<const ir::AxisId> axes,
+                                                   std::span<const Access> accesses) {
   std::vector<std::vector<ir::AxisId>> runs;
-  for (const ir::AxisId root : roots) {
+  for (const ir::AxisId axis : axes) {
     const auto continues = [&](const Access& access) {
-      const ir::Axis& outer = problem.domain[runs.back().back()];
-      const ir::Axis& inner = problem.domain[root];
+      const ir::Axis& outer = domain[runs.back().back()];
+      const ir::Axis& inner = domain[axis];
       const Substitution carry{{outer.index, outer.index + 1}, {inner.index, inner.index - inner.extent}};
       const auto gathered_along = [&](ValueId index) {
         return (problem.roots_of(index) & (outer.roots | inner.roots)) != 0;
@@ -134,7 +134,7 @@ std::vector<std::vector<ir::AxisId>> coalesce_roots(const KernelProblem& problem
              std::ranges::none_of(problem.flow.bounded_in(access.offset), gathered_along);
     };
     if (runs.empty() || !std::ranges::all_of(accesses, continues)) runs.emplace_back();
-    runs.back().push_back(root);
+    runs.back().push_back(axis);
   }
   return runs;
 }

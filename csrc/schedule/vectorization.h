@@ -29,9 +29,10 @@ struct VectorProposal {
 VectorProposal propose_vectors(const SchedulingContext& context, std::span<const ir::AxisId> roots,
                                bool may_peel_head);
 
-/// Runs of neighbouring roots that every access steps through as if they were one.
-std::vector<std::vector<ir::AxisId>> coalesce_roots(const KernelProblem& problem,
-                                                    std::span<const ir::AxisId> roots);
+/// Runs of neighbouring axes that every access, written over those axes, steps through as if they were one.
+std::vector<std::vector<ir::AxisId>> coalesce_axes(const KernelProblem& problem, const ir::Domain& domain,
+                                                   std::span<const ir::AxisId> axes,
+                                                   std::span<const Access> accesses);
 
 /// The projected extent behind a width, and the reason for it in words. `chain` holds the roots that
 /// the vectorized loop steps through, innermost first.

@@ -30,10 +30,54 @@ Expr floor_of(const Expr& e) {
   return sum(std::move(terms), e.offset());
 }
 
+/// Whether `a >= 0` makes `b >= 0`, because some multiple of `b` is at least some multiple of `a`.
+bool bounds_more_tightly(const Expr& a, const Expr& b) {
+  for (const Term& in_a : a.terms()) {
+    for (const Term& in_b : b.terms()) {
+      if (in_a.monomial != in_b.monomial || in_a.monomial.is_uniform() ||
+          (in_a.coefficient < 0) != (in_b.coefficient < 0))
+        continue;
+      const int64_t common = std::gcd(in_a.coefficient, in_b.coefficient);
+      const int64_t scale_b = std::abs(in_a.coefficient) / common;
+      const int64_t scale_a = std::abs(in_b.coefficient) / common;
+      constexpr int64_t kMaxScale = 1 << 16;
+      return std::max(scale_a, scale_b) <= kMaxScale &&
+             provably_non_negative((b + 1) * scale_b - 1 - a * scale_a);
+    }
+  }
+  return false;
+}
+
+bool implies(const Expr& a, const Expr& b) {
+  return a == b || (a.kind() == Kind::NonNegative && b.kind() == Kind::NonNegative &&
+                    bounds_more_tightly(a.operands()[0], b.operands()[0]));
+}
+
+/// Adds the conjuncts of `condition`, keeping only those that no other implies.
+void add_conjuncts(const Expr& condition, std::vector<Expr>& conjuncts) {
+  if (condition.kind() == Kind::Min && std::ranges::all_of(condition.operands(), &Expr::is_condition)) {
+    for (const Expr& operand : condition.operands()) add_conjuncts(operand, conjuncts);
+  } else if (std::ranges::none_of(conjuncts, [&](const Expr& known) { return implies(known, condition); })) {
+    std::erase_if(conjuncts, [&](const Expr& known) { return implies(condition, known); });
+    conjuncts.push_back(condition);
+  }
+}
+
+Expr conjunction(const Expr& a, const Expr& b) {
+  std::vector<Expr> conjuncts;
+  add_conjuncts(a, conjuncts);
+  add_conjuncts(b, conjuncts);
+  std::ranges::sort(conjuncts, precedes);
+  Expr all = conjuncts.front();
+  for (size_t i = 1; i < conjuncts.size(); ++i) all = ExprNode::intern(Kind::Min, {all, conjuncts[i]});
+  return all;
+}
+
 Expr extremum(Kind kind, const Expr& a, const Expr& b) {
   if (a.constant() && b.constant()) return apply(kind, a.offset(), b.offset());
   if (a.range().max <= b.range().min) return kind == Kind::Min ? a : b;
   if (b.range().max <= a.range().min) return kind == Kind::Min ? b : a;
+  if (kind == Kind::Min && a.is_condition() && b.is_condition()) return conjunction(a, b);
   const auto absorbs = [&](const Expr& outer, const Expr& inner) {
     return outer.kind() == kind && std::ranges::count(outer.operands(), inner) > 0;
   };
@@ -47,8 +91,16 @@ Expr extremum(Kind kind, const Expr& a, const Expr& b) {
 Expr non_negative(const Expr& e) {
   if (provably_non_negative(e)) return 1;
   if (e.constant() || provably_non_negative(-1 - e)) return 0;
-  // 8 * i + lane < 40 is i < 5.
   const std::vector<Term> terms = e.terms();
+  // i / 17 < 4 is i < 68.
+  if (const Term& only = terms.front(); terms.size() == 1 && std::abs(only.coefficient) == 1 &&
+                                        only.monomial.kind() == Kind::Div && !e.is_uniform() &&
+                                        only.monomial.operands()[1].constant()) {
+    const Expr& d = only.monomial.operands()[1];
+    return non_negative(only.monomial.operands()[0] * only.coefficient + d * e.offset() +
+                        (only.coefficient < 0 ? d - 1 : 0));
+  }
+  // 8 * i + lane < 40 is i < 5.
   int64_t common = 0;
   for (const Term& term : terms) {
     if (std::abs(term.coefficient) > 1) common = std::gcd(common, term.coefficient);

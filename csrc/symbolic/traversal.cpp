@@ -3,6 +3,7 @@
 
 #include "symbolic/expr_node.h"
 #include "symbolic/integer.h"
+#include "symbolic/linearize.h"
 
 namespace meshfuse {
 namespace {
@@ -43,11 +44,11 @@ Expr with_operands(const Expr& e, std::span<const Expr> operands) {
       return sum(std::move(terms), e.offset());
     }
     case Kind::Product: return product(operands);
-    case Kind::Div: return operands[0] / operands[1];
-    case Kind::Mod: return operands[0] % operands[1];
+    case Kind::Div: return recombine(operands[0]) / operands[1];
+    case Kind::Mod: return recombine(operands[0]) % operands[1];
     case Kind::Min: return min(operands[0], operands[1]);
     case Kind::Max: return max(operands[0], operands[1]);
-    case Kind::NonNegative: return le(0, operands[0]);
+    case Kind::NonNegative: return le(0, recombine(operands[0]));
     case Kind::Zero: return eq(operands[0], 0);
     default: return e;
   }

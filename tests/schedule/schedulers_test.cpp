@@ -62,6 +62,26 @@ TEST(TransposeScheduler, IsCoalescedVectorizedAndFreeOfBankConflicts) {
   }
 }
 
+TEST(TransposeScheduler, SeesThroughAFlatteningReshape) {
+  const ProgramRun run =
+      run_and_check("x = input(f32, [3, 64, 96])\ny = reshape(transpose(x, 1, 2), [-1])\noutput(y)");
+  EXPECT_EQ(run.ranks[0].steps.at(0).coalescing.value_or(1), 1);
+  EXPECT_EQ(run.width("x"), 4);
+}
+
+TEST(RowScheduler, NormBackwardOfLongRowsReadsOnceToo) {
+  const ProgramRun run = run_and_check(R"(
+n = dim(30000)
+x = input(bf16, [20, n])
+dy = input(bf16, [20, n])
+product = cast(x, f32) * dy
+dx = cast(dy - x * mean(product, 1, keepdim=True), bf16)
+dw = sum(product, 0)
+output(dx)
+output(dw))");
+  EXPECT_LE(run.counted_bytes("x"), 20 * 30000 * 2);
+}
+
 TEST(TransposeScheduler, TakesOddSidesAndOutputsInBothOrders) {
   const ProgramRun run = run_and_check(R"(
 n = dim(67)

@@ -167,10 +167,6 @@ void compare_widths(const LayoutChain& chain, SingleKernel& kernel, const Kernel
                                          "one predicate not proved", "alignment not proved"};
       ++tally.missed;
       ++tally.misses[kKinds.at(static_cast<size_t>(obstacle_to(lanes, widest, context.guards)))];
-      if (std::getenv("SHOW") != nullptr)
-        fmt::print("MISS {} {}<{} rank {}: {} if {}\n{}\n", (int)obstacle_to(lanes, widest, context.guards),
-                   width, widest, chain.rank, to_string(lanes.offset), to_string(lanes.predicate),
-                   chain.program);
     }
   }
 }

@@ -72,6 +72,13 @@ DEVICE T bitwise_not(T x) {
 }
 DEVICE bool bitwise_not(bool x) { return !x; }
 
+// C++ leaves a float that is out of range undefined; this clamps it, and makes NaN zero.
+template <typename Integer, typename T>
+DEVICE Integer to_integer(T x) {
+  constexpr Integer highest = Integer(~0ull >> (65 - 8 * sizeof(Integer)));
+  return x != x ? 0 : x >= T(highest) ? highest : x <= T(-highest - 1) ? -highest - 1 : Integer(x);
+}
+
 template <typename T>
 DEVICE T maximum(T a, T b) {
   return a != a || a > b ? a : b;

@@ -1,7 +1,8 @@
 // All that a kernel needs from a GPU. The emulator defines the same names; nothing else differs.
 // Inline PTX runs only on hardware, so this file stays tiny.
 
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+// Asking for one resident block stops ptxas from spilling, or delaying loads, to fit more.
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define DEVICE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
