@@ -74,4 +74,12 @@ std::string Planner::emit_source(const PlanOptions& options) const {
   return text;
 }
 
+std::string Planner::emit_module(EmitFormat format, const PlanOptions& options) const {
+  std::string source = emit_source(options);
+  if (format == EmitFormat::Cuda || source.empty()) return source;
+  source.erase(0, cuda_intrinsics().size());  // which compiling adds again
+  NvrtcOutput output = compile_with_nvrtc(source, Target::named(options.arch));
+  return std::move(format == EmitFormat::Ptx ? output.ptx : output.cubin);
+}
+
 }  // namespace meshfuse

@@ -51,6 +51,8 @@ class MESHFUSE_API Planner {
   std::vector<EmittedKernel> emit(EmitFormat format, const PlanOptions& options = {}) const;
   /// The rank's kernels as one CUDA file.
   std::string emit_source(const PlanOptions& options = {}) const;
+  /// That file, or the one PTX module or cubin that it compiles to.
+  std::string emit_module(EmitFormat format, const PlanOptions& options = {}) const;
 
   const std::shared_ptr<const Program>& program() const { return program_; }
 

@@ -2,8 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
-
 #include "actions.h"
 #include "refuse.h"
 
@@ -44,24 +42,17 @@ void plan(const Fusion& fusion, const Options& options) {
 void emit(const Fusion& fusion, const Options& options) {
   const Planner planner(fusion, {.strict_communication = options.strict});
   const PlanOptions asked = plan_options(fusion, options);
-  if (options.format == EmitFormat::Cuda && options.kernel.empty()) {
-    fmt::print("{}", planner.emit_source(asked));
-    return;
+  if (options.format == EmitFormat::Cubin && isatty(STDOUT_FILENO) != 0) {
+    refuse("a cubin is binary; send it to a file with > FILE");
   }
-  const bool is_binary = options.format == EmitFormat::Cubin;
-  if (is_binary && isatty(STDOUT_FILENO) != 0) refuse("a cubin is binary; send it to a file with > FILE");
+  if (options.kernel.empty()) return fmt::print("{}", planner.emit_module(options.format, asked));
 
-  std::vector<EmittedKernel> kernels = planner.emit(options.format, asked);
   std::string names;
-  for (const EmittedKernel& kernel : kernels) names += (names.empty() ? "" : ", ") + kernel.name;
-  if (!options.kernel.empty()) {
-    std::erase_if(kernels, [&](const EmittedKernel& kernel) { return kernel.name != options.kernel; });
-    if (kernels.empty())
-      refuse("rank {} has no kernel {}; its kernels are [{}]", asked.rank, options.kernel, names);
+  for (const EmittedKernel& kernel : planner.emit(options.format, asked)) {
+    if (kernel.name == options.kernel) return fmt::print("{}", kernel.code);
+    names += (names.empty() ? "" : ", ") + kernel.name;
   }
-  if (is_binary && kernels.size() > 1)
-    refuse("a cubin holds one kernel; choose with --kernel from [{}]", names);
-  for (const EmittedKernel& kernel : kernels) fmt::print("{}", kernel.code);
+  refuse("rank {} has no kernel {}; its kernels are [{}]", asked.rank, options.kernel, names);
 }
 
 }  // namespace meshfuse::command
