@@ -135,8 +135,9 @@ class CandidateFinder {
     for (const Strategy& own : best_few(found_.strategies[id], kLayoutsFollowed))
       layouts.push_back(own.result);
     for (const Use& use : best_few(found_.uses[id], kLayoutsFollowed)) {
-      if (use.demands.empty() || std::ranges::count(layouts, use.demands.front().need) > 0) continue;
-      layouts.push_back(use.demands.front().need);
+      for (const Demand& demand : best_few(use.demands, kLayoutsCombined)) {
+        if (std::ranges::count(layouts, demand.need) == 0) layouts.push_back(demand.need);
+      }
     }
     return layouts;
   }

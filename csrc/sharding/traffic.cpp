@@ -22,6 +22,14 @@ std::vector<int64_t> sampled_positions(const ir::Mesh& mesh) {
   return positions;
 }
 
+/// Whether the device at `position` has coordinate 0 on all other axes.
+bool varies_only_along(const ir::Mesh& mesh, int64_t position, const Axes& axes) {
+  for (int axis = static_cast<int>(mesh.axes.size()); axis-- > 0; position /= mesh.axes[axis].size) {
+    if (position % mesh.axes[axis].size != 0 && !std::ranges::binary_search(axes, axis)) return false;
+  }
+  return true;
+}
+
 /// One device's pieces under two shardings.
 struct TwoPieces {
   std::vector<Expr> from_coordinate, to_coordinate;
@@ -106,12 +114,24 @@ bool Traffic::moves_nothing(const ir::Shape& shape, const ir::Sharding& from, co
   if (from.mesh == to.mesh && (differing.empty() || product(shape) == 0)) return true;
   // Different cuts may give the same pieces. The estimate spares most pairs the exact test.
   if (most_lacking(shape, from, to) > 0) return false;
+  // On one mesh only the axes that cut the differing dims matter, and not those that merely cut further.
+  ir::Sharding outer = to;
+  Axes relevant;
+  for (const size_t d : differing) {
+    if (from.mesh != to.mesh) break;
+    const ir::Cuts& held = from.dims[d];
+    ir::Cuts& needed = outer.dims[d];
+    if (std::ranges::mismatch(held, needed, {}, &ir::Cut::axis, &ir::Cut::axis).in1 == held.end())
+      needed.resize(held.size());
+    relevant = joined(relevant, joined(axes_of({&held, 1}), axes_of({&needed, 1})));
+  }
   const auto has_its_piece = [&](int64_t position) {
-    const TwoPieces pieces(from, to, position);
+    if (from.mesh == to.mesh && !varies_only_along(*to.mesh, position, relevant)) return true;
+    const TwoPieces pieces(from, outer, position);
     Expr empty = 0;
     Expr whole = 1;
     for (const size_t d : differing) {
-      const auto [count, shared] = pieces.needed_and_held(shape[d], from, to, d);
+      const auto [count, shared] = pieces.needed_and_held(shape[d], from, outer, d);
       empty = either(empty, eq(count, 0));
       whole = both(whole, shared ? eq(*shared, count) : 0);
     }
