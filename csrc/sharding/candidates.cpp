@@ -1,6 +1,7 @@
 #include "sharding/candidates.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 
@@ -9,7 +10,7 @@ namespace {
 
 constexpr size_t kStrategiesKept = 12;
 /// How many of a neighbour's best layouts an op tries alone, and how many it combines with others.
-constexpr size_t kLayoutsFollowed = 6;
+constexpr size_t kLayoutsFollowed = 8;
 constexpr size_t kLayoutsCombined = 2;
 /// Matmul flops that take as long as receiving one byte, roughly, for an H100 on NVLink.
 constexpr double kFlopsPerByte = 2000;
@@ -67,7 +68,8 @@ class CandidateFinder {
   }
 
   Candidates run() && {
-    for (int sweep = 0; sweep < 2; ++sweep) {
+    count_sharers();
+    for (sweep_ = 0; sweep_ < 2; ++sweep_) {
       for (ir::TensorId id = 0; id < graph_.size(); ++id) {
         follow_operands(id);
         keep_best(id);
@@ -82,6 +84,24 @@ class CandidateFinder {
   }
 
  private:
+  /// Matmuls that have one tensor in the same position, such as those for queries, keys and values,
+  /// are likely to share its reshard.
+  void count_sharers() {
+    for (const ir::Tensor& tensor : graph_.tensors) sharers_.emplace_back(tensor.operands.size(), 1);
+    for (const std::vector<Use>& uses : found_.uses) {
+      const auto in_matmul = [&](const Use& use) {
+        return graph_[use.edge.consumer].as<ir::Matmul>() != nullptr;
+      };
+      std::array<double, 3> counts{};
+      for (const Use& use : uses) {
+        if (in_matmul(use)) ++counts[use.edge.position];
+      }
+      for (const Use& use : uses) {
+        if (in_matmul(use)) sharers_[use.edge.consumer][use.edge.position] = counts[use.edge.position];
+      }
+    }
+  }
+
   bool is_settled(ir::TensorId id) const { return graph_[id].is_number || graph_[id].sharding; }
 
   /// An op runs on a mesh of its operands, so that the stages of a pipeline stay where they were put.
@@ -132,8 +152,10 @@ class CandidateFinder {
   std::vector<LayoutId> likely_layouts(ir::TensorId id) const {
     std::vector<LayoutId> layouts;
     if (graph_[id].is_number) return layouts;
-    for (const Strategy& own : best_few(found_.strategies[id], kLayoutsFollowed))
-      layouts.push_back(own.result);
+    for (const Strategy& own : found_.strategies[id]) {
+      if (layouts.size() < kLayoutsFollowed && std::ranges::count(layouts, own.result) == 0)
+        layouts.push_back(own.result);
+    }
     for (const Use& use : best_few(found_.uses[id], kLayoutsFollowed)) {
       for (const Demand& demand : best_few(use.demands, kLayoutsCombined)) {
         if (std::ranges::count(layouts, demand.need) == 0) layouts.push_back(demand.need);
@@ -168,8 +190,9 @@ class CandidateFinder {
       }
       offer(id, placement);
     }
-    // Operands that agree as they are need nothing new.
-    if (tensor.as<ir::Matmul>() != nullptr && !agree(id)) {
+    // New layouts wait for the second sweep, when the estimates know what follows. Else they would
+    // crowd out the program's own, which may win only later.
+    if (sweep_ > 0 && tensor.as<ir::Matmul>() != nullptr && !agree(id)) {
       for (OpPlacement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
     }
     // With several meshes, what depends on no input can be made on every rank and so serve them all.
@@ -222,7 +245,8 @@ class CandidateFinder {
     double least = kInfinity;
     for (const Strategy& offered : found_.strategies[graph_[edge.consumer].operands[edge.position]]) {
       if (offered.upstream < least)
-        least = std::min(least, offered.upstream + costs_.cost(edge, offered.result, need));
+        least = std::min(least, offered.upstream + costs_.cost(edge, offered.result, need) /
+                                                       sharers_[edge.consumer][edge.position]);
     }
     return least;
   }
@@ -274,6 +298,8 @@ class CandidateFinder {
   LayoutTable& layouts_;
   const EdgeCosts& costs_;
   std::vector<OpRule> rules_;
+  int sweep_ = 0;
+  std::vector<std::vector<double>> sharers_;  ///< by consumer and position
   double world_size_;
   std::vector<double> busy_devices_;
   Candidates found_;

@@ -8,8 +8,8 @@
 
 namespace meshfuse {
 
-/// One way to run an op. The estimates are relative to the op's best strategy, and ignore that
-/// uses of a tensor share its reshards.
+/// One way to run an op. The estimates are relative to the op's best strategy, and only guess
+/// which uses of a tensor share its reshards.
 struct Strategy {
   OpPlacement placement;
   LayoutId result = 0;

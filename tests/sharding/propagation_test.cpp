@@ -1,5 +1,6 @@
 #include "sharding/propagation.h"
 
+#include <fmt/core.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
@@ -177,6 +178,28 @@ TEST(Propagation, TheLlamaExampleIsMegatronsPlan) {
   const Propagated plan(read_program_file(MESHFUSE_EXAMPLES "/llama_block.fusion"));
   EXPECT_EQ(plan.communications, "all_gather reduce_scatter all_gather reduce_scatter")
       << math_text(plan.graph);
+}
+
+TEST(Propagation, ADeepStackMovesNoMoreThanItsBlocksAlone) {
+  const auto received = [](int blocks) {
+    std::string text = "m = mesh(dp=2, tp=4)\nx0 = input(bf16, [4, 4096, 8192], shard=[dp, tp, None])";
+    for (int block = 0; block < blocks; ++block) {
+      text += fmt::format(R"(
+wq{0} = input(bf16, [8192, 8192], shard=[[tp, dp], None])
+wk{0} = input(bf16, [8192, 8192], shard=[[tp, dp], None])
+wv{0} = input(bf16, [8192, 8192], shard=[[tp, dp], None])
+wo{0} = input(bf16, [8192, 8192], shard=[dp, tp])
+q{0} = transpose(reshape(linear(x{0}, wq{0}), [4, 4096, 64, 128]), 1, 2)
+k{0} = permute(reshape(linear(x{0}, wk{0}), [4, 4096, 64, 128]), [0, 2, 3, 1])
+v{0} = transpose(reshape(linear(x{0}, wv{0}), [4, 4096, 64, 128]), 1, 2)
+heads{0} = transpose(matmul(softmax(matmul(q{0}, k{0}), 3), v{0}), 1, 2)
+x{1} = x{0} + linear(reshape(heads{0}, [4, 4096, 8192]), wo{0}))",
+                          block, block + 1);
+    }
+    return Propagated(read_program(text + fmt::format("\noutput(x{}, shard=[dp, tp, None])", blocks)))
+        .most_received;
+  };
+  EXPECT_LE(received(8), 8 * received(1));
 }
 
 TEST(Propagation, AsksNothingAboutSizesWhereNothingMoves) {
