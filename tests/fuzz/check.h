@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+// A program carries all that its check needs. A line "# arch: sm_80" picks the target, and the initial of
+// a name says what the tensor holds:
+//   x  an input of small whole numbers, whose sums are exact     s  the same, with some NaN and infinities
+//   r  an output that is compared within the reference's leeway; all others must be equal
+// Other inputs, such as indices, are as `random_inputs` makes them.
+namespace meshfuse::fuzz {
+
+/// What to do after planning every rank.
+struct Checks {
+  bool emulate = false;  ///< run it, and compare with the reference evaluator
+  bool nvrtc = false;    ///< compile every rank's kernels
+};
+
+struct Verdict {
+  enum class Kind : std::uint8_t {
+    Passed,
+    Declined,  ///< a hand schedule demands an unsafe vector, which the generator cannot foresee
+    Fault,
+  };
+  Kind kind = Kind::Passed;
+  std::string message;
+
+  /// The start of the message without names and numbers. Faults with one cause mostly share it.
+  std::string signature() const;
+};
+
+/// Runs in a child process, so that a crash or a hang is a verdict too.
+Verdict check_program(const std::string& text, const Checks& checks);
+
+}  // namespace meshfuse::fuzz

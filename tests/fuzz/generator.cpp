@@ -1,0 +1,110 @@
+#include "fuzz/generator.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "fuzz/placements.h"
+#include "fuzz/random_ops.h"
+
+namespace meshfuse::fuzz {
+namespace {
+
+constexpr std::int64_t kSmallElements = 4096;
+
+Extents small_shape(Draft& draft) {
+  Extents shape;
+  std::int64_t room = kSmallElements / 2;
+  for (int rank = draft.draws.one_of({0, 1, 1, 2, 2, 2, 2, 2, 2, 3, 3, 3, 3, 4, 4}); rank > 0; --rank) {
+    shape.insert(shape.begin(), draft.random_extent(room));
+    room /= std::max<std::int64_t>(shape.front().value, 1);
+  }
+  return shape;
+}
+
+/// Long rows reach shared memory and several blocks, long columns the same, and squares several tiles.
+Extents large_shape(Draft& draft, Scale scale) {
+  harness::Draws& draws = draft.draws;
+  using Pair = std::pair<std::int64_t, std::int64_t>;
+  auto [rows, columns] = draws.one_of<Pair>({{2, 20000},
+                                             {1, 40000},
+                                             {3, 8192},
+                                             {1, 140000},
+                                             {300, 100},
+                                             {130, 200},
+                                             {70, 1024},
+                                             {1100, 256},
+                                             {9000, 32},
+                                             {3000, 8},
+                                             {40000, 2}});
+  if (scale == Scale::Planned) {
+    rows *= draws.one_of({1, 1, 8, 64, 1024});
+    columns *= draws.one_of({1, 1, 4, 32});
+  }
+  rows += draws.one_of({0, 0, 1});
+  columns += draws.one_of({0, 0, 0, 1, 2, 3, 4});
+  Extents shape{draft.extent(rows), draft.extent(columns)};
+  if (scale == Scale::Planned && draws.chance(40)) {
+    const Extent batch = draft.random_extent(8);
+    shape.insert(shape.begin() + draws.index(3), batch);
+  }
+  return shape;
+}
+
+void add_ops(Draft& draft, Value x, int count) {
+  harness::Draws& draws = draft.draws;
+  while (count > 0) {
+    if (draws.chance(15)) x = draft.tensors[draws.index(draft.tensors.size())];
+    const auto op = draws.one_of({random_unary,     random_unary,     random_binary,    random_binary,
+                                  random_binary,    random_binary,    random_selection, random_cast,
+                                  random_view,      random_view,      random_reshape,   random_reshape,
+                                  random_resize,    random_resize,    random_indexing,  random_reshard,
+                                  random_reduction, random_reduction, random_reduction, random_normalization,
+                                  random_product});
+    const Value y = op(draft, x);
+    if (y.name == x.name) continue;
+    if (y.rank() > 0 && element_count(y.shape) < (1 << 24) && draws.chance(2)) add_hand_schedule(draft, y);
+    x = y;
+    --count;
+  }
+}
+
+void add_output(Draft& draft, Value y) {
+  harness::Draws& draws = draft.draws;
+  for (Value& x : draft.tensors) {
+    if (!x.overwritable || x.dtype != y.dtype || !same_extents(x.shape, y.shape)) continue;
+    if ((x.summed && !may_be_partial(y)) || !draws.chance(25)) continue;
+    x.overwritable = false;
+    draft.text += fmt::format("output({}, into={})\n", y.name, x.name);
+    return;
+  }
+  std::string options = draws.chance(50) ? sharding_options(draft, y, "shard=") : "";
+  if (y.rank() > 1 && draws.chance(25)) options += ", order=" + list_text(draws.permutation(y.rank()));
+  draft.text += fmt::format("output({}{})\n", y.name, options);
+}
+
+}  // namespace
+
+std::string generate_program(std::uint64_t seed, Scale scale) {
+  Draft draft{harness::Draws(seed)};
+  harness::Draws& draws = draft.draws;
+  draft.text = fmt::format("# arch: sm_{}\n", draws.one_of({75, 80, 86, 89, 90, 90, 90, 100, 120}));
+  add_meshes(draft);
+  const bool large = draws.chance(scale == Scale::Planned ? 40 : 4);
+  const Extents shape = large ? large_shape(draft, scale) : small_shape(draft);
+  draft.element_limit = std::max(element_count(shape), kSmallElements) * (scale == Scale::Planned ? 2 : 1);
+  const int op_count = scale == Scale::Planned ? draws.one_of({2, 3, 4, 5, 6, 8, 12})
+                       : large                 ? draws.one_of({1, 2, 3})
+                                               : draws.one_of({1, 2, 2, 3, 3, 4, 4, 5, 6, 9});
+  try {
+    add_ops(draft, draft.input(draft.random_dtype(), shape), op_count);
+  } catch (const std::exception&) {
+    return draft.text;  // ends in the statement that was refused, for the check to report
+  }
+  for (const Value& y : draft.tensors) {
+    if (!y.used || draws.chance(8)) add_output(draft, y);
+  }
+  return draft.text;
+}
+
+}  // namespace meshfuse::fuzz

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+namespace meshfuse::fuzz {
+
+enum class Scale : std::uint8_t {
+  Emulated,  ///< mostly small, and now and then just large enough for each scheduler's other modes
+  Planned,   ///< up to billions of elements, so never to be run
+};
+
+/// The text of a valid program, in the conventions of check.h. A seed always gives the same one.
+std::string generate_program(std::uint64_t seed, Scale scale);
+
+}  // namespace meshfuse::fuzz

@@ -1,0 +1,146 @@
+#include <algorithm>
+
+#include "fuzz/placements.h"
+#include "fuzz/random_ops.h"
+#include "support/dtype.h"
+
+namespace meshfuse::fuzz {
+namespace {
+
+using std::to_string;
+
+constexpr int kMaxDraftRank = 5;
+
+/// How many times over `shape` fits within the limit.
+std::int64_t room_beside(const Draft& draft, const Extents& shape) {
+  std::int64_t room = draft.element_limit;
+  for (const Extent& extent : shape) room /= std::max<std::int64_t>(extent.value, 1);
+  return std::max<std::int64_t>(room, 1);
+}
+
+Extents with_random_extent(Draft& draft, Extents shape, int dim) {
+  shape[dim] = {1};
+  shape[dim] = draft.random_extent(room_beside(draft, shape));
+  return shape;
+}
+
+/// Positions below `limit`: an input, or computed.
+std::string index_like(Draft& draft, const Extents& shape, const Extent& limit) {
+  if (draft.draws.chance(70)) return draft.use(draft.index_input(shape));
+  const Value source = operand_like(draft, DType::I64, shape);
+  return call_text("remainder", {draft.use(source) + " * 7", limit.text});
+}
+
+}  // namespace
+
+Value random_view(Draft& draft, const Value& x) {
+  harness::Draws& draws = draft.draws;
+  const auto apply = [&](const std::string& op, std::vector<std::string> arguments) {
+    arguments.insert(arguments.begin(), draft.use(x));
+    return draft.define(call_text(op, arguments), x);
+  };
+  if (x.rank() > 1 && draws.chance(40)) return apply("permute", {list_text(draws.permutation(x.rank()))});
+  if (x.rank() > 1 && draws.chance(40))
+    return apply("transpose", {"-1", to_string(draws.index(x.rank() - 1))});
+  if (x.rank() == kMaxDraftRank || (x.rank() > 0 && draws.chance(15)))
+    return apply("squeeze", {to_string(draws.index(x.rank()))});
+  if (draws.chance(35)) return apply("unsqueeze", {to_string(draws.index(x.rank() + 1))});
+  Extents shape = x.shape;
+  if (std::ranges::count(shape, 1, &Extent::value) == 0) shape.insert(shape.begin(), Extent{1});
+  for (int dim = 0; dim < std::ssize(shape); ++dim) {
+    if (shape[dim].value == 1) shape = with_random_extent(draft, shape, dim);
+  }
+  return apply("expand", {shape_text(shape)});
+}
+
+Value random_reshape(Draft& draft, const Value& x) {
+  harness::Draws& draws = draft.draws;
+  if (x.rank() == 0) return x;
+  Extents shape = x.shape;
+  for (int steps = draws.one_of({1, 1, 2, 3}); steps > 0; --steps) {
+    const auto at = shape.begin() + draws.index(shape.size());
+    if (at + 1 != shape.end() && (std::ssize(shape) >= kMaxDraftRank || draws.chance(60))) {
+      *at = {at->value * at[1].value, "(" + at->text + ") * (" + at[1].text + ")"};
+      shape.erase(at + 1);
+      continue;
+    }
+    std::int64_t factor = draws.one_of({2, 3, 4, 5, 8, 16, 64});
+    while (at->value % factor != 0) --factor;
+    *at = {at->value / factor, "(" + at->text + ") // " + to_string(factor)};
+    shape.insert(at + draws.index(2), Extent{factor});
+  }
+  for (Extent& extent : shape) {
+    if (extent.text.find('n') == std::string::npos) extent = {extent.value};
+  }
+  if (element_count(shape) > 0 && draws.chance(30)) shape[draws.index(shape.size())].text = "-1";
+  return draft.define(call_text("reshape", {draft.use(x), shape_text(shape)}), x);
+}
+
+Value random_resize(Draft& draft, const Value& x) {
+  harness::Draws& draws = draft.draws;
+  if (x.rank() == 0) return x;
+  const int dim = draws.index(x.rank());
+  const std::int64_t extent = x.shape[dim].value;
+  const std::int64_t room = room_beside(draft, x.shape);
+  if (draws.chance(45) || room < 2) {
+    const std::int64_t start =
+        draws.chance(40) ? draws.one_of({0, 0, 1, 2, 4, -3}) : draws.between(0, extent / 2);
+    const std::int64_t stop = draws.chance(40) ? extent : draws.between(extent / 2, extent + 1);
+    return draft.define(
+        call_text("slice",
+                  {draft.use(x), to_string(dim), start < 0 ? to_string(start) : draft.extent(start).text,
+                   stop == extent ? "None" : to_string(stop), to_string(draws.one_of({1, 1, 1, 2, 3}))}),
+        x);
+  }
+  if (draws.chance(45)) {
+    const auto amount = [&] {
+      if (extent > 1 && draws.chance(10)) return std::string("-1");
+      return draft.extent(std::min<std::int64_t>(draws.one_of({0, 1, 2, 3, 4, 8}), room)).text;
+    };
+    return draft.define(
+        call_text("pad", {draft.use(x), to_string(dim), amount(), amount(), draws.one_of({"0", "1"})}),
+        either(x, {}));
+  }
+  std::vector<std::string> pieces{draft.use(x)};
+  Contents contents = x;
+  for (int count = draws.one_of({1, 1, 2, 3}); count > 0; --count) {
+    const Value piece =
+        operand_like(draft, x.dtype, draws.chance(40) ? x.shape : with_random_extent(draft, x.shape, dim));
+    contents = either(contents, piece);
+    pieces.insert(pieces.begin() + draws.index(pieces.size() + 1), draft.use(piece));
+  }
+  return draft.define(call_text("cat", {list_text(pieces), to_string(dim)}), contents);
+}
+
+Value random_indexing(Draft& draft, const Value& x) {
+  harness::Draws& draws = draft.draws;
+  if (x.rank() == 0) return x;
+  const int dim = draws.index(x.rank());
+  if (x.shape[dim].value == 0) return x;
+  Extents shape = with_random_extent(draft, x.shape, dim);
+  if (draws.chance(35)) {
+    for (Extent& extent : shape)
+      extent = extent.value > 1 && draws.chance(15) ? Extent{extent.value - 1} : extent;
+    return draft.define(
+        call_text("gather", {draft.use(x), to_string(dim), index_like(draft, shape, x.shape[dim])}), x);
+  }
+  if (draws.chance(50)) {
+    const std::string index = index_like(draft, {shape[dim]}, x.shape[dim]);
+    return draft.define(call_text("index_select", {draft.use(x), to_string(dim), index}), x);
+  }
+  Value target = x;
+  Value source = operand_like(draft, x.dtype, shape);
+  if (shape[dim].value > 0 && draws.chance(40)) std::swap(target, source);
+  const std::string index = index_like(draft, {source.shape[dim]}, target.shape[dim]);
+  return draft.define(call_text("index_add", {draft.use(target), to_string(dim), index, draft.use(source)}),
+                      sum_of(either(target, source), source.shape[dim].value + 1, compute_type(x.dtype)));
+}
+
+Value random_reshard(Draft& draft, const Value& x) {
+  if (draft.meshes.empty()) return x;
+  Value placed = x;
+  const std::string options = sharding_options(draft, placed, "");
+  return draft.define("reshard(" + draft.use(x) + options + ")", placed);
+}
+
+}  // namespace meshfuse::fuzz

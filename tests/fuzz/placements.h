@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "fuzz/draft.h"
+
+// The random choices that must not change a result: where tensors lie, and which loops compute them.
+namespace meshfuse::fuzz {
+
+/// None, one or several, whose ranks may be permuted, shared or apart.
+void add_meshes(Draft& draft);
+
+/// Such as ", shard=[a0, None], partial=[a1], mesh=m0", with `keyword` before the list; empty without
+/// a mesh. Marks `x` as summed if it becomes partial.
+std::string sharding_options(Draft& draft, Value& x, const std::string& keyword);
+
+/// An input's order or strides, and its offset. Marks `x` as overwritable unless elements overlap.
+std::string layout_options(Draft& draft, Value& x);
+
+/// Within the limits of a launch. Only its `vectorize` may be refused.
+void add_hand_schedule(Draft& draft, const Value& x);
+
+}  // namespace meshfuse::fuzz
