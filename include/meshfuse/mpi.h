@@ -7,7 +7,8 @@
 #include "meshfuse/communicator.h"
 #include "meshfuse/export.h"
 
-// In the link target meshfuse::mpi. The caller initializes and finalizes MPI.
+// In the link target meshfuse::mpi. The caller initializes and finalizes MPI. After an error, exit
+// without MPI_Finalize, which would wait for the rank that is lost.
 namespace meshfuse::mpi {
 
 /// Every rank of `world` calls this; meshfuse works on a duplicate of it. Tensors on the emulator

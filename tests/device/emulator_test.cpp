@@ -185,6 +185,19 @@ TEST(Emulator, CountsBankConflicts) {
   }
 }
 
+TEST(Emulator, ApproximatesAsCloselyAsTheHardwareAndFlushesSubnormals) {
+  const auto source = kernel_with_body("store_global(y, t, approximate_exp2((t - 512) * 0.265625f));", 1024);
+  const std::vector<float> y = Probe().run(source);
+  for (int i = 0; i < 1024; ++i) {
+    const double exact = std::exp2((i - 512) * 0.265625);
+    if (exact < 0x1p-126 || exact >= 0x1p128) {
+      EXPECT_EQ(y[i], exact < 1 ? 0 : INFINITY);
+    } else {
+      EXPECT_NEAR(y[i] / exact, 1, 0x1p-22) << i;
+    }
+  }
+}
+
 TEST(Emulator, PoisonsHugeBuffersWithoutTouchingThem) {
   const auto resident_bytes = [] {
     std::int64_t total = 0, resident = 0;

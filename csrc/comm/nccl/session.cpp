@@ -79,8 +79,8 @@ ncclComm_t Session::create(const ncclUniqueId& id, int rank, int size) {
   const Watchdog::Call call(*watchdog_, "connecting");
   ncclConfig_t config = nonblocking_config();
   ncclComm_t comm = nullptr;
-  require(nccl_.ncclCommInitRankConfig(&comm, size, id, rank, &config), "connecting");
-  settle(admit(comm, true), ncclInProgress, "connecting");
+  const ncclResult_t result = nccl_.ncclCommInitRankConfig(&comm, size, id, rank, &config);
+  settle(admit(comm, true), result == ncclSuccess ? ncclInProgress : result, "connecting");
   return comm;
 }
 
@@ -151,14 +151,24 @@ std::optional<std::string> Session::find_error() {
   return std::nullopt;
 }
 
-// As one group, since aborting one communicator may wait for a kernel of another.
+// All at once, since stopping one communicator may wait for a kernel of another. Revoking cannot share the
+// group: that would mix blocking calls with nonblocking ones.
 void Session::stop_work() {
   const std::scoped_lock lock(mutex_);
-  context_.driver.CtxPushCurrent.unchecked(context_.handle);  // on the watchdog's thread, which is ending
-  const auto revocable = [&](const Member& member) { return !member.owned && nccl_.revoke != nullptr; };
+  const auto enter_context = [&] { context_.driver.CtxPushCurrent.unchecked(context_.handle); };
+  enter_context();  // these threads all end here
+  std::vector<std::jthread> revoking;
   nccl_.ncclGroupStart();
-  for (const Member& member : members_)
-    revocable(member) ? nccl_.revoke(member.comm, 0) : nccl_.ncclCommAbort(member.comm);
+  for (const Member& member : members_) {
+    if (member.owned || nccl_.revoke == nullptr) {
+      nccl_.ncclCommAbort(member.comm);
+      continue;
+    }
+    revoking.emplace_back([&, comm = member.comm] {
+      enter_context();
+      nccl_.revoke(comm, 0);
+    });
+  }
   nccl_.ncclGroupEnd();
   members_.clear();
 }

@@ -86,7 +86,8 @@ void Watchdog::poll() {
       ring_[oldest_].since = Clock::now();
       if (--pending_ == 0) changed_.notify_all();
     }
-    problem = hooks_.find_error();
+    // A communicator takes one thread at a time, and a call polls its own.
+    if (!call_) problem = hooks_.find_error();
   } catch (const Error& error) {
     problem = error.what();
   }

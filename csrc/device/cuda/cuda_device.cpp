@@ -76,7 +76,7 @@ class CudaEvent final : public Event {
     const ContextScope scope(context_);
     context_.driver.EventCreate(&event_, timed ? CU_EVENT_DEFAULT : CU_EVENT_DISABLE_TIMING);
   }
-  ~CudaEvent() override { context_.driver.EventDestroy.unchecked(event_); }
+  ~CudaEvent() override { context_.destroy(context_.driver.EventDestroy, event_); }
   CudaEvent(const CudaEvent&) = delete;
   CudaEvent& operator=(const CudaEvent&) = delete;
 
@@ -145,6 +145,7 @@ class CudaDevice final : public DeviceImpl {
     if (pool_ == nullptr)
       fail("{} has no stream-ordered memory; give the executor an allocator", description());
     const ContextScope scope(context_);
+    const BesideCapture beside(driver_);
     CUdeviceptr address = 0;
     const CUresult result =
         driver_.MemAllocFromPoolAsync.unchecked(&address, bytes, pool_, as_stream(stream));
@@ -155,6 +156,7 @@ class CudaDevice final : public DeviceImpl {
   void free(void* memory, Stream stream) override {
     if (memory == nullptr) return;
     const ContextScope scope(context_);
+    const BesideCapture beside(driver_);
     driver_.MemFreeAsync(as_address(memory), as_stream(stream));
   }
   void copy_from_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
@@ -200,7 +202,7 @@ class CudaDevice final : public DeviceImpl {
     const ContextScope scope(context_);
     CUstream stream = nullptr;
     driver_.StreamCreate(&stream, CU_STREAM_NON_BLOCKING);
-    return {stream, driver_.StreamDestroy.unchecked};
+    return {stream, [this](CUstream doomed) { context_.destroy(driver_.StreamDestroy, doomed); }};
   }
   std::unique_ptr<Event> create_event(bool timed) override {
     return std::make_unique<CudaEvent>(context_, timed);

@@ -83,6 +83,15 @@ class Driver {
 struct Context {
   explicit Context(int ordinal);
 
+  /// For destructors: calls `function` in this context, and ignores errors, as there are at exit.
+  template <typename Pointer, typename Handle>
+  void destroy(const Function<Pointer>& function, Handle doomed) const noexcept {
+    if (driver.CtxPushCurrent.unchecked(handle) != CUDA_SUCCESS) return;
+    function.unchecked(doomed);
+    CUcontext popped = nullptr;
+    driver.CtxPopCurrent.unchecked(&popped);
+  }
+
   const Driver& driver;
   CUdevice device = 0;
   CUcontext handle = nullptr;

@@ -45,23 +45,17 @@ std::string find_host_compiler() {
 }
 
 std::vector<std::string> host_options() {
-  return {"-std=c++20",
-          "-O1",
-          "-pipe",
-          "-shared",
-          "-fPIC",
-          "-nostdlib",
-          "-nostdinc",
-          "-fvisibility=hidden",
-          "-fno-exceptions",
-          "-fno-rtti",
-          "-fno-stack-protector",
-          "-fno-math-errno",
-          "-ffp-contract=off",
-          "-fno-strict-aliasing",
-          "-fwrapv",
-          "-Wno-psabi",
-          fmt::format("-Werror=frame-larger-than={}", kMaxFrameBytes)};
+  // clang-format off
+  std::vector<std::string> options{
+      "-std=c++20", "-O1", "-fpeel-loops", "-pipe", "-shared", "-fPIC", "-fno-plt", "-nostdlib", "-nostdinc", "-fvisibility=hidden",
+      "-fno-exceptions", "-fno-rtti", "-fno-stack-protector", "-fno-math-errno", "-Wno-psabi",
+      "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv",
+      fmt::format("-Werror=frame-larger-than={}", kMaxFrameBytes)};
+  // clang-format on
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("fma")) options.emplace_back("-mfma");  // else fmaf and floorf are calls
+#endif
+  return options;
 }
 
 std::string translation_unit(const KernelSource& source) {

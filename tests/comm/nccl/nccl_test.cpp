@@ -16,6 +16,7 @@ class NcclOnCuda : public ::testing::Test {
  protected:
   void SetUp() override {
     if (Device::gpu_count() < 4) GTEST_SKIP() << "needs 4 GPUs";
+    setenv("NCCL_SOCKET_IFNAME", "lo", 1);
   }
 
   static void on_ranks(int size, const std::function<void(int)>& body) {
