@@ -144,6 +144,7 @@ std::string Session::run_on_host_data(ncclComm_t comm, std::string_view source, 
 std::optional<std::string> Session::find_error() {
   const std::scoped_lock lock(mutex_);
   for (const Member& member : members_) {
+    if (!member.owned) continue;  // its owner may be using it on another thread
     ncclResult_t state = ncclSuccess;
     nccl_.ncclCommGetAsyncError(member.comm, &state);
     if (state != ncclSuccess && state != ncclInProgress) return "NCCL failed: " + nccl_.describe(state);
