@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import on_gpu_tables
 import torch_peers
@@ -115,14 +116,14 @@ def with_jax(workload: str, sets: InputSets) -> Contender:
     running: deque[jax.Array] = deque()
 
     def outputs() -> Outputs:
-        return tuple(torch.from_dlpack(y.astype("float32")) for y in function(*arguments[0]))
+        return tuple(from_dlpack(y.astype("float32")) for y in function(*arguments[0]))
 
     def enqueue(i: int) -> None:
         # JAX has a stream of its own, and exporting a result makes ours wait for that run. Exporting an
         # earlier one keeps the GPU busy even where that blocks the host.
         running.append(function(*arguments[i])[-1])
         if len(running) > 2:
-            torch.from_dlpack(running.popleft())
+            from_dlpack(running.popleft())
 
     return Contender(outputs, enqueue)
 
