@@ -201,7 +201,7 @@ Route plan_route(const ir::Tensor& tensor, const Layout& from, const Sharding& t
   if (from.sharding.mesh && !to.mesh) return {.cost = Route::kImpossible};
   const bool same_addends = from.sharding.mesh == to.mesh && from.pending == ir::ReduceKind::Sum;
   RouteBuilder builder(tensor, from, traffic);
-  if (same_addends && tensor.dtype != DType::Bool) builder.zero_fill(to.partial);
+  if (same_addends) builder.zero_fill(to.partial);
   Sharding moved = to;
   moved.partial = same_addends ? common(builder.now().partial, to.partial) : Axes{};
   const Axes summed = without(from.sharding.partial, moved.partial);
