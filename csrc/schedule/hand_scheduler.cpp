@@ -42,10 +42,11 @@ class HandScheduler {
       if (unrolled > kMaxUnrolledIterations)
         refuse(*step, "{} unrolls more than {} iterations", name_, kMaxUnrolledIterations);
     }
+    KernelSchedule schedule{.domain = domain_, .notes = {"the program schedules " + name_}};
+    if (problem_.stores.empty()) return schedule;  // it, or all that reads it, has no elements
     for (const auto& [axis, step] : parallelized_) {
       if (domain_[axis].parallel == ParallelType::Vectorize) check_vector(axis, *step);
     }
-    KernelSchedule schedule{.domain = domain_, .notes = {"the program schedules " + name_}};
     if (!context_.guards.holds(problem_.is_empty())) {
       schedule.stages.push_back({.purpose = "as scheduled by hand",
                                  .loops = loops_,
