@@ -75,7 +75,11 @@ bool ReductionState::takes_whole_vectors() const {
 void ReductionState::add(Builder& builder, std::vector<ValueRef> operands) const {
   const auto number = [&](int64_t value) { return builder.let(dtype_, Literal{value}); };
   if (!op_.merges_states) {
-    if (op_.kind == ReduceKind::Moments) operands = {number(1), operands[0], number(0)};
+    if (op_.kind == ReduceKind::Moments) {
+      // An element's distance from itself is NaN, not 0, unless it is finite.
+      const ValueRef x = operands[0];
+      operands = {number(1), x, builder.let(dtype_, ir::Pointwise{ir::PointwiseKind::Sub}, {x, x})};
+    }
     if (op_.kind == ReduceKind::LogSumExp) operands.push_back(number(1));
     if (op_.kind == ReduceKind::ArgMax)
       operands[0] = builder.let(DType::I64, Call{"order_key"}, {operands[0]});
