@@ -13,6 +13,7 @@
 #include <limits>
 #include <sstream>
 
+#include "harness/draws.h"
 #include "harness/run_program.h"
 #include "meshfuse/program_text.h"
 #include "support/check.h"
@@ -32,9 +33,9 @@ std::string arch_of(const std::string& text) {
 }
 
 /// Each element is a function of its random value alone, so elements that overlap in memory still agree.
-HostTensors inputs_of(const Fusion& fusion) {
+HostTensors inputs_of(const Fusion& fusion, const SizeValues& sizes) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
-  HostTensors inputs = random_inputs(fusion);
+  HostTensors inputs = random_inputs(fusion, 0, {.sizes = sizes});
   for (auto& [name, tensor] : inputs) {
     if ((name.front() != 'x' && name.front() != 's') || tensor.dtype == DType::Bool) continue;
     for (std::int64_t i = 0, count = tensor.element_count(); i < count; ++i) {
@@ -50,14 +51,14 @@ HostTensors inputs_of(const Fusion& fusion) {
   return inputs;
 }
 
-void emulate(const Fusion& fusion, const std::string& arch) {
-  const HostTensors inputs = inputs_of(fusion);
-  const harness::ProgramRun run = harness::run_fusion(fusion, {.arch = arch, .inputs = inputs});
+void emulate_call(const Fusion& fusion, harness::RunSettings settings) {
+  settings.inputs = inputs_of(fusion, settings.sizes);
+  const harness::ProgramRun run = harness::run_fusion(fusion, settings);
   if (!run.mismatches.empty()) fail("wrong result\n{}", run.mismatches.front());
   const auto spell = [](const Number& x) {
     return std::visit([](auto v) { return fmt::format("{}", v); }, x);
   };
-  for (const auto& [name, wanted] : evaluate_reference(fusion, inputs)) {
+  for (const auto& [name, wanted] : evaluate_reference(fusion, settings.inputs, {.sizes = settings.sizes})) {
     const HostTensor& got = run.outputs.at(name);
     if (name.front() == 'r' || got.bytes == wanted.bytes) continue;
     for (std::int64_t i = 0, count = wanted.element_count(); i < count; ++i) {
@@ -69,6 +70,15 @@ void emulate(const Fusion& fusion, const std::string& arch) {
         fail("wrong result\nelement {} of {} is {}, expected exactly {}", i, name, spell(a), spell(b));
     }
   }
+}
+
+/// With two sets of sizes, each follows the other on one executor: a guard that a plan lacks shows as a
+/// fault.
+void emulate(const Fusion& fusion, const std::string& arch) {
+  const SizeValues defaults = fusion.default_sizes(), smaller = smaller_sizes(fusion);
+  if (smaller == defaults) return emulate_call(fusion, {.arch = arch});
+  emulate_call(fusion, {.arch = arch, .sizes = defaults, .earlier_sizes = smaller});
+  emulate_call(fusion, {.arch = arch, .sizes = smaller, .earlier_sizes = defaults});
 }
 
 Verdict check_here(const std::string& text, const Checks& checks) {
@@ -103,6 +113,21 @@ Verdict check_here(const std::string& text, const Checks& checks) {
 }
 
 }  // namespace
+
+SizeValues smaller_sizes(const Fusion& fusion) {
+  SizeValues sizes = fusion.default_sizes();
+  for (auto& [name, size] : sizes) {
+    const std::int64_t before = size;
+    harness::Draws draws(before + name.back());  // so that a smaller program keeps these sizes
+    size = std::max<std::int64_t>(draws.one_of({size - 1, size - 1, size - 4, size / 2, size * 3 / 4}), 0);
+    try {
+      evaluate_reference(fusion, inputs_of(fusion, sizes), {.sizes = sizes});
+    } catch (const Error&) {
+      size = before;  // the program ties this dim to another extent, or indexes past its new end
+    }
+  }
+  return sizes;
+}
 
 std::string Verdict::signature() const {
   constexpr size_t kLength = 70;

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <string>
 
+#include "meshfuse/fusion.h"
+
 // A program carries all that its check needs. A line "# arch: sm_80" picks the target, and the initial of
 // a name says what the tensor holds:
 //   x  an input of small whole numbers, whose sums are exact     s  the same, with some NaN and infinities
@@ -28,6 +30,9 @@ struct Verdict {
   /// The start of the message without names and numbers. Faults with one cause mostly share it.
   std::string signature() const;
 };
+
+/// The sizes of a second call: as many dims below their defaults as the program allows.
+SizeValues smaller_sizes(const Fusion& fusion);
 
 /// Runs in a child process, so that a crash or a hang is a verdict too.
 Verdict check_program(const std::string& text, const Checks& checks);

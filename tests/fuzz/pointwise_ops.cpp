@@ -134,7 +134,8 @@ Value random_binary(Draft& draft, const Value& operand) {
     if (!integers) y.name = away_from_zero(draft, y);
     return apply(draws.one_of({"floor_divide", "remainder", "fmod"}), {both.accuracy, both.bound + 1});
   }
-  if (logical || both.bound > 1e6 || draws.chance(12)) return apply(draws.one_of({"maximum", "minimum"}), both);
+  if (logical || both.bound > 1e6 || draws.chance(12))
+    return apply(draws.one_of({"maximum", "minimum"}), both);
   if (draws.chance(10)) {
     y.name = away_from_zero(draft, y);
     return apply("div", arithmetic(both, x.bound, false));

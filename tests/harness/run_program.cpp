@@ -11,11 +11,11 @@ namespace meshfuse::harness {
 namespace {
 
 /// The whole outputs come from one replica of each element, so the other replicas are compared with it.
-void compare_replicas(const Planner& planner, const Executor::Gathered& gathered,
+void compare_replicas(const Planner& planner, const Executor::Gathered& gathered, const SizeValues& sizes,
                       std::vector<std::string>& mismatches) {
   for (int rank = 0; rank < std::ssize(gathered.pieces); ++rank) {
     for (const auto& [name, values] : gathered.pieces[rank]) {
-      const Piece piece = planner.output_piece(name, rank);
+      const Piece piece = planner.output_piece(name, rank, sizes);
       if (piece.placement.partial.empty() &&
           values.bytes != cut_piece(gathered.whole.at(name), piece).bytes) {
         mismatches.push_back(name + ": rank " + std::to_string(rank) + " differs from another replica");
@@ -66,20 +66,26 @@ Device test_device(const std::string& arch) {
 
 ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings) {
   HostTensors inputs = settings.inputs;
-  inputs.merge(random_inputs(fusion, settings.seed));
+  SizeValues sizes = settings.sizes;
+  sizes.merge(fusion.default_sizes());
+  inputs.merge(random_inputs(fusion, settings.seed, {.sizes = sizes}));
   ProgramRun run{.ranks = std::vector<PlanDescription>(fusion.world_size())};
   const auto run_rank = [&](const Communicator& communicator) {
     const Executor executor(fusion, communicator, {.strict_communication = settings.strict_communication});
-    const DeviceTensors pieces = executor.scatter(inputs);
-    BoundCall call = executor.bind(pieces, {}, {.sizes = fusion.default_sizes()});
+    if (const auto& earlier = settings.earlier_sizes) {
+      const HostTensors data = random_inputs(fusion, settings.seed, {.sizes = *earlier});
+      executor.bind(executor.scatter(data, *earlier), {}, {.sizes = *earlier});
+    }
+    const DeviceTensors pieces = executor.scatter(inputs, sizes);
+    BoundCall call = executor.bind(pieces, {}, {.sizes = sizes});
     run.ranks[communicator.rank()] = call.profile();
-    Executor::Gathered gathered = executor.gather(call.outputs());
+    Executor::Gathered gathered = executor.gather(call.outputs(), sizes);
     if (communicator.rank() != 0) return;
-    compare_replicas(executor.planner(), gathered, run.mismatches);
+    compare_replicas(executor.planner(), gathered, sizes, run.mismatches);
     run.outputs = std::move(gathered.whole);
   };
   run_in_process(fusion.world_size(), run_rank, {.device = test_device(settings.arch)});
-  for (const Comparison& comparison : compare_with_reference(fusion, inputs, run.outputs)) {
+  for (const Comparison& comparison : compare_with_reference(fusion, inputs, run.outputs, {.sizes = sizes})) {
     if (comparison.mismatches == 0) continue;
     run.mismatches.push_back(comparison.name + comparison.first_mismatch + " (" +
                              std::to_string(comparison.mismatches) + " wrong)");

@@ -16,6 +16,9 @@ struct RunSettings {
   std::string arch;    ///< of the emulator; empty is sm_90
   HostTensors inputs;  ///< those left out are random
   bool strict_communication = false;
+  SizeValues sizes;  ///< of the call; those left out take their defaults
+  /// Of a call that the executor binds first, so that it has a plan to reuse.
+  std::optional<SizeValues> earlier_sizes;
 };
 
 struct ProgramRun {
