@@ -110,7 +110,8 @@ class Thread:
 
     def __init__(self, code: Code, known: dict[str, int]) -> None:
         self.code = code
-        self.values = dict(known)
+        # ptxas keeps spare predicates as bits of a register that it never initialized.
+        self.values = {f"R{i}": 0 for i in range(255)} | known
 
     def path(self) -> Iterator[tuple[int, bool]]:
         """The position of each instruction issued, before it takes effect, and whether its guard may hold."""

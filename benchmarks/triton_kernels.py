@@ -79,7 +79,7 @@ def quantize_fp8(
     i = group[:, None] * 128 + tl.arange(0, 128)[None, :]
     v = tl.load(x + i, group[:, None] < n).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(v), 1), 1e-4) / 448
-    tl.store(quantized + i, tl.clamp(v / scale[:, None], -448, 448).to(tl.float8e4nv), group[:, None] < n)
+    tl.store(quantized + i, tl.clamp(v / scale[:, None], -448, 448), group[:, None] < n)
     tl.store(scales + group, scale, group < n)
 
 
