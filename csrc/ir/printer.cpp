@@ -52,12 +52,17 @@ std::string mesh_text(const Mesh& mesh) {
   return fmt::format(" (DeviceMesh{{{}}})", fmt::join(axes, ", "));
 }
 
-std::string axis_text(const Domain& domain, AxisId id, RootSet reduced) {
+std::string extent_text(const Expr& extent, const Bindings& call) {
+  return to_string(extent.kind() == Expr::Kind::Symbol || !extent.is_uniform() ? extent
+                                                                               : evaluate(extent, call));
+}
+
+std::string axis_text(const Domain& domain, AxisId id, RootSet reduced, const Bindings& call) {
   static constexpr std::array kTypes{"S",           "blockIdx.x",  "blockIdx.y", "blockIdx.z", "threadIdx.x",
                                      "threadIdx.y", "threadIdx.z", "UR",         "V"};
   const Axis& axis = domain[id];
   return fmt::format("{}{}{}{{{}}}", (axis.roots & reduced) != 0 ? 'r' : 'i',
-                     kTypes.at(static_cast<size_t>(axis.parallel)), id, to_string(axis.extent));
+                     kTypes.at(static_cast<size_t>(axis.parallel)), id, extent_text(axis.extent, call));
 }
 
 }  // namespace
@@ -83,12 +88,12 @@ std::string math_text(const Graph& graph) {
   return text;
 }
 
-std::string tensor_text(const Graph& graph, TensorId id, const Allocation& allocation) {
+std::string tensor_text(const Graph& graph, TensorId id, const Allocation& allocation, const Bindings& call) {
   const Tensor& tensor = graph[id];
   const Sharding sharding = tensor.sharding.value_or(Sharding::replicated(nullptr, tensor.shape.size()));
   int next_axis = 0;
   const auto axis = [&](std::string_view type, const Expr& extent) {
-    return fmt::format("i{}{}{{{}}}", type, next_axis++, to_string(extent));
+    return fmt::format("i{}{}{{{}}}", type, next_axis++, extent_text(extent, call));
   };
   std::vector<std::string> logical(tensor.shape.size());
   std::ranges::transform(tensor.shape, logical.begin(),
@@ -131,21 +136,11 @@ std::string tensor_text(const Graph& graph, TensorId id, const Allocation& alloc
                      splits);
 }
 
-std::string domains_text(const Graph& graph) {
-  std::vector<Allocation> declared(graph.size());
-  for (const InputDeclaration& input : graph.inputs) declared[input.tensor] = {input.order, input.strides};
-  for (const OutputDeclaration& output : graph.outputs) declared[output.tensor] = {output.order};
-  std::string text;
-  for (TensorId id = 0; id < graph.size(); ++id) {
-    if (!graph[id].is_number) text += tensor_text(graph, id, declared[id]);
-  }
-  return text;
-}
-
-std::string loop_domain_text(const Domain& domain, std::span<const AxisId> loops, RootSet reduced) {
+std::string loop_domain_text(const Domain& domain, std::span<const AxisId> loops, RootSet reduced,
+                             const Bindings& call) {
   const auto list = [&](std::span<const AxisId> axes, std::string_view separator) {
     std::vector<std::string> names;
-    for (const AxisId axis : axes) names.push_back(axis_text(domain, axis, reduced));
+    for (const AxisId axis : axes) names.push_back(axis_text(domain, axis, reduced, call));
     return fmt::format("{}", fmt::join(names, separator));
   };
   std::vector<AxisId> needed(loops.begin(), loops.end());
@@ -159,7 +154,7 @@ std::string loop_domain_text(const Domain& domain, std::span<const AxisId> loops
         transform.kind == Transform::Kind::Merge
             ? ""
             : (transform.kind == Transform::Kind::Peel ? " after a head of " : " by factor ") +
-                  to_string(transform.parameter);
+                  extent_text(transform.parameter, call);
     text.insert(0, fmt::format("    {}: {}{} -> {}\n", kNames.at(static_cast<size_t>(transform.kind)),
                                list(transform.inputs, " and "), how, list(transform.outputs, ", ")));
   }

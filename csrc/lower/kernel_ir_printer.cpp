@@ -21,7 +21,8 @@ std::string value_list(const std::vector<ValueRef>& values) {
 std::string buffer_text(const Buffer& buffer) {
   static constexpr std::array kSpaces{"global", "shared", "registers"};
   return fmt::format("{} {} {}[{}] offset={} align={}", kSpaces.at(static_cast<size_t>(buffer.space)),
-                     name_of(buffer.dtype), buffer.name, index_list(buffer.shape),
+                     name_of(buffer.dtype), buffer.name,
+                     buffer.space == MemorySpace::Global ? "" : index_list(buffer.shape),
                      meshfuse::to_string(buffer.element_offset), buffer.alignment);
 }
 

@@ -27,7 +27,7 @@ GeneratedKernel generate_kernel(const Segmentation& segmentation, const KernelSe
                                       fmt::format("step{}_{}", step_id, schedule.scheduler), step_id);
 
   if (options.keep_intermediate_text) {
-    kernel.loop_domains = to_string(problem, schedule);
+    kernel.loop_domains = loop_domains_text(problem, schedule, guards.call());
     kernel.kernel_ir = kir::to_string(lowered.kernel);
   }
   kernel.accesses = std::move(lowered.widths);
@@ -64,6 +64,7 @@ Plan plan_rank(const ir::Graph& distributed, const ExternalViews& views, const P
   }
   for (const ir::OutputDeclaration& output : segmentation.graph.outputs)
     plan.output_allocations.push_back(segmentation.memory[output.tensor].allocation);
+  if (options.keep_intermediate_text) plan.tensor_domains = tensor_domains_text(segmentation, guards.call());
   plan.graph = std::move(segmentation.graph);
   plan.buffers = std::move(segmentation.memory.buffers());
   plan.segmentation_notes = std::move(segmentation.notes);

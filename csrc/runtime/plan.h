@@ -25,6 +25,7 @@ struct Plan {
   std::vector<PlanStep> steps;
   std::vector<Expr> guards;
   std::vector<std::string> segmentation_notes;  ///< for the `segmented_fusion` dump
+  std::string tensor_domains;                   ///< for the `fusion_ir` dump, and filled only where asked for
 };
 
 }  // namespace meshfuse

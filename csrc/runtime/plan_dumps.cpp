@@ -142,8 +142,7 @@ void dump_plan(const Dumps& dumps, const ReusablePlan& reusable, const Target& t
   };
   dumps.write(Dump::FusionIrMath, [&] { return ir::math_text(plan.graph); });
   dumps.write(Dump::FusionIr, [&] {
-    return ir::domains_text(plan.graph) +
-           text_by_kernel(reusable, [](const auto& k, int) { return k.loop_domains; });
+    return plan.tensor_domains + text_by_kernel(reusable, [](const auto& k, int) { return k.loop_domains; });
   });
   dumps.write(Dump::SegmentedFusion, [&] { return segments_text(reusable); });
   by_kernel(Dump::SchedulerParams, [](const GeneratedKernel& k) { return indented_lines(k.decisions); });

@@ -48,6 +48,13 @@ std::vector<int> Grouping::fellow_readers(const Node& node) const {
       return variable == 0 ||
              std::ranges::any_of(read.at, [&](const Expr& e) { return depends_on(e, variable); });
     };
+    // The merges of one kernel's per-block states belong together too.
+    if (const auto* states = graph_[read.tensor].as<ir::Reduce>(); states != nullptr && states->per_block) {
+      for (const Member& sibling : groups_[group_of_.at(read.tensor)].segment.members) {
+        if (sibling.reduces() && readers_.contains(sibling.tensor))
+          found.push_back(readers_.at(sibling.tensor).back());
+      }
+    }
     const auto readers = readers_.find(read.tensor);
     if (readers == readers_.end() || !std::ranges::all_of(node.variables, steps_through)) continue;
     std::copy_n(readers->second.rbegin(), std::min(kFellowReadersTried, readers->second.size()),
@@ -78,6 +85,20 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
     }
   }
   return std::nullopt;
+}
+
+std::string Grouping::why_apart(const Node& node) const {
+  const std::vector<int> makers = producers(node);
+  if (makers.empty()) return "no earlier kernel goes over the same elements";
+  const Group& latest = groups_[makers.front()];
+  const auto is_from_it = [&](const Node::Read& read) {
+    return group_of_.contains(read.tensor) && group_of_.at(read.tensor) == makers.front();
+  };
+  const std::string needed = "it needs " + graph_.label(std::ranges::find_if(node.reads, is_from_it)->tensor);
+  if (latest.segment.members.empty()) return needed + ", which comes from a matmul or a collective";
+  if (!latest.open) return needed + ", whose kernel stands alone";
+  if (!has_room(latest, node.values, node.reads.size())) return needed + ", whose kernel is full";
+  return needed + " at elements that other threads or blocks compute, or in another memory order";
 }
 
 Grouping::Fit Grouping::new_group(const Node& node, bool open) {

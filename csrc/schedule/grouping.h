@@ -42,6 +42,8 @@ class Grouping {
 
   /// The best group for the node: one that makes what it reads, else one that reads the same.
   std::optional<Fit> find_fit(const Node& node);
+  /// Why `find_fit` found none.
+  std::string why_apart(const Node& node) const;
   /// An empty group at the end of time.
   Fit new_group(const Node& node, bool open);
   void join(const Node& node, const Fit& fit);

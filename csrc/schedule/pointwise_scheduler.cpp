@@ -33,6 +33,45 @@ PointwiseLaunch choose_launch(const SchedulingContext& context, const Expr& vect
   return {context.varied_threads(256), context.varied_unroll(unroll)};
 }
 
+/// The frame as vectors of lanes, and whatever those leave out.
+struct Vectors {
+  ir::AxisId all, lane;
+  std::optional<ir::AxisId> edges;
+};
+
+Vectors cut_into_vectors(const SchedulingContext& context, ir::Domain& domain) {
+  const KernelProblem& problem = context.problem;
+  const std::vector<ir::AxisId> roots = problem.roots(false);
+  const std::vector<std::vector<ir::AxisId>> runs = coalesce_axes(problem, domain, roots, problem.accesses());
+
+  VectorProposal proposal = propose_vectors(context, roots, true);
+
+  // Vectors run on from one row into the next, unless that is no use or rows do better by themselves.
+  bool by_rows = false;
+  if (runs.size() > 1) {
+    Expr length = 1;
+    for (const ir::AxisId root : runs.back()) length = length * domain[root].extent;
+    if (const VectorProposal in_rows = propose_vectors(context, runs.back(), true);
+        in_rows.improves_on(proposal) && context.guards.holds(le(8 * in_rows.lanes, length))) {
+      proposal = in_rows;
+      by_rows = true;
+    } else {
+      by_rows = proposal.head == 0 && context.guards.holds(eq(length % proposal.lanes, 0));
+    }
+  }
+  const ir::AxisId row = domain.merge(by_rows ? runs.back() : roots);
+  const std::span<const ir::AxisId> rows =
+      std::span(roots).first(by_rows ? roots.size() - runs.back().size() : 0);
+  const Expr rest = domain[row].extent % proposal.lanes;
+  const bool is_whole = proposal.head == 0 && (by_rows ? context.guards.holds(eq(rest, 0)) : rest == 0);
+  const ir::PeeledAxes peeled = domain.peel(row, proposal.head, proposal.lanes);
+  const auto in_all_rows = [&](ir::AxisId axis) {
+    return rows.empty() ? axis : domain.merge(domain.merge(rows), axis);
+  };
+  return {in_all_rows(peeled.vectors), peeled.lane,
+          is_whole ? std::nullopt : std::optional(in_all_rows(peeled.edge))};
+}
+
 }  // namespace
 
 Proposal schedule_pointwise(const SchedulingContext& context) {
@@ -40,49 +79,31 @@ Proposal schedule_pointwise(const SchedulingContext& context) {
   if (!problem.reductions.empty()) return Declined{"it has reductions"};
   KernelSchedule schedule{.domain = problem.domain};
   ir::Domain& domain = schedule.domain;
-  const std::vector<ir::AxisId> roots = problem.roots(false);
-  const VectorProposal vectors = propose_vectors(context, roots, true);
+  const Vectors vectors = cut_into_vectors(context, domain);
+  const int64_t lanes = domain[vectors.lane].extent.offset();
+  const PointwiseLaunch launch = choose_launch(context, domain[vectors.all].extent, lanes);
 
-  // Where rows hold whole vectors, cutting those off first spares each lane a division.
-  std::vector<ir::AxisId> outer;
-  for (const std::vector<ir::AxisId>& run : coalesce_axes(problem, domain, roots, problem.accesses()))
-    outer.push_back(domain.merge(run));
-  std::optional<ir::AxisId> edge;
-  ir::AxisId lane = 0;
-  if (outer.size() > 1 && vectors.head == 0 &&
-      context.guards.holds(eq(domain[outer.back()].extent % vectors.lanes, 0))) {
-    const ir::SplitAxes inner = domain.split(outer.back(), vectors.lanes, true);
-    outer.back() = inner.outer;
-    lane = inner.inner;
-  } else {
-    const ir::AxisId flat = domain.merge(outer);
-    const ir::PeeledAxes peeled = domain.peel(flat, vectors.head, vectors.lanes);
-    if (vectors.head != 0 || domain[flat].extent % vectors.lanes != 0) edge = peeled.edge;
-    outer = {peeled.vectors};
-    lane = peeled.lane;
-  }
-
-  const ir::AxisId all_vectors = domain.merge(outer);
-  const PointwiseLaunch launch = choose_launch(context, domain[all_vectors].extent, vectors.lanes);
-  const ir::SplitAxes blocks = domain.split(all_vectors, launch.threads * launch.unroll);
+  const ir::SplitAxes blocks = domain.split(vectors.all, launch.threads * launch.unroll);
   const ir::SplitAxes threads = domain.split(blocks.inner, launch.threads);
   const std::vector<int> stores = row_major_order(problem.stores.size());
   schedule.stages.push_back({.purpose = "whole vectors",
                              .loops = {domain.parallelize(blocks.outer, ParallelType::BIDx),
                                        domain.parallelize(threads.inner, ParallelType::TIDx),
                                        domain.parallelize(threads.outer, ParallelType::Unroll),
-                                       domain.parallelize(lane, ParallelType::Vectorize)},
+                                       domain.parallelize(vectors.lane, ParallelType::Vectorize)},
                              .stores = stores});
-  if (edge) {
-    const ir::SplitAxes scalars = domain.split(*edge, launch.threads);
+  if (vectors.edges) {
+    const ir::SplitAxes scalars = domain.split(*vectors.edges, launch.threads);
+    // Edges that one block covers leave the others nothing to test.
+    if (domain[scalars.outer].extent != 1) domain.parallelize(scalars.outer, ParallelType::BIDx);
     schedule.stages.push_back(
         {.purpose = "elements outside whole vectors",
          .loops = {scalars.outer, domain.parallelize(scalars.inner, ParallelType::TIDx)},
          .is_edge = true,
          .stores = stores});
   }
-  schedule.notes.push_back(fmt::format("{} threads, each with {} vectors of {}{}", launch.threads,
-                                       launch.unroll, vectors.lanes, edge ? ", and scalar edges" : ""));
+  schedule.notes.push_back(fmt::format("{} threads, each with {} x {} elements{}", launch.threads,
+                                       launch.unroll, lanes, vectors.edges ? ", and scalar edges" : ""));
   return schedule;
 }
 

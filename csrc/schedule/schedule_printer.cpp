@@ -2,26 +2,30 @@
 
 #include <fmt/format.h>
 
-#include <set>
-
 #include "ir/printer.h"
 
 namespace meshfuse {
 
-std::string to_string(const KernelProblem& problem, const KernelSchedule& schedule) {
+std::string tensor_domains_text(const Segmentation& segmentation, const Bindings& call) {
   std::string text;
-  std::set<ir::TensorId> shown;
-  for (const Store& store : problem.stores) {
-    if (shown.insert(store.tensor).second)
-      text += ir::tensor_text(problem.graph, store.tensor, problem.memory[store.tensor].allocation);
+  for (ir::TensorId id = 0; id < segmentation.graph.size(); ++id) {
+    if (segmentation.graph[id].is_number) continue;
+    const bool placed = segmentation.memory.contains(id);
+    text += ir::tensor_text(segmentation.graph, id,
+                            placed ? segmentation.memory[id].allocation : ir::Allocation{}, call);
   }
-  text += fmt::format("  root axes 0 to {} are the local dims [{}] of {}{}\n",
-                      problem.domain.root_count() - 1, fmt::join(problem.reference->order, ", "),
-                      problem.reference->reduces() ? "the operand of " : "",
-                      problem.graph.label(problem.reference->tensor));
+  return text;
+}
+
+std::string loop_domains_text(const KernelProblem& problem, const KernelSchedule& schedule,
+                              const Bindings& call) {
+  const Member& reference = *problem.reference;
+  std::string text =
+      fmt::format("  the first axes are the local dims [{}] of {}{}\n", fmt::join(reference.order, ", "),
+                  reference.reduces() ? "the operand of " : "", problem.graph.label(reference.tensor));
   for (const Stage& stage : schedule.stages) {
     text += fmt::format("  stage: {}\n{}", stage.purpose,
-                        ir::loop_domain_text(schedule.domain, stage.loops, problem.reduced));
+                        ir::loop_domain_text(schedule.domain, stage.loops, problem.reduced, call));
   }
   return text;
 }

@@ -87,6 +87,11 @@ void Segmenter::visit(TensorId id) {
 void Segmenter::add_to_kernel(TensorId id, bool may_fuse) {
   const Node node = Node::of(graph_, memory_, guards_, id, false);
   const auto found = may_fuse ? grouping_.find_fit(node) : std::nullopt;
+  if (!found) {
+    notes_.push_back(fmt::format(
+        "{} starts a kernel: {}", graph_.label(id),
+        may_fuse ? grouping_.why_apart(node) : "it is scheduled by hand, scatters or overwrites an input"));
+  }
   const Grouping::Fit fit = found ? *found : grouping_.new_group(node, may_fuse);
   if (fit.member.reduces()) {
     const Group& group = grouping_.groups()[fit.group];
@@ -184,7 +189,7 @@ Segmentation Segmenter::finish() {
   std::vector<int> sequence = row_major_order(groups.size());
   std::ranges::sort(sequence, {}, [&](int group) { return groups[group].time; });
   Substitution block_counts;
-  Segmentation result;
+  Segmentation result{.notes = std::move(notes_)};
   for (const int index : sequence) {
     if (const auto call = library_calls_.find(index); call != library_calls_.end())
       result.segments.push_back(call->second);

@@ -48,6 +48,7 @@ class Segmenter {
   Guards& guards_;
   MemoryMap memory_;
   Grouping grouping_;
+  std::vector<std::string> notes_;
   std::vector<bool> normalizes_;
   std::set<ir::TensorId> per_block_;
   std::unordered_map<ir::TensorId, int> claims_;    ///< the output that a tensor is computed straight into

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <numeric>
+
 #include "schedule/simplify.h"
 
 namespace meshfuse {
@@ -24,6 +27,40 @@ void add_forced(const Expr& difference, Guards& guards, Substitution& known) {
   }
 }
 
+/// Writes a dim that its devices share evenly as a multiple of their number. A reshape that merges it
+/// then has local extents that are visibly the products of its operand's.
+Substitution even_shares(const ir::Graph& graph, Guards& guards) {
+  std::unordered_map<Expr, int64_t> divisors;
+  for (const ir::Tensor& tensor : graph.tensors) {
+    for (int d = 0; tensor.sharding && d < tensor.rank(); ++d) {
+      if (tensor.shape[d].kind() != Expr::Kind::Symbol) continue;
+      int64_t devices = 1;
+      for (const ir::Cut& cut : tensor.sharding->dims[d])
+        devices *= tensor.sharding->mesh->axes[cut.axis].size;
+      if (devices == 1 || !guards.holds(eq(tensor.shape[d] % devices, 0))) continue;
+      int64_t& divisor = divisors.try_emplace(tensor.shape[d], 1).first->second;
+      divisor = std::lcm(divisor, devices);
+    }
+  }
+  Substitution shares;
+  for (const auto& [dim, divisor] : divisors) shares[dim] = dim / divisor * divisor;
+  return shares;
+}
+
+bool merges_symbolic_dims(const ir::Tensor& tensor) {
+  return std::ranges::any_of(tensor.shape, [](const Expr& extent) {
+    return !extent.constant() && extent.kind() != Expr::Kind::Symbol;
+  });
+}
+
+void replace_sizes(ir::Graph& graph, const Substitution& replacements) {
+  for (ir::Tensor& tensor : graph.tensors) {
+    for (Expr& extent : tensor.shape) extent = substitute(extent, replacements);
+    if (auto* slice = std::get_if<ir::Slice>(&tensor.op))
+      slice->start = substitute(slice->start, replacements);
+  }
+}
+
 }  // namespace
 
 ir::Graph specialize_sizes(ir::Graph graph, Guards& guards) {
@@ -35,11 +72,9 @@ ir::Graph specialize_sizes(ir::Graph graph, Guards& guards) {
     const Expr condition = substitute(requirement.condition, known);
     if (condition.kind() == Expr::Kind::Zero) add_forced(condition.operands()[0], guards, known);
   }
-  if (known.empty()) return graph;
-  for (ir::Tensor& tensor : graph.tensors) {
-    for (Expr& extent : tensor.shape) extent = substitute(extent, known);
-    if (auto* slice = std::get_if<ir::Slice>(&tensor.op)) slice->start = substitute(slice->start, known);
-  }
+  replace_sizes(graph, known);
+  if (std::ranges::any_of(graph.tensors, merges_symbolic_dims))
+    replace_sizes(graph, even_shares(graph, guards));
   return graph;
 }
 

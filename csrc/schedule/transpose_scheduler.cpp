@@ -58,28 +58,44 @@ std::vector<ir::AxisId> expose_dims(ir::Domain& domain, std::vector<ir::AxisId> 
   return axes;
 }
 
-struct Tile {
-  ir::AxisId along, across;  ///< positions inside the tile
-  int64_t side, lanes;
+/// One way of running over a tile: `inner` along memory, in vectors of `lanes`.
+struct Direction {
+  ir::AxisId outer, inner;
+  int64_t lanes;
 
-  /// Rows run `across`. Each is rotated by whole vectors, by as many as the row is vectors down, so
-  /// the threads that walk down one column meet different banks.
-  Expr position(const ir::Domain& domain, DType dtype) const {
-    const int64_t piece = std::min(lanes, kSharedVectorBytes / size_of(dtype));
-    const Expr& row = domain[along].index;
-    const Expr& column = domain[across].index;
-    return row * side + (column / piece + row / lanes) % (side / piece) * piece + column % piece;
-  }
-
-  std::vector<ir::AxisId> loops(ir::Domain& domain, ir::AxisId block, ir::AxisId outer, ir::AxisId inner,
-                                int64_t threads) const {
+  std::vector<ir::AxisId> loops(ir::Domain& domain, ir::AxisId block, int64_t threads) const {
     const ir::SplitAxes vectors = domain.split(inner, lanes);
     const ir::SplitAxes work = domain.split(domain.merge(outer, vectors.outer), threads);
     return {block, domain.parallelize(work.inner, ParallelType::TIDx),
             domain.parallelize(work.outer, ParallelType::Unroll),
             domain.parallelize(vectors.inner, ParallelType::Vectorize)};
   }
+
+  /// Lanes that no access can move together would only keep neighbouring threads apart.
+  void narrow_to_achieved(const SchedulingContext& context, ir::Domain domain, ir::AxisId block) {
+    const std::vector<ir::AxisId> nest = loops(domain, block, 1);
+    const ir::LoopIndexing indexing = domain.index(nest);
+    int achieved = 1;
+    for (const Access& access : context.problem.accesses()) {
+      const LaneAccess projected =
+          project_access(context.problem, access, indexing, domain[nest.back()].index);
+      achieved = std::max(achieved, widest_safe(projected, context.target.max_vector_bytes, context.guards));
+    }
+    lanes = achieved;
+  }
 };
+
+/// Rows of a tile run `across`. Each is rotated by one piece for every vector that it is down, so the
+/// threads that walk down a column meet different banks.
+Expr swizzled(const ir::Domain& domain, const Direction& along, const Direction& across, DType dtype) {
+  const int64_t side = domain[along.inner].extent.offset();
+  const int64_t bank_word = std::max(4 / size_of(dtype), 1);
+  const int64_t piece =
+      std::max(std::min({along.lanes, across.lanes, kSharedVectorBytes / size_of(dtype)}), bank_word);
+  const Expr& row = domain[along.inner].index;
+  const Expr& column = domain[across.inner].index;
+  return row * side + (column / piece + row / along.lanes) % (side / piece) * piece + column % piece;
+}
 
 }  // namespace
 
@@ -125,16 +141,17 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   axes.back() = along_tiles.outer;
   axes[across] = across_tiles.outer;
   const ir::AxisId block = domain.parallelize(domain.merge(axes), ParallelType::BIDx);
-  const Tile tile{along_tiles.inner, across_tiles.inner, side, lanes};
+  Direction lengthwise{across_tiles.inner, along_tiles.inner, lanes};
+  Direction crosswise{along_tiles.inner, across_tiles.inner, lanes};
+  lengthwise.narrow_to_achieved(context, domain, block);
+  crosswise.narrow_to_achieved(context, domain, block);
   const int64_t vectors = side * side / lanes;
   const int64_t threads = std::clamp<int64_t>(
-      context.varied_threads(std::clamp(kTileThreads, vectors / 4, std::max(vectors / 4, vectors / 2))),
-      kWarpSize, vectors);
+      context.varied_threads(std::clamp(kTileThreads, vectors / 4, vectors / 2)), kWarpSize, vectors);
 
-  Stage reading{.purpose = "read across the tile",
-                .loops = tile.loops(domain, block, tile.along, tile.across, threads)};
+  Stage reading{.purpose = "read across the tile", .loops = crosswise.loops(domain, block, threads)};
   Stage computing{.purpose = "work along the tile",
-                  .loops = tile.loops(domain, block, tile.across, tile.along, threads),
+                  .loops = lengthwise.loops(domain, block, threads),
                   .stores = row_major_order(problem.stores.size())};
   Stage writing{.purpose = "write across the tile", .loops = reading.loops};
   int64_t bytes = 0;
@@ -142,8 +159,8 @@ Proposal schedule_transpose(const SchedulingContext& context) {
     bytes += side * side * size_of(access.dtype);
     if (bytes > kMaxTileBytes) break;
     const ValueId value = access.is_store ? problem.stores[access.store].value : access.load;
-    const int staging =
-        schedule.add_staging({value, MemorySpace::Shared, tile.position(domain, access.dtype), side * side});
+    const int staging = schedule.add_staging(
+        {value, MemorySpace::Shared, swizzled(domain, lengthwise, crosswise, access.dtype), side * side});
     (access.is_store ? computing : reading).fills.push_back(staging);
     (access.is_store ? writing : computing).uses.push_back(staging);
     if (!access.is_store) continue;
@@ -153,8 +170,9 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   if (!reading.fills.empty()) schedule.stages.push_back(std::move(reading));
   schedule.stages.push_back(std::move(computing));
   if (!writing.stores.empty()) schedule.stages.push_back(std::move(writing));
-  schedule.notes.push_back(fmt::format("{} swizzled tiles of {} x {}, {} threads, vectors of {}",
-                                       schedule.stagings.size(), side, side, threads, lanes));
+  schedule.notes.push_back(
+      fmt::format("{} swizzled tiles of {} x {}, {} threads, vectors of {} along and {} across",
+                  schedule.stagings.size(), side, side, threads, lengthwise.lanes, crosswise.lanes));
   return schedule;
 }
 

@@ -21,26 +21,22 @@ int64_t most_lanes(std::span<const Access> accesses, int64_t max_bytes) {
   return std::min(max_bytes / smallest, std::max(max_bytes / largest, kLanesForMixedTypes));
 }
 
-struct Trial {
-  VectorProposal proposal;
-  int64_t score = 0;  ///< bytes a request, added over the accesses
-};
-
-Trial try_vectors(const SchedulingContext& context, std::span<const Access> accesses,
-                  std::span<const ir::AxisId> roots, const VectorProposal& offer) {
+VectorProposal try_vectors(const SchedulingContext& context, std::span<const Access> accesses,
+                           std::span<const ir::AxisId> roots, int64_t lanes, const Expr& head) {
   ir::Domain domain = context.problem.domain;
-  const ir::PeeledAxes peeled = domain.peel(domain.merge(roots), offer.head, offer.lanes);
+  const ir::PeeledAxes peeled = domain.peel(domain.merge(roots), head, lanes);
   const ir::LoopIndexing indexing = domain.index(std::vector{peeled.vectors, peeled.lane});
-  Trial trial{.proposal = {.head = offer.head}};
+  ir::RootSet all_roots = 0;
+  for (const Access& access : accesses) all_roots |= context.problem.roots_of(access.offset);
+  VectorProposal proposal{.head = head};
   for (const Access& access : accesses) {
     const int width =
         widest_safe(project_access(context.problem, access, indexing, domain[peeled.lane].index),
                     context.target.max_vector_bytes, context.guards);
-    trial.proposal.lanes = std::max<int64_t>(trial.proposal.lanes, width);
-    trial.score +=
-        int64_t{width} * size_of(access.dtype) * std::popcount(context.problem.roots_of(access.offset));
+    proposal.lanes = std::max<int64_t>(proposal.lanes, width);
+    if (context.problem.roots_of(access.offset) == all_roots) proposal.widths.push_back(width);
   }
-  return trial;
+  return proposal;
 }
 
 /// The distance from the start of the roots to the access's first aligned vector.
@@ -54,6 +50,10 @@ Expr head_of(const SchedulingContext& context, const Access& access, std::span<c
 }
 
 }  // namespace
+
+bool VectorProposal::improves_on(const VectorProposal& other) const {
+  return widths != other.widths && std::ranges::equal(widths, other.widths, std::greater_equal());
+}
 
 ir::RootSet roots_moved_by(const Expr& variable, const ir::Domain& domain, const ir::LoopIndexing& indexing) {
   ir::RootSet moved = 0;
@@ -103,18 +103,18 @@ VectorProposal propose_vectors(const SchedulingContext& context, std::span<const
   while (lanes > 1 && lanes > extent.range().max) lanes /= 2;
   if (lanes == 1) return {};
 
-  const Trial plain = try_vectors(context, accesses, roots, {lanes, 0});
+  VectorProposal plain = try_vectors(context, accesses, roots, lanes, 0);
   const Access& lead = *std::ranges::max_element(accesses, {}, [&](const Access& access) {
     return std::pair(std::popcount(problem.domain.roots_in(access.offset)), size_of(access.dtype));
   });
-  if (!may_peel_head || !problem.flow.bounded_in(lead.offset).empty()) return plain.proposal;
+  if (!may_peel_head || !problem.flow.bounded_in(lead.offset).empty()) return plain;
   const Expr head = head_of(context, lead, roots, lanes);
-  if (head == 0) return plain.proposal;
-  const Trial peeled = try_vectors(context, accesses, roots, {lanes, head});
+  if (head == 0) return plain;
+  const VectorProposal peeled = try_vectors(context, accesses, roots, lanes, head);
   // On rows shorter than this, the head and tail would be most of the work.
-  const bool worthwhile = peeled.score > plain.score && peeled.proposal.lanes == lanes &&
-                          context.guards.holds(le(8 * lanes, extent));
-  return worthwhile ? peeled.proposal : plain.proposal;
+  const bool worthwhile =
+      peeled.improves_on(plain) && peeled.lanes == lanes && context.guards.holds(le(8 * lanes, extent));
+  return worthwhile ? peeled : plain;
 }
 
 std::vector<std::vector<ir::AxisId>> coalesce_axes(const KernelProblem& problem, const ir::Domain& domain,

@@ -20,12 +20,16 @@ LaneAccess project_access(const KernelProblem& problem, const Access& access,
 
 /// Whether to vectorize along some roots, and how.
 struct VectorProposal {
-  int64_t lanes = 1;  ///< V: no more than some access achieves
-  Expr head;          ///< elements before the first vector, which align the widest access
+  int64_t lanes = 1;        ///< V: no more than some access achieves
+  Expr head;                ///< elements before the first vector, which align the widest access
+  std::vector<int> widths;  ///< of the accesses that make up the bulk of the traffic
+
+  /// Widens some of those accesses, and narrows none.
+  bool improves_on(const VectorProposal& other) const;
 };
 
 /// For vectors along `roots` (outermost first), merged and peeled. A head is proposed only if
-/// `may_peel_head`, and only where it widens more traffic than it narrows.
+/// `may_peel_head`, and only where it is an improvement.
 VectorProposal propose_vectors(const SchedulingContext& context, std::span<const ir::AxisId> roots,
                                bool may_peel_head);
 

@@ -106,7 +106,7 @@ TEST(Printer, ShowsDeviceSplitsInTheAllocationDomain) {
              .shape = {3, 10},
              .sharding = Sharding{two_by_two(), {{}, {{1}}}},
              .name = "y"});
-  const std::string text = tensor_text(graph, 0, {.order = {1, 0}});
+  const std::string text = tensor_text(graph, 0, {.order = {1, 0}}, {});
   EXPECT_THAT(text, HasSubstr("allocation domain: (ideviceIdx.cx2{2}, iS3{5}, iS0{3})"));
   EXPECT_THAT(text, HasSubstr("Outer split: iS1{10} by factor 2 -> ideviceIdx.cx2{2}, iS3{5}"));
 }

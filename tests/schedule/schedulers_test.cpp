@@ -62,6 +62,15 @@ TEST(TransposeScheduler, IsCoalescedVectorizedAndFreeOfBankConflicts) {
   }
 }
 
+TEST(TransposeScheduler, OddSidesKeepNeighbouringThreadsAdjacent) {
+  for (const char* dtype : {"bf16", "f32"}) {
+    const ProgramRun run = run_and_check(
+        fmt::format("x = input({}, [257, 129])\ny = transpose(x, 0, 1)\noutput(y, order=[0, 1])", dtype));
+    EXPECT_GE(run.ranks[0].steps.at(0).coalescing.value_or(1), 0.6) << dtype;
+    EXPECT_EQ(run.ranks[0].steps.at(0).bank_conflicts.value_or(0), 0) << dtype;
+  }
+}
+
 TEST(TransposeScheduler, SeesThroughAFlatteningReshape) {
   const ProgramRun run =
       run_and_check("x = input(f32, [3, 64, 96])\ny = reshape(transpose(x, 1, 2), [-1])\noutput(y)");
@@ -104,7 +113,7 @@ db = sum(dy, 0)
 output(dx)
 output(dw)
 output(db))");
-  EXPECT_LE(run.count("kernel"), 3);
+  EXPECT_EQ(run.count("kernel"), 2);
   EXPECT_LE(run.counted_bytes("dy"), 70 * 1024 * 4);
 }
 

@@ -36,6 +36,13 @@ x = input(f32, [t, 96])
 groups = reshape(x, [t, 3, 32])
 y = reshape(groups / amax(abs(groups), 2, keepdim=True), [t, 96])
 output(y))"},
+                                                              {"NormOfMergedSymbolicShardedDims", 1, R"(
+m = mesh(d=2)
+b = dim(4)
+s = dim(6)
+x = input(f32, [b, s, 32], shard=[d, None, None])
+y = reshape(softmax(reshape(x, [b * s, 32]), 1), [b, s, 32]) + x
+output(y))"},
                                                               {"ProducersOfOneConsumerMerge", 1, R"(
 x = input(f32, [40, 8])
 z = input(f32, [40, 8])

@@ -86,6 +86,25 @@ TEST(Vectorization, AHeadAlignsAViewThatIsUpdatedInPlace) {
   EXPECT_EQ(run_and_check("x = input(f32, [1001], offset=1)\ny = x * x\noutput(y, into=x)").width("x"), 4);
 }
 
+TEST(Vectorization, OddRowsWithAPitchArePeeledOneByOne) {
+  for (const int pitch : {1004, 1003}) {
+    EXPECT_EQ(run_and_check(
+                  fmt::format(
+                      "n = dim(70)\nx = input(f32, [n, 1001], strides=[{}, 1])\ny = x + 1\noutput(y, into=x)",
+                      pitch))
+                  .width("x"),
+              4);
+  }
+}
+
+TEST(Vectorization, MisalignedInputsNeverNarrowAnAlignedOutput) {
+  EXPECT_EQ(
+      first_access("a = input(f32, [4096], offset=1)\nb = input(f32, [4096], offset=1)\ny = a + b\noutput(y)",
+                   "y")
+          .width,
+      4);
+}
+
 TEST(HandSchedule, AnUnsafeDemandIsRefusedWithItsReason) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"y.split(1, 8)\ny.parallelize(2, vectorize)", "16 bytes"},

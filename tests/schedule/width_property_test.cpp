@@ -45,11 +45,9 @@ KernelSchedule random_nest(const KernelProblem& problem, Draws& draws, int eleme
 class Enumerator {
  public:
   Enumerator(const ir::Domain& domain, const Stage& stage, const Guards& guards)
-      : domain_(domain), stage_(stage), index_(domain.size()) {
+      : domain_(domain), stage_(stage), point_(guards.call()), index_(domain.size()) {
     for (ir::AxisId axis = 0; axis < domain.size(); ++axis)
       extent_.push_back(guards.hint(domain[axis].extent));
-    for (const ir::Transform& transform : domain.transforms())
-      parameter_.push_back(guards.hint(transform.parameter));
   }
 
   int64_t lanes() const { return extent_[stage_.loops.back()]; }
@@ -65,6 +63,13 @@ class Enumerator {
   }
 
  private:
+  /// A head depends on the row, whose indices the transforms after the peel have given.
+  int64_t head_of(const Expr& head) {
+    for (ir::AxisId root = 0; root < domain_.root_count() && !head.constant(); ++root)
+      point_[domain_[root].index] = index_[root];
+    return evaluate(head, point_);
+  }
+
   bool invert(int64_t iteration) {
     std::ranges::fill(index_, -1);
     for (size_t i = stage_.loops.size(); i-- > 0; iteration /= extent_[stage_.loops[i]])
@@ -78,7 +83,7 @@ class Enumerator {
         continue;
       }
       const bool peels = kind == ir::Transform::Kind::Peel;
-      const int64_t first = index_[out[0]] * extent_[out[1]] + (peels ? parameter_[t] : 0);
+      const int64_t first = index_[out[0]] * extent_[out[1]] + (peels ? head_of(parameter) : 0);
       index_[in[0]] = first + index_[out[1]];
       if ((peels ? first + extent_[out[1]] - 1 : index_[in[0]]) >= extent_[in[0]]) return false;
     }
@@ -88,7 +93,8 @@ class Enumerator {
 
   const ir::Domain& domain_;
   const Stage& stage_;
-  std::vector<int64_t> extent_, parameter_, index_;
+  Bindings point_;
+  std::vector<int64_t> extent_, index_;
 };
 
 bool is_safe(const std::vector<int64_t>& addresses, int64_t width) {

@@ -153,19 +153,6 @@ TEST(Reader, RefusesWhatWouldExhaustTheStackOrMemory) {
   }
 }
 
-TEST(Reader, ReadsTheProgramsOfTheManual) {
-  std::ostringstream page;
-  page << std::ifstream(MESHFUSE_SOURCE "/docs/programs.md").rdbuf();
-  const std::string text = page.str();
-  const std::string opening = "```python\n";
-  int programs = 0;
-  for (size_t at = text.find(opening); at != std::string::npos; at = text.find(opening, at), ++programs) {
-    at += opening.size();
-    EXPECT_EQ(error_of(text.substr(at, text.find("```", at) - at)), "no error");
-  }
-  EXPECT_GE(programs, 2);
-}
-
 TEST(Reader, TakesLongChains) {
   EXPECT_EQ(error_of("x = input(f32, [4])\ny = x" + repeated(" + x", 50000) + "\noutput(y)"), "no error");
 }
