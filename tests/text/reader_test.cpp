@@ -1,8 +1,5 @@
 #include <gmock/gmock.h>
 
-#include <fstream>
-#include <sstream>
-
 #include "meshfuse/program_text.h"
 
 namespace meshfuse {
