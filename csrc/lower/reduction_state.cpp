@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <bit>
 #include <limits>
 
 namespace meshfuse::kir {
@@ -68,9 +69,7 @@ void ReductionState::combine(Builder& builder, std::vector<ValueRef> fields) con
                        std::move(fields)}});
 }
 
-bool ReductionState::takes_whole_vectors() const {
-  return !op_.merges_states && (op_.kind == ReduceKind::Moments || op_.kind == ReduceKind::LogSumExp);
-}
+bool ReductionState::takes_whole_vectors() const { return !op_.merges_states && combines_dearly(); }
 
 void ReductionState::add(Builder& builder, std::vector<ValueRef> operands) const {
   const auto number = [&](int64_t value) { return builder.let(dtype_, Literal{value}); };
@@ -105,11 +104,14 @@ void ReductionState::combine_threads(Builder& builder, bool along_x, bool along_
   const int64_t in_warp = std::min(combined.extent.offset(), std::max<int64_t>(kWarpSize / stride, 1));
 
   const size_t depth = open_states(builder);
-  for (int64_t distance = in_warp / 2; distance > 0; distance /= 2) {
+  if (in_warp > 1) {
+    const Expr step = loop_variable("step", std::countr_zero(static_cast<std::uint64_t>(in_warp)));
+    builder.open_loop(step, !combines_dearly());
+    const ValueRef number_of_step = builder.let(DType::I32, IndexValue{step});
     std::vector<ValueRef> others(fields_);
     for (int number = 0; number < fields_; ++number) {
-      others[number] =
-          builder.let(dtype_, Call{fmt::format("shuffle<{}>", distance * stride)}, {field(builder, number)});
+      others[number] = builder.let(dtype_, Call{fmt::format("shuffle<{}>", in_warp / 2 * stride)},
+                                   {field(builder, number), number_of_step});
     }
     combine(builder, std::move(others));
   }
@@ -141,7 +143,7 @@ void ReductionState::combine_through_shared(Builder& builder, const Expr& group,
   open_states(builder);
   reset(builder);
   const Expr warp = loop_variable("warp", groups);
-  builder.open_loop(warp, true);
+  builder.open_loop(warp, !combines_dearly());
   std::vector<ValueRef> fields(fields_);
   for (int number = 0; number < fields_; ++number)
     fields[number] = builder.read(scratch, in_scratch(number, warp));

@@ -21,6 +21,10 @@ class ReductionState {
   ValueRef field(Builder& builder, int64_t number) const;
 
  private:
+  /// With a division or an exponential: too much code to unroll for every step.
+  bool combines_dearly() const {
+    return op_.kind == ir::ReduceKind::Moments || op_.kind == ir::ReduceKind::LogSumExp;
+  }
   std::vector<Expr> at(int64_t field) const;
   void reset(Builder& builder) const;
   void combine(Builder& builder, std::vector<ValueRef> fields) const;

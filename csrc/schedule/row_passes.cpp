@@ -102,7 +102,7 @@ int64_t RowPasses::words_per_element(const KernelProblem& problem) const {
     if (problem.flow[id].kind == Value::Kind::Load && (problem.roots_of(id) & problem.reduced) != 0)
       loaded_bytes += size_of(problem.flow[id].dtype);
   }
-  int64_t peak = std::max<int64_t>(loaded_bytes / 4, 1);
+  int64_t peak = std::max<int64_t>((loaded_bytes + 3) / 4, 1);
   std::vector<ValueId> live;
   for (size_t number = passes.size(); number-- > 1;) {
     std::erase_if(live, [&](ValueId id) {

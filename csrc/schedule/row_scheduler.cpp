@@ -2,7 +2,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "schedule/reduction_limits.h"
 #include "schedule/row_passes.h"
@@ -15,6 +14,7 @@ namespace {
 constexpr int64_t kMinBlockThreads = 128;
 constexpr int64_t kMaxRowThreads = 512;
 constexpr int64_t kRowWordsPerThread = 32;
+constexpr int64_t kRevisitedElementsPerThread = 16;
 /// Left free for combining reductions across warps.
 constexpr int64_t kScratchBytes = 2048;
 
@@ -50,8 +50,9 @@ RowLaunch choose_row_launch(const SchedulingContext& context, const Expr& vector
   // Column sums leave no room for a second block in any case.
   const int64_t register_words = crosses ? 2 * kMaxRowInRegisters : kMaxRowInRegisters;
   if (guards.holds(le(vectors, revisits || crosses ? register_words / words : 256 * unroll))) {
-    const bool keeps_little = kRowWordsPerThread / words > 2 && revisits;
-    return launch_for_short_row(context, vectors, keeps_little && lanes > 4 ? (unroll + 1) / 2 : unroll,
+    // Every pass is unrolled over the thread's elements, so more of them mostly add compile time.
+    const int64_t brief = context.varied_unroll(std::max<int64_t>(kRevisitedElementsPerThread / lanes, 1));
+    return launch_for_short_row(context, vectors, revisits && !crosses ? std::min(unroll, brief) : unroll,
                                 min_threads);
   }
 

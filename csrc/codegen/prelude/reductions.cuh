@@ -1,13 +1,15 @@
 // Combining reduction states; a state's fields start at `state[at]`. Each formula gives the same bits
 // with its two sides exchanged, so all threads of a butterfly agree.
 
-template <int LaneMask, typename T>
-DEVICE T shuffle(T value) {
+// Step 0 of a butterfly pairs the lanes that are `Farthest` apart, and each later one halves that.
+template <int Farthest, typename T>
+DEVICE T shuffle(T value, i32 step) {
+  const i32 mask = Farthest >> step;
   if constexpr (sizeof(T) == 8) {
     const u64 bits = bit_cast<u64>(value);
-    return bit_cast<T>(u64(shuffle_xor(u32(bits >> 32), LaneMask)) << 32 | shuffle_xor(u32(bits), LaneMask));
+    return bit_cast<T>(u64(shuffle_xor(u32(bits >> 32), mask)) << 32 | shuffle_xor(u32(bits), mask));
   } else {
-    return bit_cast<T>(shuffle_xor(bit_cast<u32>(value), LaneMask));
+    return bit_cast<T>(shuffle_xor(bit_cast<u32>(value), mask));
   }
 }
 
