@@ -52,6 +52,7 @@ struct Draft {
   std::vector<DraftMesh> meshes;
   std::vector<Value> tensors;
   int names = 0;
+  bool tangled = false;  ///< many values of one shape meet again, which is where grouping them is hard
 
   std::string fresh_name(char initial) { return initial + std::to_string(names++); }
   /// A constant, or a new dim with that default.

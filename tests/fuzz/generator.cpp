@@ -51,17 +51,26 @@ Extents large_shape(Draft& draft, Scale scale) {
   return shape;
 }
 
+auto random_op(Draft& draft) {
+  harness::Draws& draws = draft.draws;
+  if (draft.tangled && draws.chance(85)) {
+    return draws.one_of({random_unary, random_binary, random_binary, random_binary, random_binary,
+                         random_shuffle, random_reduction, random_reduction, random_reduction,
+                         random_normalization});
+  }
+  return draws.one_of({random_unary,         random_unary,     random_binary,    random_binary,
+                       random_binary,        random_binary,    random_selection, random_cast,
+                       random_view,          random_view,      random_reshape,   random_reshape,
+                       random_resize,        random_resize,    random_indexing,  random_shuffle,
+                       random_reshard,       random_reduction, random_reduction, random_reduction,
+                       random_normalization, random_product});
+}
+
 void add_ops(Draft& draft, Value x, int count) {
   harness::Draws& draws = draft.draws;
   while (count > 0) {
-    if (draws.chance(15)) x = draft.tensors[draws.index(draft.tensors.size())];
-    const auto op = draws.one_of({random_unary,     random_unary,     random_binary,    random_binary,
-                                  random_binary,    random_binary,    random_selection, random_cast,
-                                  random_view,      random_view,      random_reshape,   random_reshape,
-                                  random_resize,    random_resize,    random_indexing,  random_reshard,
-                                  random_reduction, random_reduction, random_reduction, random_normalization,
-                                  random_product});
-    const Value y = op(draft, x);
+    if (draws.chance(draft.tangled ? 40 : 15)) x = draft.tensors[draws.index(draft.tensors.size())];
+    const Value y = random_op(draft)(draft, x);
     if (y.name == x.name) continue;
     if (y.rank() > 0 && element_count(y.shape) < (1 << 24) && draws.chance(2)) add_hand_schedule(draft, y);
     x = y;
@@ -73,7 +82,7 @@ void add_output(Draft& draft, Value y) {
   harness::Draws& draws = draft.draws;
   for (Value& x : draft.tensors) {
     if (!x.overwritable || x.dtype != y.dtype || !same_extents(x.shape, y.shape)) continue;
-    if ((x.summed && !may_be_partial(y)) || !draws.chance(25)) continue;
+    if ((x.summed && !may_be_partial(y)) || !draws.chance(draft.tangled ? 50 : 25)) continue;
     x.overwritable = false;
     draft.text += fmt::format("output({}, into={})\n", y.name, x.name);
     return;
@@ -93,11 +102,12 @@ std::string generate_program(std::uint64_t seed, Scale scale) {
   const bool large = draws.chance(scale == Scale::Planned ? 40 : 4);
   const Extents shape = large ? large_shape(draft, scale) : small_shape(draft);
   draft.element_limit = std::max(element_count(shape), kSmallElements) * (scale == Scale::Planned ? 2 : 1);
+  draft.tangled = draws.chance(25);
   const int op_count = scale == Scale::Planned ? draws.one_of({2, 3, 4, 5, 6, 8, 12})
                        : large                 ? draws.one_of({1, 2, 3})
                                                : draws.one_of({1, 2, 2, 3, 3, 4, 4, 5, 6, 9});
   try {
-    add_ops(draft, draft.input(draft.random_dtype(), shape), op_count);
+    add_ops(draft, draft.input(draft.random_dtype(), shape), op_count + (draft.tangled ? 3 : 0));
   } catch (const std::exception&) {
     return draft.text;  // ends in the statement that was refused, for the check to report
   }

@@ -112,6 +112,21 @@ Value random_resize(Draft& draft, const Value& x) {
   return draft.define(call_text("cat", {list_text(pieces), to_string(dim)}), contents);
 }
 
+Value random_shuffle(Draft& draft, const Value& x) {
+  harness::Draws& draws = draft.draws;
+  if (x.rank() == 0) return x;
+  const std::string name = draft.use(x);
+  if (x.rank() > 1 && draws.chance(50)) {
+    const std::string permuted = call_text("permute", {name, list_text(draws.permutation(x.rank()))});
+    return draft.define(call_text("reshape", {permuted, shape_text(x.shape)}), x);
+  }
+  const int dim = draws.index(x.rank());
+  const std::string cut = draws.chance(50) ? "1" : "(" + x.shape[dim].text + ") // 2";
+  const std::vector halves{call_text("slice", {name, to_string(dim), cut, "None"}),
+                           call_text("slice", {name, to_string(dim), "0", cut})};
+  return draft.define(call_text("cat", {list_text(halves), to_string(dim)}), x);
+}
+
 Value random_indexing(Draft& draft, const Value& x) {
   harness::Draws& draws = draft.draws;
   if (x.rank() == 0) return x;

@@ -33,14 +33,14 @@ bool broadcasts_to(const Extents& from, const Extents& to) {
 /// An operand that broadcasts with `x`, and has a common dtype with it.
 Value partner_of(Draft& draft, const Value& x) {
   harness::Draws& draws = draft.draws;
-  if (draws.chance(20)) return draft.number(draws.chance(60));
+  if (draws.chance(draft.tangled ? 5 : 20)) return draft.number(draws.chance(60));
   const auto fits = [&](const Value& y) {
     return y.name != x.name && y.dtype != DType::Bool &&
            (y.dtype == x.dtype || (!is_fp8(x.dtype) && !is_fp8(y.dtype))) &&
            (broadcasts_to(y.shape, x.shape) || broadcasts_to(x.shape, y.shape));
   };
   for (const int position : draws.permutation(draft.tensors.size())) {
-    if (fits(draft.tensors[position]) && draws.chance(60)) return draft.tensors[position];
+    if (fits(draft.tensors[position]) && (draft.tangled || draws.chance(60))) return draft.tensors[position];
   }
   Extents shape = x.shape;
   if (draws.chance(40)) shape.erase(shape.begin(), shape.begin() + draws.index(shape.size() + 1));

@@ -14,6 +14,8 @@ Value random_cast(Draft& draft, const Value& x);
 Value random_view(Draft& draft, const Value& x);
 Value random_reshape(Draft& draft, const Value& x);
 Value random_resize(Draft& draft, const Value& x);
+/// The same shape with its elements elsewhere, so that it can meet `x` again or overwrite it.
+Value random_shuffle(Draft& draft, const Value& x);
 Value random_indexing(Draft& draft, const Value& x);
 Value random_reshard(Draft& draft, const Value& x);
 

@@ -28,7 +28,7 @@ Value random_reduction(Draft& draft, const Value& x) {
   dims.resize(std::min(x.rank(), draws.one_of({1, 1, 1, 1, 2, 2, 5})));
   std::int64_t count = 1;
   for (const int dim : dims) count *= x.shape[dim].value;
-  const bool keepdim = draws.chance(50);
+  const bool keepdim = draws.chance(draft.tangled ? 85 : 50);
   const auto apply = [&](const std::string& op, const Value& operand, Contents contents) {
     std::vector arguments{draft.use(operand), dims.empty() ? "None" : list_text(dims)};
     if (keepdim) arguments.emplace_back("keepdim=True");
