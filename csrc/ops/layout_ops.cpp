@@ -68,7 +68,7 @@ Shape resolve_reshape(Builder& b, const Shape& from, const Shape& requested) {
   Factors want(b, known);
   const Expr count = have.value();
   have.cancel(want);
-  if (wildcards == 1 && b.default_of(want.value()) == 0) {
+  if (wildcards == 1 && !b.assume(lt(0, want.value()), "no extent of 0 beside the -1")) {
     b.refuse("the -1 in shape {} could be any extent", b.describe(requested));
   }
   const Expr fits =
