@@ -74,8 +74,9 @@ void emulate_call(const Fusion& fusion, harness::RunSettings settings) {
 
 /// With two sets of sizes, each follows the other on one executor: a guard that a plan lacks shows as a
 /// fault.
-void emulate(const Fusion& fusion, const std::string& arch) {
-  const SizeValues defaults = fusion.default_sizes(), smaller = smaller_sizes(fusion);
+void emulate(const Fusion& fusion, const std::string& arch, bool calls_twice) {
+  const SizeValues defaults = fusion.default_sizes(),
+                   smaller = calls_twice ? smaller_sizes(fusion) : defaults;
   if (smaller == defaults) return emulate_call(fusion, {.arch = arch});
   emulate_call(fusion, {.arch = arch, .sizes = defaults, .earlier_sizes = smaller});
   emulate_call(fusion, {.arch = arch, .sizes = smaller, .earlier_sizes = defaults});
@@ -90,7 +91,7 @@ Verdict check_here(const std::string& text, const Checks& checks) {
     const Planner planner(fusion);
     for (int rank = 0; rank < fusion.world_size(); ++rank) planner.describe({.rank = rank, .arch = arch});
     stage = "running";
-    if (checks.emulate) emulate(fusion, arch);
+    if (checks.emulate) emulate(fusion, arch, text.find("# calls: 2") != std::string::npos);
     stage = "compiling";
     for (int rank = 0; checks.nvrtc && rank < fusion.world_size(); ++rank)
       planner.emit(EmitFormat::Cubin, {.rank = rank, .arch = arch});

@@ -5,8 +5,8 @@
 
 #include "meshfuse/fusion.h"
 
-// A program carries all that its check needs. A line "# arch: sm_80" picks the target, and the initial of
-// a name says what the tensor holds:
+// A program carries all that its check needs. A line "# arch: sm_80" picks the target, and "# calls: 2"
+// adds a call with smaller sizes. The initial of a name says what the tensor holds:
 //   x  an input of small whole numbers, whose sums are exact     s  the same, with some NaN and infinities
 //   r  an output that is compared within the reference's leeway; all others must be equal
 // Other inputs, such as indices, are as `random_inputs` makes them.
