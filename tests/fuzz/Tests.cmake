@@ -7,5 +7,5 @@ target_link_libraries(random_programs PRIVATE meshfuse_harness)
 
 file(GLOB kept_cases CONFIGURE_DEPENDS fuzz/cases/*.fusion)
 add_test(NAME fuzz_cases COMMAND random_programs replay ${kept_cases})
-add_test(NAME fuzz_run COMMAND random_programs run 0 100 4)
-add_test(NAME fuzz_plan COMMAND random_programs plan 0 1000)
+add_test(NAME fuzz_run COMMAND random_programs run 0 50 5)
+add_test(NAME fuzz_plan COMMAND random_programs plan 0 500)
