@@ -19,7 +19,7 @@ namespace {
 
 constexpr std::string_view kUsage = R"(Usage: random_programs COMMAND ...
   run FIRST COUNT [N]   plan and emulate the programs of COUNT seeds; compile every Nth with NVRTC (default 1)
-  plan FIRST COUNT      only plan, with larger programs; this is a hundred times as fast
+  plan FIRST COUNT      only plan, with larger programs, which is many times faster
   show SEED             print the program that `run` makes of a seed
   replay FILE...        plan, emulate and compile these programs
   shrink FILE           print a smaller program that fails as this one does
