@@ -1,5 +1,6 @@
 """pip installs the package from a git URL, and it works with the checkout out of reach."""
 
+import re
 import shutil
 import sys
 
@@ -11,7 +12,8 @@ f = mf.Fusion()
 f.output("y", mf.sum(f.input("x", mf.DType.F32, [3]) * 2))
 y = array.array("f", [0])
 scalar = memoryview(y).cast("B").cast("f", [])
-mf.Executor(f, mf.Device.open(mf.DeviceKind.Emulator)).run_into({"x": array.array("f", [1, 2, 3])}, {"y": scalar})
+executor = mf.Executor(f, mf.Device.open(mf.DeviceKind.Emulator))
+executor.run_into({"x": array.array("f", [1, 2, 3])}, {"y": scalar})
 assert y[0] == 12
 
 package = pathlib.Path(mf.__file__).parent
@@ -43,13 +45,11 @@ def test_installs_from_a_git_url(root, command, tmp_path):
 
     run(sys.executable, "-m", "venv", "environment")
     programs = tmp_path / "environment/bin"
-    # The same folder and warnings as in the checkout's build let ccache reuse its results.
-    werror = "MESHFUSE_WERROR:BOOL=ON" in (root / "build/CMakeCache.txt").read_text()
-    settings = [
-        "--config-settings=build-dir=build",
-        f"--config-settings=cmake.define.MESHFUSE_WERROR={werror}",
-    ]
-    run(programs / "pip", "install", *settings, f"git+file://{repository}")
+    # The folder, compiler and warnings of the checkout's build let ccache reuse its results.
+    cache = dict(re.findall(r"^(\w+):\w+=(.*)$", (root / "build/CMakeCache.txt").read_text(), re.MULTILINE))
+    settings = ["build-dir=build", f"cmake.define.MESHFUSE_WERROR={cache['MESHFUSE_WERROR']}"]
+    pip = ["env", f"CXX={cache['CMAKE_CXX_COMPILER']}", programs / "pip"]
+    run(*pip, "install", *(f"--config-settings={x}" for x in settings), f"git+file://{repository}")
     shutil.rmtree(repository)
 
     version = run(programs / "python", "-c", CONSUMER).strip()

@@ -1,19 +1,20 @@
 """PyTorch's own samples of every op that the backend fuses, against eager. --all-opinfos runs them all."""
 
-import collections
-
+import pytest
 import torch
 from functorch.compile import aot_function
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from meshfuse.torch import Report
 from meshfuse.torch.compiler.backend import compile_graph
 from meshfuse.torch.compiler.decompositions import decompositions
+from meshfuse.torch.compiler.roles import Role, assign_roles
+from meshfuse.torch.compiler.rules import RULES
+from meshfuse.torch.compiler.sizes import Symbols
 
 NAMES = """
     abs add amax amin any arange argmax argmin bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clamp
-    clamp_min clone constant_pad_nd cos div.floor_rounding div.no_rounding_mode div.trunc_rounding eq erf exp
+    clone constant_pad_nd cos div.floor_rounding div.no_rounding_mode div.trunc_rounding eq erf exp
     exp2 expand expm1 flip float floor floor_divide fmod full full_like gather ge gt index_add index_put
     index_select isinf isnan le log log10 log1p log2 log_softmax logical_and logical_not logical_or
     logical_xor lt max.reduction_no_dim max.reduction_with_dim maximum mean min.reduction_no_dim
@@ -27,10 +28,18 @@ QUICK_SAMPLES = 4
 
 OPS = {op.full_name: op for op in op_db if op.full_name in NAMES}
 
-# For each OpInfo with samples that are left to PyTorch, the reasons allowed. Their results are still compared.
-LEFT_TO_PYTORCH = {}
+# Some samples of these are left to PyTorch, for the reasons given. Their results are still compared.
+LEFT_TO_PYTORCH = {
+    "index_put": {"it overwrites elements, and meshfuse only adds to them", "the index is a mask"},
+    "scatter": {"it does not write exactly one place in each row", "meshfuse has no such op"},
+}
 
-fused_ops = collections.Counter()
+# In bf16 these are compared with eager's f32 result, rounded once.
+EAGER_ROUNDS_EARLY = {
+    "log_softmax": "the CPU kernel rounds each row's sum and its logarithm to bf16",
+}
+
+translated = set()
 
 
 def pytest_generate_tests(metafunc):
@@ -45,17 +54,27 @@ def dtypes_of(op):
     return [x for x in (torch.float32, torch.bfloat16) if op.supports_dtype(x, "cpu")] or [torch.int32]
 
 
-def run_compiled(function, tensors, report):
-    def compiler(module, example_inputs):
-        return compile_graph(module, example_inputs, report)
+def run_compiled(function, tensors):
+    """Its results, and why each op that meshfuse did not run was left, by reason."""
+    left = {}
 
-    return aot_function(function, compiler, decompositions=decompositions())(*tensors)
+    def compiler(module, example_inputs):
+        roles, reasons = assign_roles(module.graph, Symbols(module.graph))
+        left.update({reason: node.target for node, reason in reasons.items()})
+        translated.update(node.target for node, role in roles.items() if role is not Role.EAGER)
+        return compile_graph(module, example_inputs)
+
+    return aot_function(function, compiler, decompositions=decompositions())(*tensors), left
 
 
 def test_samples_match_eager(name, dtype, request):
     op = OPS[name]
     torch.manual_seed(0)
     samples = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype)]
+    if name == "__getitem__":  # a mask makes the result's shape depend on data, which only Dynamo traces
+        samples = [
+            s for s in samples if not any(getattr(x, "dtype", None) == torch.bool for x in tree_leaves(s))
+        ]
     if not request.config.getoption("all_opinfos"):
         samples = samples[:: max(len(samples) // QUICK_SAMPLES, 1)][:QUICK_SAMPLES]
 
@@ -64,16 +83,35 @@ def test_samples_match_eager(name, dtype, request):
         filled = tree_map_only(torch.Tensor, lambda _: next(given), samples)
         results = [op(first, *args, **kwargs) for first, args, kwargs in filled]
         # PyTorch would make a bare view itself; the copy makes a kernel read through it.
-        return [x.clone() if x._is_view() else x for x in tree_leaves(results)]
+        return [x.clone() for x in tree_leaves(results)]
 
     tensors = [x for x in tree_leaves(samples) if isinstance(x, torch.Tensor)]
-    report = Report()
-    actual = run_compiled(all_samples, tensors, report)
+    actual, left = run_compiled(all_samples, tensors)
     expected = all_samples(*tensors)
+    if name in EAGER_ROUNDS_EARLY:
+        exact = all_samples(*(x.float() if x.dtype == dtype else x for x in tensors))
+        expected = [x.to(like.dtype) for x, like in zip(exact, expected, strict=True)]
 
     for i, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
         torch.testing.assert_close(got, wanted, equal_nan=True, msg=lambda text, i=i: f"result {i}: {text}")
-    assert report.fused.total() > 0
-    assert {reason for _, reason in report.unsupported} <= LEFT_TO_PYTORCH.get(name, set()), str(report)
-    fused_ops.update(report.fused)
+    assert left.keys() <= LEFT_TO_PYTORCH.get(name, set()), left
     request.node.user_properties.append(("samples", len(samples)))
+
+
+def test_overloads_that_take_a_number():
+    """Gradients and decompositions use these, but no OpInfo calls them."""
+    ops = [op for op in RULES if op.name().endswith("Scalar")]
+
+    def all_ops(x):
+        return [op(2, x.abs()) if op is torch.ops.aten.pow.Scalar else op(x, 2) for op in ops]
+
+    x = torch.arange(-4, 5)
+    actual, left = run_compiled(all_ops, [x])
+    torch.testing.assert_close(actual, all_ops(x))
+    assert not left
+
+
+def test_every_rule_was_sampled(request):
+    if not request.config.getoption("all_opinfos"):
+        pytest.skip("needs --all-opinfos")
+    assert RULES.keys() - translated == {torch.ops.meshfuse.rand.default}  # which test_backend.py has

@@ -61,7 +61,7 @@ class _Call:
             if any(isinstance(item, torch.Tensor) for item in x):
                 raise mf.Error("each tensor must be an argument of its own, not an item of a list")
             return tuple(map(repr, x))
-        return float if isinstance(x, float) else (type(x), x)
+        return "scalar" if isinstance(x, float) else (type(x), x)
 
 
 @dataclass
@@ -90,7 +90,7 @@ class FusedFunction:
         """The executor that a call with these arguments uses; its planner describes the steps."""
         return self._program(self._read(args, kwargs)).executor
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._read(args, kwargs)
         program = self._program(call)
@@ -144,7 +144,7 @@ class FusedFunction:
         fusion = mf.Fusion()
         mesh = None if call.mesh is None else declare_mesh(fusion, call.mesh)
         values = _declare_arguments(fusion, mesh, call)
-        bound = inspect.BoundArguments(self._signature, values)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self._signature, values)
         returned = self._body(*bound.args, **bound.kwargs)
         results = [returned] if isinstance(returned, mf.Tensor) else returned
         for option, entries in (("placements", placements), ("into", self._into)):

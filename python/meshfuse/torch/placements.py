@@ -47,7 +47,7 @@ def sharding_of(name: str, placements: Sequence[Placement], mesh: mf.Mesh, rank:
             if not -rank <= placement.dim < rank:
                 raise mf.Error(f"{name} has {rank} dims, so it cannot be placed as {placement!r}")
             cuts = sharding.shard[placement.dim]
-            outer = placement.split_factor if isinstance(placement, _StridedShard) else 1
+            outer = int(placement.split_factor) if isinstance(placement, _StridedShard) else 1
             pieces = [math.prod(cut.size for cut in cuts[:count]) for count in range(len(cuts) + 1)]
             if outer not in pieces:
                 raise mf.Error(f"{name}: the split factor of {placement!r} is not made by later mesh axes")

@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping
 
 import torch
-from torch.utils.dlpack import to_dlpack
 
 import meshfuse as mf
 
@@ -49,7 +48,7 @@ def _open(kind: mf.DeviceKind, ordinal: int) -> mf.Device:
 
 
 def _views(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    return {name: to_dlpack(tensor.resolve_neg()) for name, tensor in tensors.items()}
+    return {name: torch.to_dlpack(tensor.resolve_neg()) for name, tensor in tensors.items()}
 
 
 class _Launch:
@@ -65,7 +64,7 @@ class _Launch:
     def allocate(self, size: int) -> object:
         block = torch.empty(size, dtype=torch.uint8, device=self.device)
         self.blocks[block.data_ptr()] = block
-        return to_dlpack(block)
+        return torch.to_dlpack(block)
 
     def own(self, view: mf.DeviceTensor) -> torch.Tensor:
         """An ordinary tensor on the block that `view` was allocated in."""

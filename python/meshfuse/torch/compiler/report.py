@@ -44,9 +44,10 @@ class Report:
                 self.unsupported[str(step.target), reasons[step]] += 1
 
     def __str__(self) -> str:
+        library, others = self.library.total(), self.unsupported.total()
         lines = [
             f"{self.fused.total()} ops ({self.fused_share:.1%}) are in {len(self.fusions)} distinct fusions.",
-            f"PyTorch runs {self.library.total()} matmul and attention ops, and {self.unsupported.total()} others.",
+            f"PyTorch runs {library} matmul and attention ops, and {others} others.",
         ]
         lines += [f"{count:6}  {op}: {reason}" for (op, reason), count in self.unsupported.most_common()]
         return "\n".join(lines)

@@ -35,7 +35,7 @@ class Symbols:
             is_dense = isinstance(value, torch.Tensor) and not value.is_nested
             for dim, size in enumerate(value.shape) if is_dense else [(None, value)]:
                 if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is not None:
-                    self.sources.setdefault(size.node.expr, Source(node, dim, size.node.hint))
+                    self.sources.setdefault(size.node.expr, Source(node, dim, int(size.node.hint)))
 
     def can_compute(self, expression: sympy.Expr) -> bool:
         """False for a size that depends on data, or needs more than integer arithmetic."""
@@ -45,7 +45,7 @@ class Symbols:
             return bool(
                 expression.exp.is_Integer and expression.exp > 0 and self.can_compute(expression.base)
             )
-        return isinstance(expression, tuple(_OPERATORS)) and all(map(self.can_compute, expression.args))
+        return all(map(self.can_compute, expression.args)) and isinstance(expression, tuple(_OPERATORS))
 
 
 def _extremum(

@@ -18,6 +18,8 @@ def index_select(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor) -> mf
 def gather(
     result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, *, sparse_grad: bool = False
 ) -> mf.Tensor:
+    if any(extent.constant == 0 for extent in result.shape):  # PyTorch then takes any dtype and rank of index
+        return result.fusion.full(result.dtype, result.shape, 0)
     return mf.gather(x, dim, index)
 
 
