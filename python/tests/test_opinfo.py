@@ -31,12 +31,14 @@ OPS = {op.full_name: op for op in op_db if op.full_name in NAMES}
 # Some samples of these are left to PyTorch, for the reasons given. Their results are still compared.
 LEFT_TO_PYTORCH = {
     "index_put": {"it overwrites elements, and meshfuse only adds to them", "the index is a mask"},
+    "nn.functional.embedding": {"meshfuse has no such op"},  # embedding_renorm, for max_norm
     "scatter": {"it does not write exactly one place in each row", "meshfuse has no such op"},
 }
 
 # In bf16 these are compared with eager's f32 result, rounded once.
 EAGER_ROUNDS_EARLY = {
     "log_softmax": "the CPU kernel rounds each row's sum and its logarithm to bf16",
+    "native_layer_norm": "the CPU kernel gives 0.001 for a row of one element, where the answer is 0",
 }
 
 translated = set()
