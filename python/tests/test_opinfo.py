@@ -21,7 +21,7 @@ NAMES = """
     min.reduction_with_dim minimum mul native_layer_norm ne neg nn.functional.embedding nn.functional.gelu
     nn.functional.relu nn.functional.silu permute pow reciprocal remainder repeat round rsqrt scalar_tensor
     scatter select sigmoid sign sin slice slice_scatter softmax split_with_sizes sqrt squeeze sub sum tanh
-    trunc unsqueeze var var_mean view __getitem__
+    trunc unsqueeze var var_mean view where __getitem__
 """.split()  # noqa: SIM905
 QUICK = {"add", "argmin", "cat", "index_put", "log_softmax", "nn.functional.gelu", "slice", "var_mean"}
 QUICK_SAMPLES = 4
@@ -37,7 +37,7 @@ LEFT_TO_PYTORCH = {
 
 # In bf16 these are compared with eager's f32 result, rounded once.
 EAGER_ROUNDS_EARLY = {
-    "log_softmax": "the CPU kernel rounds each row's sum and its logarithm to bf16",
+    "log_softmax": "the CPU kernel rounds to bf16 midway",
     "native_layer_norm": "the CPU kernel gives 0.001 for a row of one element, where the answer is 0",
 }
 
@@ -100,20 +100,31 @@ def test_samples_match_eager(name, dtype, request):
     request.node.user_properties.append(("samples", len(samples)))
 
 
-def test_overloads_that_take_a_number():
-    """Gradients and decompositions use these, but no OpInfo calls them."""
-    ops = [op for op in RULES if op.name().endswith("Scalar")]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_overloads_that_no_sample_reaches(dtype):
+    """Gradients and decompositions use these."""
+    aten = torch.ops.aten
+    with_numbers = [op for op in RULES if op.name().endswith("Scalar") and op is not aten.pow.Scalar]
 
-    def all_ops(x):
-        return [op(2, x.abs()) if op is torch.ops.aten.pow.Scalar else op(x, 2) for op in ops]
+    def all_ops(x, index):
+        return [
+            *(op(index if "bitwise" in op.name() else x, 2) for op in with_numbers),
+            aten.pow.Scalar(2, x),
+            aten.clamp.default(x, -1, 2.5),
+            aten.copy.default(x, index),
+            aten.scatter.value(x, 1, index, 7),
+            aten.alias.default(x) + torch.tensor([1.0, 2.0, 3.0]),
+            torch.ops.prims.convert_element_type.default(x, torch.float16),
+        ]
 
-    x = torch.arange(-4, 5)
-    actual, left = run_compiled(all_ops, [x])
-    torch.testing.assert_close(actual, all_ops(x))
+    arguments = [torch.arange(-4, 5, dtype=dtype).view(3, 3), torch.tensor([[2], [0], [1]])]
+    actual, left = run_compiled(all_ops, arguments)
+    torch.testing.assert_close(actual, all_ops(*arguments))
     assert not left
 
 
 def test_every_rule_was_sampled(request):
     if not request.config.getoption("all_opinfos"):
         pytest.skip("needs --all-opinfos")
-    assert RULES.keys() - translated == {torch.ops.meshfuse.rand.default}  # which test_backend.py has
+    missed = sorted(map(str, RULES.keys() - translated))
+    assert missed == ["meshfuse.rand.default"], missed  # which test_backend.py has
