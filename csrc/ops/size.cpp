@@ -1,4 +1,5 @@
 #include "ops/access.h"
+#include "ops/fusion_access.h"
 
 namespace meshfuse {
 namespace {
@@ -39,13 +40,12 @@ Expr known_positive(const Expr& divisor) { return divisor.range().min < 0 ? max(
 
 int64_t Size::evaluate(const SizeValues& sizes) const {
   if (!symbolic_) return constant_;
-  Bindings bindings;
-  for (const Expr& symbol : symbols_of(symbolic_->expr)) {
-    const auto given = sizes.find(symbol.name());
-    const auto value = given != sizes.end() ? given->second : symbolic_->builder->default_of(symbol);
-    if (!value) fail("dim {} has no default, and was given no value", symbol.name());
-    bindings.emplace(symbol, *value);
+  const ir::Graph& graph = symbolic_->builder->graph;
+  SizeValues own;  // one set of sizes may serve several fusions
+  for (const ir::DimDeclaration& dim : graph.dims) {
+    if (const auto given = sizes.find(dim.name); given != sizes.end()) own.insert(*given);
   }
+  const Bindings bindings = bind_dims(graph, own, symbols_of(symbolic_->expr));
   return meshfuse::evaluate(symbolic_->expr, bindings);
 }
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/number_evaluation.h"
+#include "ops/fusion_access.h"
 #include "runtime/device_memory.h"
 #include "support/check.h"
 #include "text/writer.h"
@@ -112,16 +112,7 @@ void Call::set_address(int argument, const void* data) {
 }
 
 void Call::set_scalar(std::string_view name, const Number& value) {
-  const auto& declared = program_.graph().scalars;
-  const auto found = std::ranges::find(declared, name, &ir::ScalarDeclaration::name);
-  if (found == declared.end()) fail("the program has no scalar named '{}'", name);
-  const DType dtype = ops::dtype_of(found->default_value);
-  const Number converted = ops::convert_number(value, dtype);
-  if (const auto* real = std::get_if<double>(&value);
-      real != nullptr && dtype != DType::F64 && ops::convert_number(converted, DType::F64) != value) {
-    fail("scalar '{}' is {}, so it cannot be {}", name, name_of(dtype), *real);
-  }
-  scalars_[found - declared.begin()] = converted;
+  assign_scalar(program_.graph(), name, value, scalars_);
   scalars_changed_ = true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "ops/size_solver.h"
 #include "runtime/program.h"
 
 namespace meshfuse {
@@ -14,19 +15,9 @@ class SizeInference {
   void run(const SizeValues& given, Signature& signature) const;
 
  private:
-  /// offset + the sum of coefficient * signature value = 0.
-  struct Equation {
-    int64_t offset = 0;
-    std::vector<std::pair<int, int64_t>> terms;
-  };
-
-  /// For `sum` = the signature's value at `extent`, or else = 0. Skips a sum that is not linear in the dims.
-  void add_equation(const Expr& sum, std::optional<int> extent);
-  void solve(std::span<int64_t> values) const;
-
   const Program& program_;
   int rank_;
-  std::vector<Equation> equations_;
+  SizeSolver solver_;
 };
 
 }  // namespace meshfuse

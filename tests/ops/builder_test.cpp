@@ -96,7 +96,8 @@ TEST(Sizes, ExtentsThatMustAgreeBecomeOneExpression) {
   EXPECT_EQ(shape_text(y), "8, m");
   EXPECT_EQ(shape_text(earlier), "8, m");
   EXPECT_NO_THROW(bind_sizes(graph_of(f), {{"m", 7}, {"k", 7}}));
-  EXPECT_THAT([&] { bind_sizes(graph_of(f), {{"m", 7}}); }, ThrowsMessage<Error>(HasSubstr("m=7")));
+  EXPECT_THAT([&] { bind_sizes(graph_of(f), {{"m", 7}, {"k", 4}}); }, ThrowsMessage<Error>(HasSubstr("m=7")));
+  EXPECT_EQ(y.shape()[1].evaluate({{"k", 7}}), 7);
   EXPECT_THAT([&] { bind_sizes(graph_of(f), {{"n", 9}}); }, ThrowsMessage<Error>(HasSubstr("add needs")));
 }
 

@@ -110,6 +110,21 @@ TEST(Arguments, DimsThatAnOpNeedsEqualFollowEachOther) {
               HasSubstr("<program>:5:"));
 }
 
+TEST(Arguments, OneOfTwoEqualDimsServesEveryCallThatTakesSizes) {
+  for (const std::string dims : {"a = dim()\nb = dim()\n", "a = dim(4)\nb = dim(4)\n"}) {
+    const Fusion fusion =
+        read_program(dims + "x = input(f32, [a])\nz = input(f32, [b])\ny = x + z\noutput(y)");
+    const Executor executor(fusion, emulator());
+    for (const char* name : {"a", "b"}) {
+      const SizeValues sizes{{name, 7}};
+      const std::vector<std::int64_t> shape{7};
+      EXPECT_EQ(fusion.outputs()[0].shape[0].evaluate(sizes), 7);
+      EXPECT_EQ(executor.planner().output_piece("y", 0, sizes).shape, shape);
+      EXPECT_EQ(executor.scatter(random_inputs(fusion, 0, {.sizes = sizes}), sizes).at("z").shape, shape);
+    }
+  }
+}
+
 TEST(Arguments, TheWorldMustBeLargeEnough) {
   const Fusion fusion = read_program("m = mesh(d=2)\nx = input(f32, [4], shard=[d])\ny = -x\noutput(y)");
   EXPECT_THAT(error_of([&] { Executor(fusion, emulator()); }), HasSubstr("runs on 2 ranks"));
