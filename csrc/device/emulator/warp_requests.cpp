@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <functional>
 
 #include "support/target.h"
 
 namespace meshfuse::emulator {
 namespace {
 
-constexpr int kSectorBytes = 32;
 constexpr int kBanks = 32;
 constexpr int kBankBytes = 4;
 
@@ -33,24 +31,23 @@ std::uint32_t WarpRequests::find(std::uint64_t occurrence, Space space, int byte
   const std::uint32_t slot = slot_of(occurrence);
   if (slots_[slot] < 0 || (requests_[slots_[slot]].lanes >> lane & 1) != 0) {
     slots_[slot] = static_cast<std::int32_t>(requests_.size());
-    requests_.push_back({occurrence, 0, -1, slot, static_cast<std::uint8_t>(bytes), space});
+    requests_.push_back({occurrence, 0, -1, slot, static_cast<std::uint8_t>(bytes), space, {}});
   }
   return slots_[slot];
 }
 
-// Accesses are aligned to their common width, so two are either the same or disjoint.
 void WarpRequests::count_sectors(const Request& request, KernelCounts& counts) const {
-  std::array<std::uint64_t, kWarpSize> addresses;
-  auto* end = addresses.data();
-  for (int i = request.last_access; i >= 0; i = accesses_[i].previous) *end++ = accesses_[i].address;
-  if (!std::is_sorted(addresses.data(), end, std::greater{})) std::sort(addresses.data(), end);
-  std::int64_t distinct = 1, sectors = 1;
-  for (const auto* at = addresses.data() + 1; at < end; ++at) {
-    distinct += at[0] != at[-1] ? 1 : 0;
-    sectors += at[0] / kSectorBytes != at[-1] / kSectorBytes ? 1 : 0;
+  Tally tally = request.tally;
+  if (!tally.ascending) {
+    std::array<std::uint64_t, kWarpSize> addresses;
+    auto* end = addresses.data();
+    for (int i = request.last_access; i >= 0; i = accesses_[i].previous) *end++ = accesses_[i].address;
+    std::sort(addresses.data(), end);
+    tally = {};
+    std::for_each(addresses.data(), end, [&](std::uint64_t address) { tally.add(address); });
   }
-  counts.used_bytes += distinct * request.bytes;
-  counts.sector_bytes += sectors * kSectorBytes;
+  counts.used_bytes += std::int64_t{tally.distinct} * request.bytes;
+  counts.sector_bytes += std::int64_t{tally.sectors} * kSectorBytes;
 }
 
 // One pass serves 128 bytes, so 8-byte accesses go by half warps and 16-byte ones by quarters. Within a
