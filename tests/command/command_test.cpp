@@ -2,8 +2,12 @@
 
 #include <gmock/gmock.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
+#include <csignal>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -161,6 +165,38 @@ TEST_F(Command, AWriteThatFailsHalfwayKeepsTheOldFiles) {
   EXPECT_THAT(err_, HasSubstr("cannot write out"));
   EXPECT_EQ(contents_of("out"), "old");
   EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "out"));
+}
+
+TEST_F(Command, AnInterruptWhileWritingKeepsTheOldFiles) {
+  std::ofstream("out") << "old";
+  ASSERT_EQ(mkfifo("report", 0600), 0);  // with no reader, so the run stops once it has written `out` aside
+  for (const int signal : {SIGINT, SIGTERM}) {
+    const pid_t child = fork();
+    ASSERT_GE(child, 0);
+    if (child == 0) {
+      std::signal(signal, SIG_DFL);  // a shell's background jobs ignore SIGINT
+      const std::array argv{"meshfuse",          "run",           "p.fusion",
+                            "--device=emulator", "--outputs=out", "--report=report"};
+      _exit(run_command(argv.size(), argv.data()));
+    }
+    int status = 0;
+    for (bool staged = false; waitpid(child, &status, WNOHANG) == 0; usleep(10'000)) {
+      staged = staged || files().size() > 3;
+      if (staged) kill(child, signal);
+    }
+    EXPECT_TRUE(WIFSIGNALED(status) && WTERMSIG(status) == signal) << status;
+    EXPECT_EQ(contents_of("out"), "old");
+    EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "out", "report"));
+  }
+}
+
+TEST_F(Command, RefusesToRunOnceInEachOfTorchrunsProcesses) {
+  setenv("TORCHELASTIC_RUN_ID", "none", 1);
+  setenv("WORLD_SIZE", "2", 1);
+  EXPECT_EQ(meshfuse("run p.fusion"), 1);
+  EXPECT_THAT(err_, HasSubstr("use mpirun"));
+  unsetenv("TORCHELASTIC_RUN_ID");
+  unsetenv("WORLD_SIZE");
 }
 
 TEST_F(Command, OutputsFollowLinksAndKeepPermissions) {

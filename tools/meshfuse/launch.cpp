@@ -19,6 +19,12 @@ using RankBody = std::function<void(const Communicator&)>;
 
 /// How many processes Open MPI, MPICH or Slurm started; 1 without a launcher.
 long launched_processes() {
+  // Each of torchrun's processes would host every rank, and write the same files.
+  const char* torchrun_size =
+      std::getenv("TORCHELASTIC_RUN_ID") != nullptr ? std::getenv("WORLD_SIZE") : nullptr;
+  if (torchrun_size != nullptr && std::strtol(torchrun_size, nullptr, 10) > 1) {
+    refuse("torchrun sets up no MPI, which this command needs; use mpirun or srun, or no launcher");
+  }
   for (const char* variable : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
     if (const char* value = std::getenv(variable)) return std::strtol(value, nullptr, 10);
   }
