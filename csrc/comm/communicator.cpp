@@ -1,13 +1,12 @@
 #include "comm/communicator.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "comm/host_communicator.h"
 #include "comm/nccl/connect.h"
 #include "comm/side_channel.h"
-#include "device/files.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse {
 
@@ -18,10 +17,8 @@ Seconds ConnectOptions::effective_timeout() const {
     seconds = timeout->count();
     if (!(seconds > 0)) fail("the timeout must be a positive number of seconds; got {}", seconds);
   } else if (const std::string text = environment("MESHFUSE_TIMEOUT"); !text.empty()) {
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), seconds);
-    if (error != std::errc() || *end != '\0' || !(seconds > 0)) {
-      fail("MESHFUSE_TIMEOUT must be a positive number of seconds; got '{}'", text);
-    }
+    seconds = parse_number<double>(text).value_or(0);
+    if (!(seconds > 0)) fail("MESHFUSE_TIMEOUT must be a positive number of seconds; got '{}'", text);
   }
   return Seconds(std::min(seconds, kLongest));
 }

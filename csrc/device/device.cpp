@@ -1,12 +1,11 @@
 #include "device/device.h"
 
-#include <charconv>
 #include <optional>
 
 #include "device/cuda/cuda_device.h"
 #include "device/emulator/emulator_device.h"
-#include "device/files.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse {
 namespace {
@@ -16,9 +15,8 @@ std::optional<int> launcher_local_rank() {
   for (const char* name : {"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
     const std::string text = environment(name);
     if (text.empty()) continue;
-    int rank = -1;
-    const char* end = std::from_chars(text.data(), text.data() + text.size(), rank).ptr;
-    if (rank < 0 || *end != '\0') fail("{} must be a rank, counting from 0; got '{}'", name, text);
+    const int rank = parse_number<int>(text).value_or(-1);
+    if (rank < 0) fail("{} must be a rank, counting from 0; got '{}'", name, text);
     return rank;
   }
   return std::nullopt;

@@ -5,12 +5,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <filesystem>
 #include <vector>
 
 #include "device/files.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 // An entry is a checksum, the whole key and the value, so neither a torn file nor a clash of hashes can
 // give a wrong value. It is renamed into place, and nothing takes a lock that a stopped rank could hold.
@@ -48,10 +48,10 @@ DiskCache::DiskCache(std::string folder, std::uint64_t max_bytes)
 DiskCache DiskCache::from_environment() {
   std::uint32_t megabytes = kDefaultMegabytes;
   if (const std::string text = environment("MESHFUSE_CACHE_MB"); !text.empty()) {
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), megabytes);
-    if (error != std::errc() || *end != '\0') {
+    const auto given = parse_number<std::uint32_t>(text);
+    if (!given)
       fail("MESHFUSE_CACHE_MB must be a whole number of megabytes, or 0 for no cache; got '{}'", text);
-    }
+    megabytes = *given;
   }
   const std::string folder = environment("MESHFUSE_CACHE_DIR");
   return {folder.empty() ? default_cache_folder() : folder, std::uint64_t{megabytes} << 20};

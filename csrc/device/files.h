@@ -3,15 +3,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 // What compilers and caches need from the file system.
 namespace meshfuse {
-
-/// The variable's value; empty if it is unset.
-std::string environment(const char* name);
-/// The folders in a variable such as PATH.
-std::vector<std::string> search_path(const char* name);
 
 std::optional<std::string> read_file(const std::string& path);
 [[nodiscard]] bool write_file(const std::string& path, std::string_view bytes);

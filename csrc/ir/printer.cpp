@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
+#include "ir/memory_order.h"
 #include "support/overloaded.h"
 
 namespace meshfuse::ir {
@@ -99,9 +99,7 @@ std::string tensor_text(const Graph& graph, TensorId id, const Allocation& alloc
   std::ranges::transform(tensor.shape, logical.begin(),
                          [&](const Expr& extent) { return axis("S", extent); });
 
-  std::vector<int> order(tensor.shape.size());
-  std::iota(order.begin(), order.end(), 0);
-  if (!allocation.order.empty()) order = allocation.order;
+  const std::vector<int> order = explicit_order(allocation.order, tensor.shape.size());
   std::vector<std::string> allocated;
   std::string splits;
   for (const int d : order) {

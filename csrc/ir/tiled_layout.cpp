@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/memory_order.h"
+
 namespace meshfuse::ir {
 namespace {
 
@@ -183,11 +185,7 @@ Expr tile_start(std::span<const Cell> cells, std::span<const Expr> piece_extents
 }
 
 Expr tiled_offset(const LocalLayout& layout, std::span<const Expr> global_coordinates) {
-  std::vector<int> order = layout.allocation.order;
-  if (order.empty()) {
-    order.resize(layout.dims.size());
-    std::iota(order.begin(), order.end(), 0);
-  }
+  const std::vector<int> order = explicit_order(layout.allocation.order, layout.dims.size());
   const Sharding& other = layout.allocation.tiled_by ? *layout.allocation.tiled_by : layout.sharding;
   std::vector<Cell> cells(order.size());
   Expr within = 0;

@@ -8,12 +8,6 @@
 namespace meshfuse {
 namespace {
 
-std::vector<int64_t> evaluate_each(std::span<const Expr> expressions, const Bindings& sizes) {
-  std::vector<int64_t> values;
-  for (const Expr& e : expressions) values.push_back(evaluate(e, sizes));
-  return values;
-}
-
 ir::Sharding sharding_or_whole(const ir::Tensor& tensor) {
   return tensor.sharding.value_or(ir::Sharding::replicated(nullptr, tensor.shape.size()));
 }
@@ -62,6 +56,12 @@ Placement placement_of(const ir::Sharding& sharding) {
 }
 
 }  // namespace
+
+std::vector<int64_t> evaluate_each(std::span<const Expr> expressions, const Bindings& sizes) {
+  std::vector<int64_t> values;
+  for (const Expr& e : expressions) values.push_back(evaluate(e, sizes));
+  return values;
+}
 
 Piece piece_of(const ir::Tensor& tensor, int rank, const Bindings& sizes) {
   if (rank < 0) fail("there is no rank {}", rank);

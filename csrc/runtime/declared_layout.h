@@ -6,6 +6,8 @@
 // What a rank holds of a program's inputs and outputs, going by the declarations alone.
 namespace meshfuse {
 
+std::vector<int64_t> evaluate_each(std::span<const Expr> expressions, const Bindings& sizes);
+
 Piece piece_of(const ir::Tensor& tensor, int rank, const Bindings& sizes);
 
 struct DeclaredView {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/declared_layout.h"
 #include "runtime/rank_position.h"
 #include "runtime/step_queries.h"
 #include "support/check.h"
@@ -103,19 +104,14 @@ std::vector<TensorDescription> describe_tensors(const CallPlan& call, int rank) 
   const ir::Graph& graph = call.plan().graph;
   const RankPosition position(graph, rank);
   const Bindings bound = call.reusable->parameters.bind(call.signature);
-  const auto values_of = [&](const ir::Shape& shape) {
-    std::vector<int64_t> values;
-    for (const Expr& extent : shape) values.push_back(evaluate(extent, bound));
-    return values;
-  };
   std::vector<TensorDescription> described;
   for (ir::TensorId id = 0; id < graph.size(); ++id) {
     const ir::Tensor& tensor = graph[id];
     TensorDescription& entry = described.emplace_back(
         TensorDescription{graph.label(id), !tensor.name.empty(), std::string(ir::name_of(tensor.op)),
-                          tensor.operands, tensor.dtype, values_of(tensor.shape)});
+                          tensor.operands, tensor.dtype, evaluate_each(tensor.shape, bound)});
     if (position.holds(tensor))
-      entry.local_shape = tensor.sharding ? values_of(tensor.layout().extents()) : entry.shape;
+      entry.local_shape = tensor.sharding ? evaluate_each(tensor.layout().extents(), bound) : entry.shape;
     if (tensor.sharding) entry.sharding = ir::to_string(*tensor.sharding);
   }
   return described;

@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <charconv>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
-#include <fstream>
 #include <vector>
 
+#include "device/files.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse {
 namespace {
@@ -56,15 +56,11 @@ std::vector<std::string_view> comma_separated(std::string_view list) {
 }
 
 bool is_dumping_rank(int rank) {
-  const char* list = std::getenv("MESHFUSE_DUMP_RANKS");
-  if (list == nullptr || *list == '\0') return true;
-  bool listed = false;
+  const std::string list = environment("MESHFUSE_DUMP_RANKS");
+  bool listed = list.empty();
   for (const std::string_view item : comma_separated(list)) {
-    int value = 0;
-    const auto [end, error] = std::from_chars(item.data(), item.data() + item.size(), value);
-    if (error != std::errc() || end != item.data() + item.size()) {
-      fail("MESHFUSE_DUMP_RANKS must be ranks separated by commas, but is '{}'", list);
-    }
+    const auto value = parse_number<int>(item);
+    if (!value) fail("MESHFUSE_DUMP_RANKS must be ranks separated by commas, but is '{}'", list);
     listed = listed || value == rank;
   }
   return listed;
@@ -87,7 +83,7 @@ Dumps Dumps::from_environment(int rank) {
   }
   if (!is_dumping_rank(rank)) return {};
   dumps.rank_ = rank;
-  if (const char* folder = std::getenv("MESHFUSE_DUMP_DIR")) dumps.folder_ = folder;
+  dumps.folder_ = environment("MESHFUSE_DUMP_DIR");
   dumps.write(Dump::Help, dump_help);
   return dumps;
 }
@@ -105,9 +101,7 @@ void Dumps::write_text(Dump dump, std::string_view text) const {
                                        std::hash<std::string_view>()(text), name.extension);
   std::error_code ignored;
   std::filesystem::create_directories(folder_, ignored);
-  if (!(std::ofstream(path, std::ios::binary) << text << std::flush)) {
-    fail("cannot write the dump {}: {}", path, std::strerror(errno));
-  }
+  if (!write_file(path, text)) fail("cannot write the dump {}: {}", path, std::strerror(errno));
 }
 
 }  // namespace meshfuse

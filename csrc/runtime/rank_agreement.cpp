@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "device/files.h"
 #include "support/check.h"
+#include "support/environment.h"
 #include "text/writer.h"
 
 namespace meshfuse {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/dim_mapping.h"
+#include "ir/liveness.h"
 #include "sharding/layout.h"
 
 namespace meshfuse {
@@ -40,17 +41,6 @@ ir::Shape flat_shape(const ir::Graph& graph, ir::TensorId reshape) {
   return flat;
 }
 
-std::vector<bool> live_tensors(const ir::Graph& graph) {
-  std::vector<bool> live(graph.size());
-  for (const ir::InputDeclaration& input : graph.inputs) live[input.tensor] = true;
-  for (const ir::OutputDeclaration& output : graph.outputs) live[output.tensor] = true;
-  for (ir::TensorId id = graph.size(); id-- > 0;) {
-    if (!live[id]) continue;
-    for (const ir::TensorId operand : graph[id].operands) live[operand] = true;
-  }
-  return live;
-}
-
 class Preparer {
  public:
   explicit Preparer(const ir::Graph& program)
@@ -60,7 +50,7 @@ class Preparer {
         chain_(program.size()) {}
 
   PreparedProgram run() && {
-    const std::vector<bool> live = live_tensors(program_);
+    const std::vector<bool> live = ir::liveness_of(program_);
     for (ir::TensorId id = 0; id < program_.size(); ++id) {
       const ir::Tensor& tensor = program_[id];
       if (!live[id]) continue;

@@ -1,8 +1,8 @@
 #include "sharding/transfer_end.h"
 
 #include <algorithm>
-#include <numeric>
 
+#include "ir/memory_order.h"
 #include "ir/tiled_layout.h"
 #include "sharding/layout.h"
 
@@ -10,15 +10,12 @@ namespace meshfuse {
 
 TransferEnd::TransferEnd(const ir::Tensor& tensor, const ir::Allocation& allocation,
                          const ir::Sharding& other, const Bindings& sizes)
-    : sharding(ir::with_sizes(ir::effective(sharding_of(tensor)), sizes)), order(allocation.order) {
+    : sharding(ir::with_sizes(ir::effective(sharding_of(tensor)), sizes)),
+      order(ir::explicit_order(allocation.order, tensor.shape.size())) {
   for (size_t d = 0; d < tensor.shape.size(); ++d) {
     shape.emplace_back(evaluate(tensor.shape[d], sizes));
     // Kernels decide this before the sizes are known, so it is asked of the symbolic shardings.
     tiled.push_back(allocation.tiled_by && ir::DimTiling::exists(sharding_of(tensor), other, d));
-  }
-  if (order.empty()) {
-    order.resize(shape.size());
-    std::iota(order.begin(), order.end(), 0);
   }
   const ir::Mesh& mesh = *sharding.mesh;
   for (int axis = 0; axis < std::ssize(mesh.axes); ++axis) {
@@ -34,11 +31,9 @@ std::optional<Coordinate> TransferEnd::coordinate_of(int rank) const {
 }
 
 int TransferEnd::rank_at(const Coordinate& coordinate) const {
-  int64_t position = 0;
-  for (size_t axis = 0; axis < coordinate.size(); ++axis) {
-    position = position * sharding.mesh->axes[axis].size + coordinate[axis].offset();
-  }
-  return sharding.mesh->devices[position];
+  std::vector<int64_t> values(coordinate.size());
+  std::ranges::transform(coordinate, values.begin(), [](const Expr& value) { return value.offset(); });
+  return sharding.mesh->rank_at(values);
 }
 
 ir::LocalDim TransferEnd::held(size_t dim, const Coordinate& coordinate) const {

@@ -1,8 +1,7 @@
 #include "sharding/wire_layout.h"
 
-#include <numeric>
-
 #include "ir/cuts.h"
+#include "ir/memory_order.h"
 
 namespace meshfuse {
 namespace {
@@ -30,11 +29,7 @@ bool order_suffices(const ir::Tensor& end, const ir::Sharding& own, const ir::Sh
 
 WireLayout wire_layout(const ir::Graph& graph, ir::TensorId tensor, std::span<const int> preferred_order) {
   const ir::Tensor& result = graph[tensor];
-  std::vector<int> order(preferred_order.begin(), preferred_order.end());
-  if (order.empty()) {
-    order.resize(result.shape.size());
-    std::iota(order.begin(), order.end(), 0);
-  }
+  const std::vector<int> order = ir::explicit_order(preferred_order, result.shape.size());
   const ir::Sharding source = ir::effective(graph[result.operands.front()].layout().sharding);
   const ir::Sharding target = ir::effective(result.layout().sharding);
   WireLayout wire{.source = {.order = order}, .target = {.order = order}};

@@ -12,6 +12,7 @@
 #include "device/files.h"
 #include "device/once_cache.h"
 #include "device/test_kernels.h"
+#include "support/environment.h"
 
 namespace meshfuse::testing {
 namespace {

@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "device/emulator/emulator_device.h"
-#include "device/files.h"
 #include "stand_ins/driver_state.h"
+#include "support/environment.h"
 
 namespace meshfuse::embedded {
 std::string_view cuda_intrinsics();

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "device/files.h"
+#include "support/environment.h"
 
 using stand_in::broken;
 

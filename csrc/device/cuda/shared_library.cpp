@@ -4,8 +4,8 @@
 #include <link.h>
 #include <unistd.h>
 
-#include "device/files.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse {
 namespace {

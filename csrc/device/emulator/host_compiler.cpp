@@ -16,6 +16,7 @@
 #include "device/files.h"
 #include "device/once_cache.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse::embedded {
 std::string_view emulator_thread_state();
