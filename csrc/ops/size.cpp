@@ -40,12 +40,20 @@ Expr known_positive(const Expr& divisor) { return divisor.range().min < 0 ? max(
 
 int64_t Size::evaluate(const SizeValues& sizes) const {
   if (!symbolic_) return constant_;
-  const ir::Graph& graph = symbolic_->builder->graph;
-  SizeValues own;  // one set of sizes may serve several fusions
-  for (const ir::DimDeclaration& dim : graph.dims) {
-    if (const auto given = sizes.find(dim.name); given != sizes.end()) own.insert(*given);
+  const std::vector<Expr> symbols = symbols_of(symbolic_->expr);
+  Bindings bindings;
+  for (const Expr& symbol : symbols) {
+    if (const auto given = sizes.find(symbol.name()); given != sizes.end())
+      bindings.emplace(symbol, given->second);
   }
-  const Bindings bindings = bind_dims(graph, own, symbols_of(symbolic_->expr));
+  if (bindings.size() < symbols.size()) {
+    const ir::Graph& graph = symbolic_->builder->graph;
+    SizeValues own;  // one set of sizes may serve several fusions
+    for (const ir::DimDeclaration& dim : graph.dims) {
+      if (const auto given = sizes.find(dim.name); given != sizes.end()) own.insert(*given);
+    }
+    bindings = bind_dims(graph, own, symbols);
+  }
   return meshfuse::evaluate(symbolic_->expr, bindings);
 }
 
