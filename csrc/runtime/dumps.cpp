@@ -28,7 +28,7 @@ constexpr auto kDumpNames = std::to_array<DumpName>({
     {"segmented_fusion", "txt", "which tensors each step computes, and why"},
     {"scheduler_params", "txt", "why each scheduler took or declined a kernel, and its parameters"},
     {"vectorization", "txt", "each access's width, its reason and what would lift it"},
-    {"kernel_ir", "txt", "each kernel as the verifier saw it"},
+    {"kernel_ir", "txt", "each kernel after the last lowering pass"},
     {"cuda_kernel", "cu", "each kernel's CUDA text"},
     {"ptx", "ptx", "each kernel's PTX"},
     {"ptxas_verbose", "txt", "each kernel's registers and spills"},
