@@ -1,5 +1,6 @@
 #include <unordered_map>
 
+#include "ir/liveness.h"
 #include "schedule/simplify.h"
 
 namespace meshfuse {
@@ -19,21 +20,10 @@ bool same_definition(const ir::Tensor& a, const ir::Tensor& b) {
          a.sharding == b.sharding && a.is_number == b.is_number;
 }
 
-std::vector<bool> live_tensors(const ir::Graph& graph) {
-  std::vector<bool> live(graph.size());
-  for (const ir::InputDeclaration& input : graph.inputs) live[input.tensor] = true;
-  for (const ir::OutputDeclaration& output : graph.outputs) live[output.tensor] = true;
-  for (ir::TensorId id = graph.size(); id-- > 0;) {
-    if (!live[id]) continue;
-    for (const ir::TensorId operand : graph[id].operands) live[operand] = true;
-  }
-  return live;
-}
-
 }  // namespace
 
 ir::Graph remove_redundancy(const ir::Graph& graph) {
-  const std::vector<bool> live = live_tensors(graph);
+  const std::vector<bool> live = ir::liveness_of(graph);
   ir::Graph result = graph.without_tensors();
   std::vector<ir::TensorId> new_ids(graph.size());
   std::unordered_multimap<size_t, ir::TensorId> by_hash;
