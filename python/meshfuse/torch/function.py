@@ -53,7 +53,7 @@ class _Call:
     def key(self) -> Hashable:
         return (self.device, self.mesh, *map(self._key_of, self.arguments.values()))
 
-    def _key_of(self, x: Any) -> Hashable:
+    def _key_of(self, x: Any) -> object:
         if isinstance(x, torch.Tensor):
             placements = x.placements if isinstance(x, DTensor) else None
             return x.dtype, tuple(self.dim_names.get(n, n) for n in x.shape), placements
@@ -90,7 +90,7 @@ class FusedFunction:
         """The executor that a call with these arguments uses; its planner describes the steps."""
         return self._program(self._read(args, kwargs)).executor
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._read(args, kwargs)
         program = self._program(call)
