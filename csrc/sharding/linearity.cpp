@@ -48,15 +48,17 @@ Linearity pointwise_linearity(const ir::Graph& graph, const ir::Tensor& tensor, 
 
 Linearity linearity_of(const ir::Graph& graph, ir::TensorId id) {
   const ir::Tensor& tensor = graph[id];
-  const Linearity of_first{.carriers = {{0}}};
+  const auto of_first = [] { return Linearity{.carriers = {{0}}}; };
   return std::visit(
       Overloaded{
           [&](const ir::Pointwise& pointwise) { return pointwise_linearity(graph, tensor, pointwise.kind); },
-          [&](const ir::Broadcast&) { return graph[tensor.operands[0]].is_number ? Linearity{} : of_first; },
-          [&](const ir::Reshape&) { return of_first; },
-          [&](const ir::Permute&) { return of_first; },
-          [&](const ir::Slice&) { return of_first; },
-          [&](const ir::Gather&) { return of_first; },
+          [&](const ir::Broadcast&) {
+            return graph[tensor.operands[0]].is_number ? Linearity{} : of_first();
+          },
+          [&](const ir::Reshape&) { return of_first(); },
+          [&](const ir::Permute&) { return of_first(); },
+          [&](const ir::Slice&) { return of_first(); },
+          [&](const ir::Gather&) { return of_first(); },
           [&](const ir::Concat&) {
             std::vector<int> all(tensor.operands.size());
             std::iota(all.begin(), all.end(), 0);

@@ -78,14 +78,13 @@ class RouteBuilder {
   /// A piece is an addend of the whole once zeros surround it, so those of `axes` that cut can
   /// become partial without communication.
   void zero_fill(const Axes& axes) {
-    for (size_t d = 0; d < now_.dims.size(); ++d) {
-      const size_t before = now_.dims[d].size();
-      while (!now_.dims[d].empty() && std::ranges::count(axes, now_.dims[d].back().axis) > 0) {
-        now_.partial = joined(now_.partial, {now_.dims[d].back().axis});
-        now_.dims[d].pop_back();
+    for (auto& cuts : now_.dims) {
+      const size_t before = cuts.size();
+      while (!cuts.empty() && std::ranges::count(axes, cuts.back().axis) > 0) {
+        now_.partial = joined(now_.partial, {cuts.back().axis});
+        cuts.pop_back();
       }
-      if (now_.dims[d].size() < before)
-        route_.steps.push_back({.kind = RouteStep::Kind::ZeroFill, .result = now_});
+      if (cuts.size() < before) route_.steps.push_back({.kind = RouteStep::Kind::ZeroFill, .result = now_});
     }
   }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <ranges>
 #include <sstream>
 #include <thread>
 #include <vector>
@@ -183,17 +184,17 @@ class Connection {
 std::vector<int> mesh_members(std::span<const MPI_Comm> axes, Seconds timeout) {
   std::vector<int> members(1);
   MPI_Comm_rank(MPI_COMM_WORLD, members.data());
-  for (auto axis = axes.rbegin(); axis != axes.rend(); ++axis) {
+  for (MPI_Comm axis : std::views::reverse(axes)) {
     int extent = 0, position = 0;
-    MPI_Comm_size(*axis, &extent);
-    MPI_Comm_rank(*axis, &position);
+    MPI_Comm_size(axis, &extent);
+    MPI_Comm_rank(axis, &position);
     const int count = static_cast<int>(members.size());
     std::vector<int> all(members.size() * extent);
     std::ranges::copy(members, all.begin() + std::ptrdiff_t{position} * count);
     members = run_collective(std::move(all), timeout, "MPI_Iallgather",
                              [&](std::vector<int>& ranks, MPI_Request* request) {
                                return MPI_Iallgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, ranks.data(), count,
-                                                     MPI_INT, *axis, request);
+                                                     MPI_INT, axis, request);
                              });
   }
   std::vector<int> sorted = members;
