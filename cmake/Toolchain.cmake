@@ -24,3 +24,13 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   # GCC 12 reports these inside std::string and std::variant for correct code.
   add_compile_options(-Wno-restrict -Wno-maybe-uninitialized)
 endif()
+
+# Most of a file's compile time goes to its headers, so a unity build makes each target one translation unit.
+# CMake leaves out the files that have options of their own.
+if(CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+  # Such a unit includes its files by absolute path, which would reach __FILE__ and defeat ccache.
+  add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  # GCC takes an included .cpp for a header, whose classes must not hold members of file-local types.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+endif()

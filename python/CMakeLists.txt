@@ -8,6 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(meshfuse_core NB_SUPPRESS_WARNINGS ${sources})
 target_link_libraries(meshfuse_core PRIVATE meshfuse fmt::fmt)
 target_compile_options(nanobind-static PRIVATE -w)
+set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 set_target_properties(meshfuse_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
                       INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
 nanobind_add_stub(meshfuse_python MODULE meshfuse._core OUTPUT ${package}/_core.pyi
