@@ -22,8 +22,12 @@ bool wants_several_blocks(const Frame& frame, bool normalizes, const Target& tar
 
 int64_t blocks_per_reduction(const Frame& frame, bool across_rows, const Target& target, Guards& guards) {
   const int64_t multiprocessors = target.multiprocessors;
-  // Six blocks an SM make whole waves whether one, two or three are resident.
-  if (across_rows) return std::min(guards.magnitude(frame.rows(), 8, 8192) / 8, 6 * multiprocessors);
+  if (across_rows) {
+    // Six blocks an SM make whole waves whether one, two or three are resident. A long row leaves room
+    // for just one, and more would only write more sums.
+    const int64_t blocks_per_sm = guards.holds(le(frame.columns(), 4096)) ? 6 : 1;
+    return std::min(guards.magnitude(frame.rows(), 8, 8192) / 8, blocks_per_sm * multiprocessors);
+  }
   const bool inner = frame.reduces_innermost();
   const int64_t row_blocks =
       guards.magnitude(inner ? frame.rows() : ceil_div(frame.rows(), 4 * kKeptPerNarrowBlock));

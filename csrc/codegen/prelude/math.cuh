@@ -165,7 +165,7 @@ DEVICE f32 gelu(f32 x) {
       t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702714f, -0.726576013f), 0.710706871f), -0.142248368f),
                0.127414796f);
   const f32 tail = series * approximate_exp2(x * x * -0.72134752f);
-  return x * (f32(bit_cast<i32>(x) >= 0) - copysignf(tail, x));
+  return x * (f32(x >= 0.f) - copysignf(tail, x));
 }
 
 }  // namespace fast
