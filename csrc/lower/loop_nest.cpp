@@ -61,6 +61,15 @@ std::vector<Expr> LoopNest::whole_tile() const {
   return variables;
 }
 
+std::vector<Expr> LoopNest::all_unrolled() const {
+  std::vector<Expr> variables;
+  for (const Sequential& loop : sequential) {
+    if (loop.unrolled) variables.push_back(loop.variable);
+  }
+  std::ranges::copy(whole_tile(), std::back_inserter(variables));
+  return variables;
+}
+
 std::array<LaunchDimension, 6> launch_dimensions(const KernelSchedule& schedule) {
   static constexpr std::array kNames{"block_x", "block_y", "block_z", "thread_x", "thread_y", "thread_z"};
   std::array<LaunchDimension, 6> launch;

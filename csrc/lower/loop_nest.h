@@ -27,6 +27,8 @@ struct LoopNest {
   /// The tile's variables that move any of these roots, always ending with the lane or 0.
   std::vector<Expr> tile_over(ir::RootSet roots) const;
   std::vector<Expr> whole_tile() const;
+  /// The unrolled loops around the tile, then the tile: what indexes registers that outlive the stage.
+  std::vector<Expr> all_unrolled() const;
 };
 
 /// Gives the kernel its launch dims, wide enough for every stage.

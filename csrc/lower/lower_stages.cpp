@@ -41,11 +41,7 @@ class StageSequencer {
       };
       const bool spans_loops = loops > 0 && (nest.sequential.front().roots & reduction.reduced) != 0;
       if (state_.reductions.contains(id) || spans_loops != over_them) continue;
-      std::vector<Expr> kept;
-      for (const LoopNest::Sequential& loop : nest.sequential) {
-        if (loop.unrolled) kept.push_back(loop.variable);
-      }
-      std::ranges::copy(nest.whole_tile(), std::back_inserter(kept));
+      std::vector<Expr> kept = nest.all_unrolled();
       std::erase_if(kept, [&](const Expr& variable) { return variable.constant() || is_reduced(variable); });
       state_.reductions.try_emplace(id, builder_, *problem_.graph[reduction.tensor].as<ir::Reduce>(),
                                     reduction.dtype, std::move(kept));
@@ -59,7 +55,7 @@ class StageSequencer {
       const Staging& staging = state_.schedule.stagings[index];
       const DType dtype = problem_.flow[staging.value].dtype;
       state_.stagings[index] = staging.space == MemorySpace::Registers
-                                   ? builder_.declare_registers("kept", dtype, nest.whole_tile())
+                                   ? builder_.declare_registers("kept", dtype, nest.all_unrolled())
                                    : builder_.kernel().add_buffer({.name = "tile",
                                                                    .dtype = dtype,
                                                                    .space = MemorySpace::Shared,

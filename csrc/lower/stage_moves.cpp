@@ -126,7 +126,7 @@ void TileLowering::run() {
     } else if (state_.schedule.stagings[staging->second].space == MemorySpace::Shared) {
       load_shared(staging->second);
     } else {
-      held_.emplace(id, Held{state_.stagings.at(staging->second), nest_.whole_tile()});
+      held_.emplace(id, Held{state_.stagings.at(staging->second), nest_.all_unrolled()});
     }
   }
   hoist_from(nest_.whole_tile());
@@ -144,7 +144,7 @@ void TileLowering::run_vector() {
     if (kept.space == MemorySpace::Shared) {
       to_shared.emplace_back(staging, result_registers(kept.value, "to_stage"));
     } else {
-      results_.emplace_back(kept.value, Held{state_.stagings.at(staging), nest_.whole_tile()});
+      results_.emplace_back(kept.value, Held{state_.stagings.at(staging), nest_.all_unrolled()});
     }
   }
   // Only pointwise nests have lanes that differ in being in range; each of their stores then checks.
