@@ -34,6 +34,7 @@ Extents large_shape(Draft& draft, Scale scale) {
                                              {130, 200},
                                              {70, 1024},
                                              {1100, 256},
+                                             {2048, 9},
                                              {9000, 32},
                                              {3000, 8},
                                              {40000, 2}});
@@ -41,6 +42,9 @@ Extents large_shape(Draft& draft, Scale scale) {
     rows *= draws.one_of({1, 1, 8, 64, 1024});
     columns *= draws.one_of({1, 1, 4, 32});
   }
+  // Each length between the limits of a mode gives a thread another count of elements.
+  if (draws.chance(50))
+    (rows > columns ? rows : columns) = draws.between(std::max(rows, columns) / 4, std::max(rows, columns));
   rows += draws.one_of({0, 0, 1});
   columns += draws.one_of({0, 0, 0, 1, 2, 3, 4});
   Extents shape{draft.extent(rows), draft.extent(columns)};
