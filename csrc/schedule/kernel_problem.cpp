@@ -162,6 +162,7 @@ ir::RootSet KernelProblem::roots_of(const Expr& e) const {
 }
 
 Expr KernelProblem::is_empty() const {
+  if (stores.empty()) return 1;  // this rank needs none of what it would compute
   if (reductions.empty()) return eq(segment.frame.elements(), 0);
   Expr empty = 1;
   for (const Store& store : stores) empty = both(empty, eq(graph[store.tensor].layout().element_count(), 0));
