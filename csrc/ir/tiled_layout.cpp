@@ -120,7 +120,7 @@ Cell DimTiling::cell(std::span<const Expr> other_coordinate) const {
 std::optional<Expr> DimTiling::even_extent() const {
   if (form_ == Form::OwnInterval) return std::nullopt;
   if (cuts_evenly(extent_, other_mesh_, other_) != 1) return std::nullopt;
-  const Expr part = extent_ / part_count(other_mesh_, other_);
+  Expr part = extent_ / part_count(other_mesh_, other_);
   if (form_ == Form::Nested) return part;
   if (cuts_evenly(extent_, own_mesh_, own_) != 1) return std::nullopt;
   if (gives_intervals(own_)) {

@@ -28,8 +28,8 @@ std::vector<bool> exact_tensors(const ir::Graph& graph) {
 }
 
 bool same_number(const Number& a, const Number& b) {
-  return a == b || (a != a && b != b);
-}  // NOLINT(misc-redundant-expression): NaN
+  return a == b || (a != a && b != b);  // NOLINT(misc-redundant-expression): NaN
+}
 
 /// One output of the reference, and how far a right result may lie from it.
 class Expectation {

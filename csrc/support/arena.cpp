@@ -82,10 +82,11 @@ class FreeList {
       end = next->second;
       remove(next->first, end);
     }
-    if (auto previous = ends_.lower_bound(start);
-        previous != ends_.begin() && (--previous)->second == start) {
-      start = previous->first;
-      remove(start, previous->second);
+    if (const auto after = ends_.lower_bound(start); after != ends_.begin()) {
+      if (const auto previous = std::prev(after); previous->second == start) {
+        start = previous->first;
+        remove(start, previous->second);
+      }
     }
     if (end == top_) {
       top_ = start;

@@ -16,7 +16,7 @@ std::optional<Expr> fold_remainder(const Expr& e, const Expr& weight, const Expr
   const Expr others = e - weight * remainder;
   const auto without = [&](const Expr& upper) -> std::optional<Expr> {
     const Expr part = weight * d * upper;
-    const Expr rest = others - part;
+    Expr rest = others - part;
     if (term_count(part) == 0 || term_count(rest) + term_count(part) != term_count(others))
       return std::nullopt;
     return rest;

@@ -124,7 +124,7 @@ Division divide_terms(const Expr& e, const Term& unit) {
 }
 
 std::optional<Division> divide_with_small_rest(const Expr& e, const Term& unit) {
-  const Division parts = divide_terms(e, unit);
+  Division parts = divide_terms(e, unit);
   const Expr size = unit.monomial * unit.coefficient;
   if (size.constant()) {
     const Interval range = parts.rest.range();

@@ -9,9 +9,8 @@ namespace {
 
 template <typename T, typename... Base>
 std::errc parse_whole(std::string_view digits, T& value, Base... base) {
-  const char* end = digits.data() + digits.size();
-  const auto result = std::from_chars(digits.data(), end, value, base...);
-  return result.ptr == end ? result.ec : std::errc::invalid_argument;
+  const auto result = std::from_chars(digits.data(), digits.data() + digits.size(), value, base...);
+  return result.ptr == digits.data() + digits.size() ? result.ec : std::errc::invalid_argument;
 }
 
 }  // namespace

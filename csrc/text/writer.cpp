@@ -20,7 +20,7 @@ template <typename Range, typename Spell>
 std::string joined(const Range& items, const Spell& spell, std::string_view separator = ", ") {
   std::string text;
   for (const auto& item : items) {
-    const std::string spelled = spell(item);
+    const std::string& spelled = spell(item);
     if (!spelled.empty()) text.append(text.empty() ? "" : separator).append(spelled);
   }
   return text;

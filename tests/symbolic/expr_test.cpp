@@ -57,7 +57,7 @@ Sample random_sample(harness::Draws& draws, const std::vector<Sample>& leaves, i
   const Sample a = random_sample(draws, leaves, depth - 1);
   const Sample b = random_sample(draws, leaves, draws.index(depth));
   const auto factor = draws.one_of<int64_t>({2, 3, 4, 6, 8, 12});
-  const Sample size = leaves[draws.index(2)];
+  const Sample& size = leaves[draws.index(2)];
   const Sample d = draws.one_of<Sample>(
       {{factor, factor}, size, {size.expr * factor, size.value * factor}, {size.expr + 1, size.value + 1}});
   switch (draws.index(11)) {

@@ -31,10 +31,12 @@ class Driver {
   /// Loads it on first use.
   static const Driver& get();
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared
 #define MESHFUSE_DRIVER_FUNCTION(name, version)                                        \
   Function<PFN_cu##name##_v##version> name {                                           \
     "cu" #name, reinterpret_cast<PFN_cu##name##_v##version>(find("cu" #name, version)) \
   }
+  // NOLINTEND(bugprone-macro-parentheses)
   MESHFUSE_DRIVER_FUNCTION(Init, 2000);
   MESHFUSE_DRIVER_FUNCTION(GetErrorName, 6000);
   MESHFUSE_DRIVER_FUNCTION(GetErrorString, 6000);

@@ -29,6 +29,8 @@ class SharedLibrary {
 
 }  // namespace meshfuse
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `name` is being declared
 /// Declares a member that points at the function `name` of the member `library`.
 #define MESHFUSE_IMPORT(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(library.require(#name))
+// NOLINTEND(bugprone-macro-parentheses)
