@@ -20,7 +20,7 @@ void* real_function(const char* name) {
   static void* library = dlopen(REAL_NVRTC, RTLD_LAZY);
   return dlsym(library, name);
 }
-#define REAL(name) reinterpret_cast<decltype(&name)>(real_function(#name))
+#define REAL(name) reinterpret_cast<decltype(&(name))>(real_function(#name))
 
 }  // namespace
 
