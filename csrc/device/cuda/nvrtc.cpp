@@ -57,8 +57,8 @@ std::vector<std::string> nvrtc_options(const Target& target) {
 NvrtcOutput run_nvrtc(const std::string& text, const Target& target) {
   static const Nvrtc nvrtc;
   std::vector<std::string> options = nvrtc_options(target);
-  if (nvrtc.version >= std::pair(12, 4))
-    options.insert(options.end(), {"--minimal", "--modify-stack-limit=false"});
+  options.emplace_back("--modify-stack-limit=false");  // the limit is the whole process's
+  if (nvrtc.version >= std::pair(12, 4)) options.emplace_back("--minimal");
   // Its own cache would start the driver, and lose ptxas's log.
   if (nvrtc.version >= std::pair(12, 9)) options.emplace_back("--no-cache");
   std::vector<const char*> words(options.size());
