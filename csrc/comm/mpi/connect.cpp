@@ -36,6 +36,10 @@ bool mpi_is_running() {
 void check_usable(MPI_Comm comm) {
   if (!mpi_is_running()) throw Error("meshfuse::mpi must be used between MPI_Init and MPI_Finalize");
   if (comm == MPI_COMM_NULL) throw Error("meshfuse::mpi was given MPI_COMM_NULL");
+  int between_groups = 0;
+  check_mpi(MPI_Comm_test_inter(comm, &between_groups), "MPI_Comm_test_inter");
+  if (between_groups != 0)
+    throw Error("meshfuse::mpi was given an intercommunicator; MPI_Intercomm_merge makes one group of it");
 }
 
 /// Polls `done`, since MPI's own waits have no deadline. Returns false when time runs out.
@@ -77,6 +81,27 @@ Buffer run_collective(Buffer initial, Seconds timeout, const char* call, const S
   return std::move(*std::unique_ptr<Buffer>(buffer));
 }
 
+/// Gives `requests` a second to end, well or badly.
+bool finish_soon(std::span<MPI_Request> requests) {
+  return poll_for(Seconds(1), [&] {
+    return std::ranges::all_of(requests, [](MPI_Request& request) {
+      int done = 0;
+      return MPI_Test(&request, &done, MPI_STATUS_IGNORE) != MPI_SUCCESS || done != 0;
+    });
+  });
+}
+
+/// The first `receives` are receives. One that has begun cannot be cancelled, and writes until it ends.
+void abandon(std::span<MPI_Request> requests, size_t receives) {
+  for (MPI_Request& request : requests.first(receives)) {
+    if (request != MPI_REQUEST_NULL) MPI_Cancel(&request);
+  }
+  finish_soon(requests.first(receives));
+  for (MPI_Request& request : requests) {
+    if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+  }
+}
+
 class Connection {
  public:
   Connection(MPI_Comm original, Seconds timeout)
@@ -99,6 +124,7 @@ class Connection {
 
   void transfer(const HostTransfer& transfer) {
     if (!mpi_is_running()) throw Error("MPI has been finalized");
+    throw_if_aborted();  // the sends that such a rank left open point at memory that it may have freed
     std::vector<HostMessage> messages(transfer.receives.begin(), transfer.receives.end());
     messages.insert(messages.end(), transfer.sends.begin(), transfer.sends.end());
     std::vector<MPI_Request> requests(messages.size(), MPI_REQUEST_NULL);
@@ -119,11 +145,7 @@ class Connection {
       });
       if (!finished) time_out(transfer.timeout, "", "rank " + std::to_string(messages[next].peer));
     } catch (const Error&) {
-      for (size_t i = 0; i < requests.size(); ++i) {
-        if (requests[i] == MPI_REQUEST_NULL) continue;
-        if (i < receives) MPI_Cancel(&requests[i]);
-        MPI_Request_free(&requests[i]);
-      }
+      abandon(requests, receives);
       throw;
     }
   }
@@ -138,11 +160,7 @@ class Connection {
       MPI_Isend(notice->data(), static_cast<int>(notice->size()), MPI_CHAR, peer, kAbortTag, comm_,
                 &requests[peer]);
     }
-    const bool sent = poll_for(Seconds(1), [&] {
-      int done = 0;
-      return MPI_Testall(size_, requests.data(), &done, MPI_STATUSES_IGNORE) != MPI_SUCCESS || done != 0;
-    });
-    if (!sent) [[maybe_unused]]
+    if (!finish_soon(requests)) [[maybe_unused]]
       const std::string* still_in_use = notice.release();
   }
 

@@ -61,6 +61,37 @@ TEST(MpiHost, AnAbortReachesTheOthersAtOnce) {
   EXPECT_THAT([&] { reduce_over_world(self); }, FailsMatching("step 7 .*rank 3 gave up: out of luck"));
 }
 
+TEST(MpiHost, ALateRankTakesNothingFromOneThatHasGivenUp) {
+  const Communicator communicator = mpi::connect(MPI_COMM_WORLD, mpi_options());
+  TestRank self(communicator);
+  const int rank = communicator.rank();
+  std::vector<char> data(size_t{1} << 20);  // too large for MPI to copy when it is sent
+  const std::array message{Message{1 - rank, data.data(), data.size()}};
+  MPI_Barrier(MPI_COMM_WORLD);
+  if (rank == 0) {
+    // A message of the wrong size ends the step with its send still open.
+    const std::array wrong{Message{2, self.upload(std::vector{0.0F}), 4}};
+    EXPECT_THAT([&] { self.comm.exchange(message, wrong, self.site); }, FailsMatching("sent 2 bytes"));
+    MPI_Send(nullptr, 0, MPI_BYTE, 1, 0, MPI_COMM_WORLD);
+  } else if (rank == 1) {
+    MPI_Recv(nullptr, 0, MPI_BYTE, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    EXPECT_THAT([&] { self.comm.exchange({}, message, self.site); }, FailsMatching("rank 0 gave up"));
+  } else if (rank == 2) {
+    self.comm.exchange(std::array{Message{0, data.data(), 2}}, {}, self.site);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  communicator.abort("the test is over");
+}
+
+TEST(MpiHost, RefusesAnIntercommunicator) {
+  MPI_Comm half = MPI_COMM_NULL, between = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, world_rank() % 2, 0, &half);
+  MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, 1 - world_rank() % 2, 0, &between);
+  EXPECT_THAT([&] { mpi::connect(between, mpi_options()); }, FailsMatching("an intercommunicator"));
+  MPI_Comm_free(&between);
+  MPI_Comm_free(&half);
+}
+
 TEST(MpiHost, RefusesMismatchedSizes) {
   const Communicator communicator = mpi::connect(MPI_COMM_WORLD, mpi_options());
   TestRank self(communicator);
