@@ -118,6 +118,7 @@ struct Product {
 
 cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
   *handle = nullptr;
+  if (stand_in::forbid_during_capture("cublasLtCreate") != CUDA_SUCCESS) return CUBLAS_STATUS_NOT_INITIALIZED;
   return stand_in::current_gpu() >= 0 ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_INITIALIZED;
 }
 const char* cublasLtGetStatusString(cublasStatus_t /*status*/) { return "an error of the stand-in"; }

@@ -2,6 +2,7 @@
 #include <cstring>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
@@ -19,7 +20,8 @@ constexpr size_t kDeviceBytes = size_t{80} << 30;
 
 struct Memory {
   std::mutex mutex;
-  std::map<CUdeviceptr, meshfuse::emulator::Pages> allocations;
+  std::map<CUdeviceptr, std::shared_ptr<const meshfuse::emulator::Pages>> allocations;
+  std::set<CUdeviceptr> owned_by_graphs;  ///< and not yet freed in one
   std::deque<std::vector<std::byte>> pinned;
 };
 Memory& memory() {
@@ -34,20 +36,32 @@ std::byte* view_at(CUdeviceptr address, size_t bytes) {
 CUresult allocate_async(CUdeviceptr* address, size_t bytes, CUmemoryPool /*pool*/, CUstream stream) {
   STAND_IN_TRY(obstacle());
   ++stand_in_counts.allocations;
-  // A real driver would make the graph own the memory, which a warm call must not need.
-  if (is_capturing(stream))
-    return broken("allocating during graph capture", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   if (bytes > kDeviceBytes) return CUDA_ERROR_OUT_OF_MEMORY;
-  meshfuse::emulator::Pages pages = meshfuse::emulator::poisoned_pages(bytes);
-  *address = reinterpret_cast<CUdeviceptr>(pages.get()) | kDeviceBit;
+  const auto pages = std::make_shared<meshfuse::emulator::Pages>(meshfuse::emulator::poisoned_pages(bytes));
+  const CUdeviceptr start = *address = reinterpret_cast<CUdeviceptr>(pages->get()) | kDeviceBit;
+  const auto map = [start, pages] {
+    const std::scoped_lock lock(memory().mutex);
+    if (!memory().allocations.emplace(start, pages).second)
+      throw std::runtime_error("a graph runs again before its allocation is freed");
+  };
+  if (!is_capturing(stream)) {
+    map();
+    return CUDA_SUCCESS;
+  }
+  // The address is fixed now, but has memory only once the graph runs.
+  STAND_IN_TRY(enqueue(current_gpu(), stream, map));
   const std::scoped_lock lock(memory().mutex);
-  memory().allocations.emplace(*address, std::move(pages));
+  memory().owned_by_graphs.insert(start);
   return CUDA_SUCCESS;
 }
 
 CUresult free_async(CUdeviceptr address, CUstream stream) {
   STAND_IN_TRY(obstacle());
-  if (is_capturing(stream)) return broken("freeing during graph capture", CUDA_ERROR_INVALID_VALUE);
+  if (is_capturing(stream)) {
+    const std::scoped_lock lock(memory().mutex);
+    if (memory().owned_by_graphs.erase(address) == 0)
+      return broken("a graph can free only what a graph has allocated", CUDA_ERROR_INVALID_VALUE);
+  }
   return enqueue(current_gpu(), stream, [address] {
     const std::scoped_lock lock(memory().mutex);
     if (memory().allocations.erase(address) == 0) throw std::runtime_error("freeing what is not allocated");
@@ -68,9 +82,9 @@ meshfuse::ParameterBounds translate(void*& pointer) {
   if (found == memory().allocations.begin()) return {};
   const auto& [start, pages] = *--found;
   const auto offset = static_cast<std::int64_t>(address - start);
-  const auto bytes = static_cast<std::int64_t>(pages.get_deleter().bytes);
+  const auto bytes = static_cast<std::int64_t>(pages->get_deleter().bytes);
   if (offset >= bytes) return {};
-  pointer = pages.get() + offset;
+  pointer = pages->get() + offset;
   return {-offset, bytes - offset};
 }
 
@@ -85,6 +99,7 @@ Exports memory_exports() {
   return {
       STAND_IN_EXPORT(cuMemPoolCreate, 11020,
                       [](CUmemoryPool* pool, const CUmemPoolProps* properties) {
+                        STAND_IN_TRY(forbid_during_capture("cuMemPoolCreate"));
                         static CUmemPoolHandle_st only;
                         *pool = &only;
                         const bool valid = properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&

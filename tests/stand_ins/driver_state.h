@@ -16,8 +16,6 @@ namespace stand_in {
 
 /// Why the calling thread cannot use the GPU now: it has no context, or a kernel has faulted.
 CUresult obstacle();
-/// For a call that graph capture forbids, unless the thread has relaxed it. Breaks any such capture.
-CUresult forbid_during_capture(const char* call);
 bool is_capturing(CUstream stream);
 CUresult wait_for(CUstream stream);
 void fault(CUresult result);

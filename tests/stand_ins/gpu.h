@@ -19,6 +19,9 @@ int current_gpu();
 /// A null stream is the default one of `gpu`.
 CUresult enqueue(int gpu, CUstream stream, std::function<void()> work);
 
+/// For a call that graph capture forbids, unless the thread has relaxed it. Breaks any such capture.
+CUresult forbid_during_capture(const char* call);
+
 /// Where the host finds this device memory. Throws unless it lies within one allocation.
 std::byte* host_view(const void* memory, std::size_t bytes);
 

@@ -97,6 +97,7 @@ class CudaEvent final : public Event {
   }
   double seconds_since(Event& start) override {
     const ContextScope scope(context_);
+    const BesideCapture beside(context_.driver);
     CUevent earlier = dynamic_cast<CudaEvent&>(start).event_;
     context_.driver.EventSynchronize(earlier);
     context_.driver.EventSynchronize(event_);
@@ -117,6 +118,7 @@ class CudaDevice final : public DeviceImpl {
     if (attribute_of(context_, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0) return;
     // A pool of our own, so that keeping its memory changes nothing for the rest of the process.
     const ContextScope scope(context_);
+    const BesideCapture beside(driver_);
     CUmemPoolProps properties{};
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
@@ -163,6 +165,7 @@ class CudaDevice final : public DeviceImpl {
     if (bytes == 0) return;
     const ContextScope scope(context_);
     refuse_under_capture(stream, "copy from the host");
+    const BesideCapture beside(driver_);
     driver_.MemcpyHtoDAsync(as_address(target), source, bytes, as_stream(stream));
     driver_.StreamSynchronize(as_stream(stream));
   }
@@ -170,6 +173,7 @@ class CudaDevice final : public DeviceImpl {
     if (bytes == 0) return;
     const ContextScope scope(context_);
     refuse_under_capture(stream, "copy to the host");
+    const BesideCapture beside(driver_);
     driver_.MemcpyDtoHAsync(target, as_address(source), bytes, as_stream(stream));
     driver_.StreamSynchronize(as_stream(stream));
   }
@@ -210,10 +214,12 @@ class CudaDevice final : public DeviceImpl {
   void synchronize(Stream stream) override {
     const ContextScope scope(context_);
     refuse_under_capture(stream, "synchronize");
+    const BesideCapture beside(driver_);
     driver_.StreamSynchronize(as_stream(stream));
   }
   bool is_capturing(Stream stream) override {
-    if (stream == nullptr) return false;  // it never is, and asking fails while another stream captures
+    // The default stream never is, and asking fails while another stream captures.
+    if (stream == nullptr || stream == CU_STREAM_LEGACY) return false;
     const ContextScope scope(context_);
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     driver_.StreamIsCapturing(as_stream(stream), &status);
@@ -230,6 +236,7 @@ class CudaDevice final : public DeviceImpl {
   void gemm(const Gemm& gemm, Stream stream) override {
     check_supported(gemm);
     const ContextScope scope(context_);
+    const BesideCapture beside(driver_);  // the first call makes a handle, and any may load kernels
     cublaslt_.multiply(gemm, stream);
   }
   std::size_t gemm_workspace_bytes() const override {

@@ -121,6 +121,31 @@ TEST_F(CudaDevice, WarmWorkNeitherWaitsNorAllocatesAndCanBeCaptured) {
   device.free(y, stream);
 }
 
+TEST_F(CudaDevice, ColdWorkLeavesAnotherThreadsCaptureIntact) {
+  const auto captured = open().create_stream();
+  const auto cold_work = [] {
+    const Device device = open(Device::gpu_count() - 1);
+    const auto owner = device.create_stream();
+    Stream stream = owner.get();
+    const auto start = device.impl().create_event(), end = device.impl().create_event();
+    void* x = device.allocate(4, stream);
+    void* y = device.allocate(4, stream);
+    float value = 3;
+    device.copy_from_host(x, &value, 4, stream);
+    start->record(stream);
+    device.impl().gemm({.m = 1, .n = 1, .k = 1, .a = {x}, .b = {x}, .result = {y}}, stream);
+    end->record(stream);
+    EXPECT_GE(end->seconds_since(*start), 0);
+    device.copy_to_host(&value, y, 4, stream);
+    EXPECT_EQ(value, 9);
+    device.free(x, stream);
+    device.free(y, stream);
+    device.synchronize(stream);
+  };
+  const auto beside = [&] { std::thread([&] { EXPECT_NO_THROW(cold_work()); }).join(); };
+  EXPECT_NO_THROW(CapturedGraph(open(), captured.get(), beside));
+}
+
 TEST_F(CudaDevice, ExplainsAStickyFault) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto fault = [] {

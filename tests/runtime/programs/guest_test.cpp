@@ -105,6 +105,23 @@ TEST(Guest, AWarmCallWithAMatmulCanBeCapturedAndReplayed) {
   EXPECT_THAT(values_of(device, x), ElementsAre(60, 121, 128, 257));
 }
 
+TEST(Guest, AGraphOwnsTheWorkspaceThatItsCallerDidNotGive) {
+  if (Device::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  const Executor executor(read_program("x = input(f32, [2, 2])\ny = matmul(x + 1, x) - 1\noutput(y, into=x)"),
+                          device);
+  const auto stream = device.create_stream();
+  const DeviceTensor x = upload(device, counting({2, 2}));
+  ASSERT_GT(executor.layout({{"x", x}}).workspace_bytes, 0);
+  const auto call = [&] { executor.run_into({{"x", x}}, {}, {.stream = stream.get()}); };
+  call();
+  const testing::CapturedGraph graph(device, stream.get(), call);
+  graph.replay();
+  graph.replay();
+  executor.synchronize(stream.get());
+  EXPECT_THAT(values_of(device, x), ElementsAre(19275, 38734, 40763, 81914));
+}
+
 TEST(Guest, RanksOnTheirOwnGpusCommunicateByNcclOnTheCallersStream) {
   if (Device::gpu_count() < 2) GTEST_SKIP() << "needs 2 GPUs";
   const Fusion fusion = read_program(R"(
