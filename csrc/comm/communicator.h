@@ -37,7 +37,7 @@ struct Message {
 ///
 /// When a peer fails or is later than the timeout, an Error that names the step is thrown: by the call
 /// itself on host memory, and with NCCL by `check`, `synchronize` or any later call. Once warm,
-/// NCCL's calls neither allocate nor wait, and may be captured in a CUDA graph.
+/// calls by NCCL do not wait for the GPU, and may be captured in a CUDA graph.
 class CommunicatorImpl {
  public:
   virtual ~CommunicatorImpl() = default;

@@ -97,7 +97,7 @@ MESHFUSE_API Communicator connect(int rank, int size,
                                   const ConnectOptions& options = {});
 
 /// Uses the caller's communicator, which must outlive the result. The device defaults to its GPU.
-/// A failure or an abort revokes it; before NCCL 2.28 that frees it too.
+/// A failure or an abort revokes it; where NCCL has no `ncclCommRevoke`, that frees it too.
 MESHFUSE_API Communicator adopt(Comm world, const ConnectOptions& options = {});
 
 /// Likewise with one communicator for each mesh axis, outermost first. Ranks are numbered in

@@ -57,11 +57,12 @@ void ncclComm::require_alive() const {
   if (freed) std::_Exit(broken("an NCCL communicator is used after it was destroyed or aborted", 70));
 }
 
-ncclResult_t ncclComm::ready() const {
+ncclResult_t ncclComm::ready() {
   require_alive();
   if (stopped) return ncclInvalidUsage;
   if (state == ncclInProgress)
     return broken("the last call on this communicator is still in progress", ncclInvalidArgument);
+  joined = true;
   return state;
 }
 
@@ -84,15 +85,26 @@ ncclComm_t new_comm(std::string folder, std::string name, int rank, int size, in
 
 /// Runs `work` at once on a blocking communicator, and otherwise in the background.
 ncclResult_t start(ncclComm_t comm, const std::function<ncclResult_t()>& work) {
+  thread_local std::vector<ncclComm_t> unjoined;
+  std::erase_if(unjoined, [](ncclComm_t other) { return other->joined || other->freed; });
+  if (comm->blocking && !unjoined.empty())
+    return broken("a blocking call meets this thread's last nonblocking group", ncclInvalidArgument);
   comm->state = ncclInProgress;
   if (comm->blocking) return comm->state = work();
+  unjoined.emplace_back(comm)->joined = false;
   std::thread([=] { comm->state = work(); }).detach();
   return ncclInProgress;
 }
 
+void wait_until_unused(const ncclComm& comm) {
+  while (comm.in_use.use_count() > 1) usleep(200);
+}
+
+/// As in NCCL 2.20, it waits even inside a group.
 ncclResult_t release(ncclComm_t comm) {
   comm->require_alive();
   comm->stopped = comm->freed = true;
+  wait_until_unused(*comm);
   unlink(marker_of(*comm).c_str());
   rmdir(comm->folder.c_str());  // which works for the last one out
   return ncclSuccess;
@@ -106,7 +118,7 @@ ncclResult_t tell(ncclComm_t comm, int value, int* answer) {
 }  // namespace
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  *version = meshfuse::environment("MESHFUSE_STAND_IN") == "old" ? NCCL_VERSION(2, 18, 5) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 const char* ncclGetErrorString(ncclResult_t result) {
@@ -179,8 +191,10 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) { return tell(comm, 
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   if (const ncclResult_t state = comm->ready(); state != ncclSuccess) return state;
-  return start(comm,
-               [comm] { return comm->all_gather('b', "goodbye").empty() ? ncclRemoteError : ncclSuccess; });
+  return start(comm, [comm] {
+    wait_until_unused(*comm);
+    return comm->all_gather('b', "goodbye").empty() ? ncclRemoteError : ncclSuccess;
+  });
 }
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   return comm->state == ncclInProgress && !comm->stopped ? comm->ready() : release(comm);

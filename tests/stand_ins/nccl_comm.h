@@ -3,6 +3,7 @@
 #include <atomic>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -27,6 +28,10 @@ struct ncclComm {
   std::atomic<ncclResult_t> state = ncclSuccess;
   std::atomic<bool> stopped = false, freed = false;
   int splits = 0;
+  /// Held by work on a stream or in a graph. Finalizing, destroying and aborting wait until none is left.
+  const std::shared_ptr<const int> in_use = std::make_shared<int>();
+  /// As in NCCL 2.20, a background call is over only when the next call on its communicator joins it.
+  std::atomic<bool> joined = true;
 
   std::mutex mutex;
   std::map<std::string, long> sequence;  ///< by channel, sender and receiver
@@ -40,7 +45,7 @@ struct ncclComm {
   std::vector<std::string> all_gather(char channel, const std::string& bytes);
 
   /// Whether a call may start now.
-  ncclResult_t ready() const;
+  ncclResult_t ready();
   /// Ends the process if the communicator has been freed.
   void require_alive() const;
 };

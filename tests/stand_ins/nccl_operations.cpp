@@ -132,7 +132,8 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0 || group.empty()) return ncclSuccess;
   ncclComm& comm = *group[0].comm;
   const auto launch = [&comm, operations = std::exchange(group, {})] {
-    const CUresult result = stand_in::enqueue(comm.gpu, operations[0].stream, [=] { run_group(operations); });
+    const CUresult result = stand_in::enqueue(comm.gpu, operations[0].stream,
+                                              [operations, use = comm.in_use] { run_group(operations); });
     return result == CUDA_SUCCESS ? ncclSuccess : ncclUnhandledCudaError;
   };
   if (comm.blocking) return launch();

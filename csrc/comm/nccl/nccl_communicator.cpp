@@ -54,11 +54,7 @@ class NcclCommunicator final : public CommunicatorImpl {
   int size() const override { return place_.size; }
   const Device& device() const override { return session_->device(); }
   std::span<const int> nodes() const override { return nodes_; }
-  std::string description() const override {
-    int version = 0;
-    nccl_.ncclGetVersion(&version);
-    return fmt::format("NCCL {}.{}.{}", version / 10000, version / 100 % 100, version % 100);
-  }
+  std::string description() const override { return nccl_.name(); }
 
   GroupId prepare(const Partition& partition, std::string_view step) override {
     Partition sorted = partition;  // the order of the groups means nothing

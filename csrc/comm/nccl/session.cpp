@@ -1,8 +1,11 @@
 #include "comm/nccl/session.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <exception>
+#include <future>
+#include <utility>
 
 #include "support/check.h"
 
@@ -19,7 +22,10 @@ ncclConfig_t nonblocking_config() {
 }  // namespace
 
 Session::Session(const Device& device, int rank, Seconds timeout)
-    : device_(device), context_(device.ordinal()), private_stream_(device.create_stream()) {
+    : device_(device),
+      context_(device.ordinal()),
+      timeout_(timeout),
+      private_stream_(device.create_stream()) {
   captured_step_.reserve(256);
   watchdog_.emplace(device, rank, timeout,
                     Watchdog::Hooks{[this] { return find_error(); }, [this] { stop_work(); }});
@@ -43,7 +49,9 @@ Session::~Session() {
         settle(member.comm, nccl_.ncclCommFinalize(member.comm), "disconnecting");
     }
     watchdog_.reset();  // after a failure, that leaves no members
-    for (const Member& member : owned()) (orderly ? nccl_.ncclCommDestroy : nccl_.ncclCommAbort)(member.comm);
+    members_ = owned();
+    if (!orderly) stop_work();
+    for (const Member& member : members_) nccl_.ncclCommDestroy(member.comm);
   } catch (const Error& error) {
     std::fprintf(stderr, "meshfuse: %s\n", error.what());
   }
@@ -60,11 +68,16 @@ void Session::settle(ncclComm_t comm, ncclResult_t result, std::string_view step
     std::this_thread::yield();
     require(nccl_.ncclCommGetAsyncError(comm, &result), step);
   }
+  // In NCCL 2.20, polling does not end the call; any other use of the communicator does. Until then, NCCL
+  // refuses to make a blocking communicator on this thread.
+  int size = 0;
+  require(nccl_.ncclCommCount(comm, &size), step);
 }
 
 ncclComm_t Session::admit(ncclComm_t comm, bool owned) {
   const std::scoped_lock lock(mutex_);
-  if (comm != nullptr) members_.push_back({comm, owned});
+  if (comm != nullptr && std::ranges::count(members_, comm, &Member::comm) == 0)
+    members_.push_back({comm, owned});
   return comm;
 }
 
@@ -88,7 +101,7 @@ ncclComm_t Session::split(ncclComm_t parent, int color, int key, std::string_vie
   const cuda::ContextScope scope(context_);
   const Watchdog::Call call(*watchdog_, step);
   ncclConfig_t config = nonblocking_config();
-  ncclComm_t& child = split_results_.emplace_back(nullptr);
+  ncclComm_t& child = split_results_->emplace_back(nullptr);
   require(nccl_.ncclCommSplit(parent, color, key, &child, &config), step);
   settle(parent, ncclInProgress, step);
   if (color == NCCL_SPLIT_NOCOLOR) return nullptr;
@@ -152,26 +165,30 @@ std::optional<std::string> Session::find_error() {
   return std::nullopt;
 }
 
-// All at once, since stopping one communicator may wait for a kernel of another. Revoking cannot share the
-// group: that would mix blocking calls with nonblocking ones.
+// A thread for each, since stopping one communicator may wait for a kernel of another. A group would not do:
+// NCCL 2.20 aborts its members in turn, and a revoke may not mix blocking with nonblocking ones.
 void Session::stop_work() {
-  const std::scoped_lock lock(mutex_);
-  const auto enter_context = [&] { context_.driver.CtxPushCurrent.unchecked(context_.handle); };
-  enter_context();  // these threads all end here
-  std::vector<std::jthread> revoking;
-  nccl_.ncclGroupStart();
-  for (const Member& member : members_) {
-    if (member.owned || nccl_.revoke == nullptr) {
-      nccl_.ncclCommAbort(member.comm);
-      continue;
-    }
-    revoking.emplace_back([&, comm = member.comm] {
-      enter_context();
-      nccl_.revoke(comm, 0);
+  std::vector<std::future<void>> stops;
+  std::unique_lock lock(mutex_);
+  for (const Member& member : std::exchange(members_, {})) {
+    std::packaged_task<void()> stop([member, context = context_, still_written = split_results_] {
+      const Library& nccl = Library::get();
+      context.driver.CtxPushCurrent.unchecked(context.handle);  // the thread ends here
+      member.owned || nccl.revoke == nullptr ? nccl.ncclCommAbort(member.comm) : nccl.revoke(member.comm, 0);
     });
+    stops.push_back(stop.get_future());
+    std::thread(std::move(stop)).detach();
   }
-  nccl_.ncclGroupEnd();
-  members_.clear();
+  lock.unlock();
+  // An abort frees the streams at once, but returns only when no CUDA graph holds the communicator.
+  const auto deadline = std::chrono::steady_clock::now() + std::clamp(timeout_, Seconds(2), Seconds(30));
+  const auto stopped = [&](const auto& stop) {
+    return stop.wait_until(deadline) == std::future_status::ready;
+  };
+  if (!std::ranges::all_of(stops, stopped)) {
+    std::fputs("meshfuse: NCCL has not freed a communicator. Destroy CUDA graphs before their communicator\n",
+               stderr);
+  }
 }
 
 }  // namespace meshfuse::nccl

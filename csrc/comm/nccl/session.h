@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -32,10 +33,13 @@ class Session {
   /// the stream.
   template <typename Calls>
   void enqueue(ncclComm_t comm, const CommunicationSite& site, const Calls& calls) {
+    // A nonblocking communicator launches from a thread of its own, where that handle is another stream.
+    if (site.stream == CU_STREAM_PER_THREAD)
+      fail("{}: NCCL cannot use cudaStreamPerThread; give another stream", site.step);
     const cuda::ContextScope scope(context_);
     {
       const Watchdog::Call call(*watchdog_, site.step);
-      require(nccl_.ncclGroupStart(), site.step);
+      nccl_.ncclGroupStart();  // nothing may throw while it is open: the caller's own calls would join it
       const ncclResult_t result = calls();
       const ncclResult_t ended = nccl_.ncclGroupEnd();
       require(result, site.step);
@@ -70,11 +74,13 @@ class Session {
   const Library& nccl_ = Library::get();
   Device device_;
   cuda::Context context_;
+  Seconds timeout_;
   std::shared_ptr<void> private_stream_;
   std::mutex mutex_;  ///< guards `members_`, which the watchdog reads
   std::vector<Member> members_;
-  std::deque<ncclComm_t> split_results_;  ///< NCCL writes these from a thread of its own
-  std::string captured_step_;             ///< the last that went into a CUDA graph
+  /// NCCL writes these from a thread of its own.
+  std::shared_ptr<std::deque<ncclComm_t>> split_results_ = std::make_shared<std::deque<ncclComm_t>>();
+  std::string captured_step_;  ///< the last that went into a CUDA graph
   std::optional<Watchdog> watchdog_;
 };
 

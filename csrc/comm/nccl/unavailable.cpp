@@ -8,7 +8,7 @@ namespace {
 [[noreturn]] void refuse_without_nccl() {
   fail(
       "this build of meshfuse has no NCCL, which GPUs in different processes need. Install the CUDA Toolkit "
-      "and NCCL 2.18 or later (apt install libnccl-dev), and build again with -DMESHFUSE_WITH_NCCL=ON");
+      "and NCCL 2.20 or later (apt install libnccl-dev), and build again with -DMESHFUSE_WITH_NCCL=ON");
 }
 
 }  // namespace

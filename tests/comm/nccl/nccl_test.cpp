@@ -1,5 +1,6 @@
 // Ranks as threads, each with a GPU of its own. For several ranks on one GPU, see mpi/mpi_test.cpp.
 #include <barrier>
+#include <filesystem>
 #include <latch>
 #include <mutex>
 #include <thread>
@@ -146,6 +147,58 @@ TEST_F(NcclOnCuda, AStalledPeerEndsAHostThatIsBlockedOnAFullQueue) {
   });
 }
 
+TEST_F(NcclOnCuda, AbortsACommunicatorWhoseWorkIsBehindAnothersHungStep) {
+  std::barrier turn(2);
+  connected(2, 60, [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* value = self.upload(std::vector{1.0F});
+    const std::array groups{self.comm.prepare({{1, 0}}, "test"), self.world()};
+    const auto on_both = [&] {
+      for (const GroupId group : groups) self.comm.all_reduce(group, value, value, 1, DType::F32, self.site);
+    };
+    on_both();
+    EXPECT_THAT(self.download(value, 1), ::testing::ElementsAre(4));
+    if (communicator.rank() == 0) on_both();
+    turn.arrive_and_wait();
+    communicator.abort("the test is over");
+    communicator.device().synchronize(self.site.stream);
+  });
+}
+
+TEST_F(NcclOnCuda, GivesUpOnACommunicatorThatAGraphStillHolds) {
+  std::barrier turn(2);
+  std::array<std::optional<CapturedGraph>, 2> graphs;
+  ::testing::internal::CaptureStderr();
+  connected(2, short_timeout(), [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* value = self.upload(std::vector{1.0F});
+    const auto step = [&] { self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site); };
+    step();
+    turn.arrive_and_wait();
+    graphs.at(communicator.rank()).emplace(communicator.device(), self.site.stream, step);
+    turn.arrive_and_wait();
+  });
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              ::testing::HasSubstr("Destroy CUDA graphs before their communicator"));
+}
+
+TEST_F(NcclOnCuda, LeavesTheThreadFreeToMakeABlockingCommunicator) {
+  connected(2, 60, [&](const Communicator& communicator) {
+    communicator.impl().prepare({{1, 0}}, "test");
+    EXPECT_EQ(nccl::Library::get().ncclCommDestroy(callers_world(communicator.rank(), 2)), ncclSuccess);
+  });
+}
+
+TEST_F(NcclOnCuda, RefusesThePerThreadStream) {
+  connected(2, 60, [](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* value = self.upload(std::vector{1.0F});
+    const CommunicationSite site{"test", CU_STREAM_PER_THREAD};
+    EXPECT_THAT([&] { self.comm.all_reduce(self.world(), value, value, 1, DType::F32, site); },
+                FailsMatching("test: NCCL cannot use cudaStreamPerThread"));
+  });
+}
+
 TEST_F(NcclOnCuda, TimesOutInsideABlockingCommunicatorOfTheCaller) {
   std::latch done(1);
   on_ranks(2, [&](int rank) {
@@ -165,6 +218,22 @@ TEST_F(NcclOnCuda, RefusesToConnectWithoutItsPeersOrAGpu) {
               FailsMatching("rank 0, connecting: timed out"));
   EXPECT_THAT([&] { nccl::connect(0, 2, alone, {.device = Device::open({.kind = DeviceKind::Emulator})}); },
               FailsMatching("NCCL needs a GPU"));
+}
+
+TEST_F(NcclOnCuda, FreesACommunicatorThatFailedToConnect) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "only the stand-in shows what is left";
+  std::string folder;  // which has a file for each communicator that is alive
+  const auto alone = [&](std::span<std::byte> id) { folder = reinterpret_cast<const char*>(id.data()); };
+  EXPECT_THAT([&] { nccl::connect(0, 2, alone, options(0, 0.1)); }, FailsMatching("timed out"));
+  EXPECT_FALSE(std::filesystem::exists(folder + "/member0"));
+  EXPECT_THAT(folder, ::testing::HasSubstr("/nccl-"));
+}
+
+TEST_F(NcclOnCuda, RefusesAnOldLibrary) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "only the stand-in can change its version";
+  setenv("MESHFUSE_STAND_IN", "old", 1);
+  EXPECT_THAT([] { return nccl::Library(); }, FailsMatching("is NCCL 2.18.5. Install NCCL 2.20 or later"));
+  unsetenv("MESHFUSE_STAND_IN");
 }
 
 TEST_F(NcclOnCuda, ReportsAnAsynchronousError) {
