@@ -6,6 +6,8 @@
 #include <tuple>
 #include <utility>
 
+#include "meshfuse/op_table.h"
+
 namespace meshfuse::text {
 namespace {
 
@@ -42,7 +44,6 @@ Function bound(const Tensor& (Tensor::*method)(Types...) const, Parameters param
   };
 }
 
-using BinaryOp = Tensor (*)(const Operand&, const Operand&);
 using SizeOp = Size (*)(const Size&, const Size&);
 
 /// Integers and sizes stay sizes, so that the result can be an extent.
@@ -64,50 +65,9 @@ Function bound_negation() {
 }
 
 void add_pointwise_ops(Functions& table) {
-  const std::initializer_list<std::pair<std::string_view, Tensor (*)(const Operand&)>> unary{
-      {"clone", clone},
-      {"abs", abs},
-      {"sign", sign},
-      {"floor", floor},
-      {"ceil", ceil},
-      {"round", round},
-      {"trunc", trunc},
-      {"exp", exp},
-      {"exp2", exp2},
-      {"expm1", expm1},
-      {"log", log},
-      {"log2", log2},
-      {"log1p", log1p},
-      {"sqrt", sqrt},
-      {"rsqrt", rsqrt},
-      {"reciprocal", reciprocal},
-      {"sin", sin},
-      {"cos", cos},
-      {"tanh", tanh},
-      {"erf", erf},
-      {"sigmoid", sigmoid},
-      {"relu", relu},
-      {"silu", silu},
-      {"gelu", gelu},
-      {"isnan", isnan},
-      {"logical_not", logical_not},
-      {"bitwise_not", bitwise_not}};
-  const std::initializer_list<std::pair<std::string_view, BinaryOp>> binary{{"div", div},
-                                                                            {"fmod", fmod},
-                                                                            {"pow", pow},
-                                                                            {"eq", eq},
-                                                                            {"ne", ne},
-                                                                            {"lt", lt},
-                                                                            {"le", le},
-                                                                            {"gt", gt},
-                                                                            {"ge", ge},
-                                                                            {"logical_and", logical_and},
-                                                                            {"logical_or", logical_or},
-                                                                            {"bitwise_and", bitwise_and},
-                                                                            {"bitwise_or", bitwise_or},
-                                                                            {"bitwise_xor", bitwise_xor}};
-  for (const auto& [name, op] : unary) table[name] = bound(op, {{"x"}});
-  for (const auto& [name, op] : binary) table[name] = bound(op, {{"a"}, {"b"}});
+  for (const auto& [name, op] : kUnaryOps) table[name] = bound(op, {{"x"}});
+  for (const auto& [name, op] : kBinaryOps) table[name] = bound(op, {{"a"}, {"b"}});
+  // These take sizes too.
   table["neg"] = bound_negation();
   table["add"] = bound_with_sizes(add, operator+);
   table["sub"] = bound_with_sizes(sub, operator-);

@@ -1,12 +1,10 @@
 #include "meshfuse/ops.h"
 
 #include "bindings.h"
+#include "meshfuse/op_table.h"
 
 namespace meshfuse::python {
 namespace {
-
-template <class Signature>
-using OpTable = std::initializer_list<std::pair<const char*, Signature*>>;
 
 using DimList = std::optional<std::variant<int, std::vector<int>>>;
 
@@ -15,59 +13,8 @@ Dims dims_of(const DimList& dims) {
 }
 
 void bind_pointwise(nb::module_& m) {
-  const OpTable<Tensor(const Operand&)> unary{{"clone", clone},
-                                              {"neg", neg},
-                                              {"abs", abs},
-                                              {"sign", sign},
-                                              {"floor", floor},
-                                              {"ceil", ceil},
-                                              {"round", round},
-                                              {"trunc", trunc},
-                                              {"exp", exp},
-                                              {"exp2", exp2},
-                                              {"expm1", expm1},
-                                              {"log", log},
-                                              {"log2", log2},
-                                              {"log1p", log1p},
-                                              {"sqrt", sqrt},
-                                              {"rsqrt", rsqrt},
-                                              {"reciprocal", reciprocal},
-                                              {"sin", sin},
-                                              {"cos", cos},
-                                              {"tanh", tanh},
-                                              {"erf", erf},
-                                              {"sigmoid", sigmoid},
-                                              {"relu", relu},
-                                              {"silu", silu},
-                                              {"gelu", gelu},
-                                              {"isnan", isnan},
-                                              {"logical_not", logical_not},
-                                              {"bitwise_not", bitwise_not}};
-  for (const auto& [name, op] : unary) m.def(name, op, "x"_a);
-
-  const OpTable<Tensor(const Operand&, const Operand&)> binary{{"add", add},
-                                                               {"sub", sub},
-                                                               {"mul", mul},
-                                                               {"div", div},
-                                                               {"floor_divide", floor_divide},
-                                                               {"remainder", remainder},
-                                                               {"fmod", fmod},
-                                                               {"pow", pow},
-                                                               {"maximum", maximum},
-                                                               {"minimum", minimum},
-                                                               {"eq", eq},
-                                                               {"ne", ne},
-                                                               {"lt", lt},
-                                                               {"le", le},
-                                                               {"gt", gt},
-                                                               {"ge", ge},
-                                                               {"logical_and", logical_and},
-                                                               {"logical_or", logical_or},
-                                                               {"bitwise_and", bitwise_and},
-                                                               {"bitwise_or", bitwise_or},
-                                                               {"bitwise_xor", bitwise_xor}};
-  for (const auto& [name, op] : binary) m.def(name, op, "a"_a, "b"_a);
-
+  for (const auto& [name, op] : kUnaryOps) m.def(name, op, "x"_a);
+  for (const auto& [name, op] : kBinaryOps) m.def(name, op, "a"_a, "b"_a);
   m.def("where", &where, "condition"_a, "a"_a, "b"_a);
   m.def("clamp", &clamp, "x"_a, "min"_a = nb::none(), "max"_a = nb::none());
   m.def("cast", &cast, "x"_a, "dtype"_a, "saturate"_a = false);
@@ -89,7 +36,7 @@ void bind_layout_ops(nb::module_& m) {
 }
 
 void bind_reductions(nb::module_& m) {
-  const OpTable<Tensor(const Tensor&, const Dims&, bool)> reductions{
+  const std::initializer_list<NamedOp<Tensor (*)(const Tensor&, const Dims&, bool)>> reductions{
       {"sum", sum}, {"mean", mean}, {"amax", amax}, {"amin", amin}, {"argmax", argmax}};
   for (const auto& [name, op] : reductions) {
     m.def(
