@@ -1,5 +1,6 @@
 #include "meshfuse/planner.h"
 
+#include "codegen/prelude.h"
 #include "device/cuda/nvrtc.h"
 #include "runtime/declared_layout.h"
 #include "runtime/describe.h"
@@ -65,19 +66,18 @@ std::vector<EmittedKernel> Planner::emit(EmitFormat format, const PlanOptions& o
 }
 
 std::string Planner::emit_source(const PlanOptions& options) const {
-  const CallPlan call = plan_as_declared(*program_, options);
-  std::string text;
-  for (const auto& [position, kernel] : kernels_of(call.plan())) {
-    text += text.empty() ? std::string(cuda_intrinsics()) + kernel->source
-                         : "\n" + kernel->source.substr(kernel->function_start);
-  }
-  return text;
+  return emit_module(EmitFormat::Cuda, options);
 }
 
 std::string Planner::emit_module(EmitFormat format, const PlanOptions& options) const {
-  std::string source = emit_source(options);
-  if (format == EmitFormat::Cuda || source.empty()) return source;
-  source.erase(0, cuda_intrinsics().size());  // which compiling adds again
+  const CallPlan call = plan_as_declared(*program_, options);
+  std::string functions;
+  for (const auto& [position, kernel] : kernels_of(call.plan()))
+    functions.append(functions.empty() ? "" : "\n").append(kernel->source, kernel->function_start);
+  if (functions.empty()) return functions;
+  // Each kernel's own prelude has only the parts that it calls.
+  const std::string source = prelude_for(functions) + functions;
+  if (format == EmitFormat::Cuda) return std::string(cuda_intrinsics()) + source;
   NvrtcOutput output = compile_with_nvrtc(source, Target::named(options.arch));
   return std::move(format == EmitFormat::Ptx ? output.ptx : output.cubin);
 }

@@ -151,7 +151,9 @@ TEST(Dumps, AReproReplaysSizesScalarsStridesAndAlignment) {
 
 TEST(Emit, TheKernelsCompileAsOneFile) {
   if (!nvrtc_available()) GTEST_SKIP() << "needs NVRTC";
-  const Planner planner(read_program("x = input(f32, [8, 8])\ny = matmul(x + 1, x) - 1\noutput(y)"));
+  // Only the second kernel needs the prelude's narrow floats, math, reductions and random numbers.
+  const Planner planner(read_program(
+      "x = input(f32, [8, 8])\ny = cast(softmax(matmul(x + 1, x) + rand([8, 8], 1), 1), bf16)\noutput(y)"));
   const std::vector<EmittedKernel> cubins = planner.emit(EmitFormat::Cubin, {.arch = "sm_80"});
   ASSERT_EQ(cubins.size(), 2);
   const std::string source = planner.emit_source();
