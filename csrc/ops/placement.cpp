@@ -1,9 +1,11 @@
 // Inputs, outputs and reshards: the calls that say how a tensor lies on a mesh.
 
 #include <algorithm>
+#include <cmath>
 
 #include "meshfuse/ops.h"
 #include "ops/call.h"
+#include "ops/limits.h"
 #include "ops/primitives.h"
 
 namespace meshfuse {
@@ -61,6 +63,17 @@ std::vector<int> memory_order(const Builder& b, const std::vector<int>& order, i
   return order.empty() ? order : wrap_permutation(b, "order", order, rank);
 }
 
+void check_strides(const Builder& b, const Shape& extents, const Shape& strides) {
+  double reach = 0;
+  for (size_t dim = 0; dim < strides.size(); ++dim) {
+    const int64_t steps = std::max<int64_t>(b.default_of(extents[dim]).value_or(1), 1) - 1;
+    reach +=
+        std::fabs(static_cast<double>(b.default_of(strides[dim]).value_or(0))) * static_cast<double>(steps);
+  }
+  if (reach > static_cast<double>(kMaxElements))
+    b.refuse("the span of strides {} overflows the limit of 2^56 elements", b.describe(strides));
+}
+
 /// The position of the input that `result` may overwrite.
 int destination_of(Builder& b, TensorId result, TensorId target) {
   const auto* input = b[target].as<ir::Input>();
@@ -102,6 +115,8 @@ Tensor Fusion::input(std::string name, DType dtype, const std::vector<Size>& sha
   }
   const int position = static_cast<int>(b.graph.inputs.size());
   Shape extents = call.shape(shape);
+  Shape strides = call.shape(options.strides);
+  check_strides(b, extents, strides);
   std::vector<int> order = memory_order(b, options.order, rank);
   ir::Sharding sharding = requested_sharding(b, rank, options.shard, options.partial, options.mesh);
   const TensorId id = b.add(ir::Input{position}, {}, dtype, std::move(extents));
@@ -109,7 +124,7 @@ Tensor Fusion::input(std::string name, DType dtype, const std::vector<Size>& sha
   b.graph[id].name = name;
   b.input_names.insert(name);
   b.graph.inputs.push_back(
-      {std::move(name), id, std::move(order), call.shape(options.strides), call.size(options.offset)});
+      {std::move(name), id, std::move(order), std::move(strides), call.size(options.offset)});
   call.record(Statement::Kind::Input, position);
   return Access::tensor(b, id);
 }

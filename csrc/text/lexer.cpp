@@ -1,12 +1,29 @@
 #include "text/lexer.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <utility>
 
 namespace meshfuse::text {
 namespace {
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+
+constexpr auto kOperatorsOnlyInPython =
+    std::to_array<std::pair<std::string_view, std::string_view>>({{"==", "eq"},
+                                                                  {"!=", "ne"},
+                                                                  {"<=", "le"},
+                                                                  {">=", "ge"},
+                                                                  {"<<", "mul"},
+                                                                  {">>", "floor_divide"},
+                                                                  {"<", "lt"},
+                                                                  {">", "gt"},
+                                                                  {"@", "matmul"},
+                                                                  {"&", "bitwise_and"},
+                                                                  {"|", "bitwise_or"},
+                                                                  {"^", "bitwise_xor"},
+                                                                  {"~", "bitwise_not"}});
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_ascii_letter(char c) { return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || c == '_'; }
@@ -67,6 +84,9 @@ Token Lexer::next() {
   if (is_digit(at()) || (at() == '.' && is_digit(at(1)))) return take(Token::Kind::Number, number_length());
   if (at() == '"' || at() == '\'') return take(Token::Kind::String, string_length());
   if (rest_.starts_with("//") || rest_.starts_with("**")) return take(Token::Kind::Symbol, 2);
+  for (const auto& [symbol, op] : kOperatorsOnlyInPython) {
+    if (rest_.starts_with(symbol)) fail_at(position_, "there is no operator {}; use {}(...)", symbol, op);
+  }
   if (std::string_view("()[]+-*/%,=.").find(at()) == std::string_view::npos) refuse_character();
   if (at() == '(' || at() == '[') ++open_brackets_;
   if (at() == ')' || at() == ']') --open_brackets_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <utility>
 
 #include "text/literals.h"
@@ -109,7 +110,7 @@ class Parser {
   }
 
   Value signed_term() {
-    if (++depth_ > kMaxNesting) fail_at(token_.position, "this is nested past the limit of {}", kMaxNesting);
+    if (depth_++ > kMaxNesting) fail_at(token_.position, "this is nested past the limit of {}", kMaxNesting);
     Value value;
     if (token_.is("-")) {
       const Position position = take().position;
@@ -119,13 +120,28 @@ class Parser {
     } else {
       value = atom();
       while (take_if(".")) value = method_call(value);
+      if (token_.is("[") && value.as<Tensor>())
+        fail_at(token_.position, "a tensor takes no subscript; use slice or index_select");
       if (token_.is("**")) {
         const Position position = take().position;
-        value = apply_operator("pow", position, {value, signed_term()});
+        value = power(value, signed_term(), position);
       }
     }
     --depth_;
     return value;
+  }
+
+  /// On two integers it is Python's, where `pow` is PyTorch's and would wrap around.
+  Value power(const Value& base, const Value& exponent, Position position) {
+    const auto integer = [](const Value& value) {
+      return value.as<Size>() ? value.as<Size>()->constant() : std::nullopt;
+    };
+    const auto a = integer(base);
+    const auto n = integer(exponent);
+    if (a && n && *n < 0) return {std::pow(static_cast<double>(*a), static_cast<double>(*n)), position};
+    if (a && n && std::pow(std::fabs(static_cast<double>(*a)), static_cast<double>(*n)) >= 0x1p63)
+      fail_at(position, "{0} ** {1} does not fit 64 bits; {0}.0 ** {1} is a float", *a, *n);
+    return apply_operator("pow", position, {base, exponent});
   }
 
   Value atom() {

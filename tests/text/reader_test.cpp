@@ -42,6 +42,12 @@ TEST(Reader, NamesThePlaceAndTheCause) {
            {"y = exp(x\noutput(y)", "4:1", "on line 3 is still open"},
            {"y = x x", "3:7", "end of the line"},
            {"y = x \xE2\x88\x92 1", "3:7", "U+2212"},
+           {"y = x >= 0", "3:7", "use ge("},
+           {"y = x == 0", "3:7", "use eq("},
+           {"y = x @ x", "3:7", "use matmul("},
+           {"y = x[0]", "3:6", "use slice"},
+           {"y = x * 2 ** 63", "3:11", "64 bits"},
+           {"y = input(f32, [4, 4], strides=[-2 ** 62, 1])", "3:5", "overflows"},
            {"y = x + 4k", "3:9", "not a number"},
            {"y = x + 99999999999999999999", "3:9", "64 bits"},
            {"y = softmax(x)", "3:5", "missing 'dim'"},
@@ -113,6 +119,20 @@ TEST(Reader, ArithmeticHasPythonsPrecedence) {
   shape.reserve(x.shape.size());
   for (const Size& extent : x.shape) shape.push_back(extent.evaluate());
   EXPECT_THAT(shape, testing::ElementsAre(14, 4, 12, 1, 8));
+}
+
+TEST(Reader, PowersOfIntegersArePythons) {
+  const Fusion fusion = read_program("a = scalar(2 ** -2)\nb = scalar(3 ** 39)\ny = a * b\noutput(y)");
+  EXPECT_EQ(fusion.default_scalars(), (ScalarValues{{"a", 0.25}, {"b", int64_t{4052555153018976267}}}));
+}
+
+TEST(Reader, NestsUpToTheLimit) {
+  const auto nested = [](int depth) {
+    return error_of("x = input(f32, [4])\ny = " + repeated("(", depth) + "x" + repeated(")", depth) +
+                    "\noutput(y)");
+  };
+  EXPECT_EQ(nested(200), "no error");
+  EXPECT_THAT(nested(201), HasSubstr("limit of 200"));
 }
 
 TEST(Reader, AProgramsNameMayHideAnOp) {
