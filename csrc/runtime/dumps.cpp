@@ -101,7 +101,10 @@ void Dumps::write_text(Dump dump, std::string_view text) const {
                                        std::hash<std::string_view>()(text), name.extension);
   std::error_code ignored;
   std::filesystem::create_directories(folder_, ignored);
-  if (!write_file(path, text)) fail("cannot write the dump {}: {}", path, std::strerror(errno));
+  if (write_file(path, text)) return;
+  const std::string reason = std::strerror(errno);
+  std::filesystem::remove(path, ignored);
+  fail("cannot write the dump {}: {}", path, reason);
 }
 
 }  // namespace meshfuse

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include "runtime/declared_layout.h"
+#include "runtime/memory_view.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -54,7 +55,15 @@ DeviceTensors scatter_inputs(const RankRuntime& runtime, const HostTensors& inpu
     const ir::InputDeclaration& input = graph.inputs[i];
     const HostTensor piece =
         cut_piece(inputs.at(input.name), piece_of(graph[input.tensor], runtime.rank(), bound));
-    pieces.emplace(input.name, upload(runtime.device(), piece, view->strides, view->offset));
+    const DeviceTensor uploaded = upload(runtime.device(), piece, view->strides, view->offset);
+    if (MemoryView{view->shape, view->strides}.overlaps_itself() &&
+        download(runtime.device(), uploaded).bytes != piece.bytes) {
+      fail("{}", ir::located(graph[input.tensor].origin,
+                             fmt::format("strides [{}] give elements of input '{}' one address, and their "
+                                         "values differ",
+                                         fmt::join(view->strides, ", "), input.name)));
+    }
+    pieces.emplace(input.name, uploaded);
   }
   return pieces;
 }

@@ -57,12 +57,22 @@ class Command : public testing::Test {
     const std::vector<std::string> words(std::istream_iterator<std::string>(stream), {});
     std::vector<const char*> argv;
     argv.reserve(words.size());
-    for (const std::string& word : words) argv.push_back(word.c_str());
+    for (const std::string& word : words) argv.push_back(word == "''" ? "" : word.c_str());
     testing::internal::CaptureStdout();
     testing::internal::CaptureStderr();
     const int status = run_command(static_cast<int>(argv.size()), argv.data());
     out_ = testing::internal::GetCapturedStdout();
     err_ = testing::internal::GetCapturedStderr();
+    return status;
+  }
+
+  int with_file_limit(rlim_t bytes, const std::string& line) {
+    rlimit usual{};
+    getrlimit(RLIMIT_FSIZE, &usual);
+    const rlimit small{.rlim_cur = bytes, .rlim_max = usual.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &small);
+    const int status = meshfuse(line);
+    setrlimit(RLIMIT_FSIZE, &usual);
     return status;
   }
 
@@ -117,16 +127,22 @@ TEST_F(Command, PlanEmitAndBenchPrintTheirResults) {
 }
 
 TEST_F(Command, WrongUsageExitsWith2) {
-  for (const char* line : {"", "walk p.fusion", "run", "run p.fusion --device tpu", "run p.fusion --set n",
-                           "run p.fusion --set n=x", "plan p.fusion --json --dot", "plan p.fusion --rank -1",
-                           "plan p.fusion --memory-bandwidth 0"}) {
+  for (const char* line :
+       {"", "walk p.fusion", "run", "run p.fusion --device tpu", "run p.fusion --set n",
+        "run p.fusion --set n=x", "plan p.fusion --json --dot", "plan p.fusion --rank -1",
+        "plan p.fusion --memory-bandwidth 0", "run p.fusion --shards", "run p.fusion --inputs ''",
+        "run p.fusion --outputs ''", "run p.fusion --seed 99999999999999999999"}) {
     EXPECT_EQ(meshfuse(line), 2) << line;
     EXPECT_NE(err_, "") << line;
   }
 }
 
 TEST_F(Command, ARefusalExitsWith1AndChangesNoFile) {
-  write_inputs({{"x", HostTensor::zeros(DType::F16, {3})}});
+  HostTensor x = HostTensor::zeros(DType::F16, {3});
+  x.set(1, 1.0);
+  write_inputs({{"x", x}});
+  std::ofstream("shared.fusion") << "x = input(f16, [3], strides=[0])\noutput(x)";
+  std::ofstream("bytes.fusion") << R"(output(arange(f32, 4), name="\x1b[2J\xff"))";
   std::ofstream("out") << "old";
   std::ofstream("bad.fusion") << "y = gleu(1)";
   std::ofstream("range.fusion") << "y = index_select(arange(f32, 4), 0, arange(i64, 6))\noutput(y)";
@@ -141,13 +157,17 @@ TEST_F(Command, ARefusalExitsWith1AndChangesNoFile) {
         {"run p.fusion --outputs out --set n=1e15", "GiB"},
         {"run p.fusion --outputs out --report absent/report", "cannot write absent/report"},
         {"run p.fusion --outputs ./p.fusion", "would overwrite"},
-        {"plan p.fusion --rank 2", "no rank 2"}}) {
+        {"run shared.fusion --outputs out --inputs in",
+         "shared.fusion:1:5: error: strides [0] give elements of input 'x' one address"},
+        {"run bytes.fusion --outputs out", "names in UTF-8, and output '?[2J"},
+        {"plan p.fusion --rank 010", "no rank 10"}}) {
     EXPECT_EQ(meshfuse(line), 1) << line;
     EXPECT_THAT(err_, HasSubstr(words)) << line;
   }
   EXPECT_EQ(contents_of("out"), "old");
   EXPECT_EQ(contents_of("p.fusion"), kProgram);
-  EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "bad.fusion", "range.fusion", "in", "out"));
+  EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "bad.fusion", "range.fusion", "shared.fusion",
+                                            "bytes.fusion", "in", "out"));
 }
 
 TEST_F(Command, AWriteThatFailsHalfwayKeepsTheOldFiles) {
@@ -155,13 +175,7 @@ TEST_F(Command, AWriteThatFailsHalfwayKeepsTheOldFiles) {
   ASSERT_EQ(meshfuse(line), 0) << err_;
   std::ofstream("out") << "old";
   fs::remove("report");
-  rlimit unlimited{};
-  getrlimit(RLIMIT_FSIZE, &unlimited);
-  const rlimit small{.rlim_cur = 2 << 20, .rlim_max = unlimited.rlim_max};
-  setrlimit(RLIMIT_FSIZE, &small);
-  const int status = meshfuse(line);
-  setrlimit(RLIMIT_FSIZE, &unlimited);
-  EXPECT_EQ(status, 1);
+  EXPECT_EQ(with_file_limit(2 << 20, line), 1);
   EXPECT_THAT(err_, HasSubstr("cannot write out"));
   EXPECT_EQ(contents_of("out"), "old");
   EXPECT_THAT(files(), UnorderedElementsAre("p.fusion", "out"));
@@ -207,6 +221,37 @@ TEST_F(Command, OutputsFollowLinksAndKeepPermissions) {
   EXPECT_TRUE(fs::is_symlink("link"));
   EXPECT_THAT(contents_of("real"), HasSubstr("data_offsets"));
   EXPECT_EQ(fs::status("real").permissions(), fs::perms::owner_read | fs::perms::owner_write);
+
+  fs::create_symlink("new", "ahead");
+  ASSERT_EQ(meshfuse("run p.fusion --outputs ahead"), 0) << err_;
+  EXPECT_EQ(contents_of("new"), contents_of("real"));
+}
+
+TEST_F(Command, AReportOnStandardOutputHasItToItself) {
+  // Here standard output is a regular file, as after `>> log`, which replacing would lose.
+  ASSERT_EQ(meshfuse("run p.fusion --check --report /dev/stdout"), 0) << err_;
+  EXPECT_THAT(out_, AllOf(testing::StartsWith("{"), testing::EndsWith("}\n")));
+  EXPECT_THAT(err_, AllOf(HasSubstr("device: "), HasSubstr("matches the reference")));
+}
+
+TEST_F(Command, ARefusalThatCannotBePrintedStillExitsWith1) {
+  const auto refuse_unheard = [] {
+    close(STDERR_FILENO);
+    const std::array argv{"meshfuse", "plan", "absent.fusion"};
+    _exit(run_command(argv.size(), argv.data()));
+  };
+  EXPECT_EXIT(refuse_unheard(), testing::ExitedWithCode(1), "");
+}
+
+TEST_F(Command, ADumpThatFailsHalfwayIsRemoved) {
+  setenv("MESHFUSE_DUMP", "repro", 1);
+  setenv("MESHFUSE_DUMP_DIR", ".", 1);
+  std::ofstream("p.fusion") << "x = input(f32, [4], name='" << std::string(1000, 'x') << "')\noutput(x)";
+  EXPECT_EQ(with_file_limit(512, "plan p.fusion"), 1);
+  unsetenv("MESHFUSE_DUMP");
+  unsetenv("MESHFUSE_DUMP_DIR");
+  EXPECT_THAT(err_, HasSubstr("cannot write the dump"));
+  EXPECT_THAT(files(), UnorderedElementsAre("p.fusion"));
 }
 
 }  // namespace

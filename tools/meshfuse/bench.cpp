@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "actions.h"
+#include "console.h"
 #include "launch.h"
 #include "refuse.h"
 
@@ -27,7 +28,8 @@ double median_seconds(const std::vector<PlanDescription>& runs, size_t step) {
 
 void print_timing(std::string_view label, double seconds, std::int64_t bytes) {
   const double rate = seconds > 0 ? static_cast<double>(bytes) / seconds : 0;
-  fmt::print("{:>12.1f} {:>14} {:>10.2f}  {}\n", seconds * 1e6, bytes, rate / 1e9, label);
+  print_message(stdout,
+                fmt::format("{:>12.1f} {:>14} {:>10.2f}  {}", seconds * 1e6, bytes, rate / 1e9, label));
 }
 
 void print_timings(const std::vector<PlanDescription>& runs, const Communicator& communicator) {
@@ -50,7 +52,7 @@ void print_timings(const std::vector<PlanDescription>& runs, const Communicator&
 void bench_rank(const Fusion& fusion, const HostTensors& inputs, const Options& options,
                 const Communicator& communicator) {
   const auto progress = [&](const std::string& line) {
-    if (communicator.rank() == 0) fmt::print(stderr, "{}\n", line);
+    if (communicator.rank() == 0) print_message(stderr, line);
   };
   const int repeats = options.repeats.value_or(
       communicator.device().kind() == DeviceKind::Cuda ? kRepeatsOnGpu : kRepeatsOnEmulator);

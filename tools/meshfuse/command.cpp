@@ -1,11 +1,16 @@
 #include "command.h"
 
+#include <fmt/core.h>
+
+#include <csignal>
 #include <cstdio>
 #include <new>
+#include <system_error>
 
 #include "actions.h"
+#include "console.h"
+#include "meshfuse/error.h"
 #include "meshfuse/program_text.h"
-#include "refuse.h"
 
 namespace meshfuse::command {
 namespace {
@@ -18,19 +23,20 @@ void perform(const Options& options) {
     case Action::Emit: emit(fusion, options); break;
     case Action::Bench: bench(fusion, options); break;
   }
-  if (std::fflush(stdout) != 0) refuse_file("write", "standard output");
+  flush_standard_output();
 }
 
 int complain(std::string_view message) {
   std::fflush(stdout);
   const bool has_place = message.find(": error: ") != std::string_view::npos;
-  fmt::print(stderr, "{}{}\n", has_place ? "" : "meshfuse: error: ", message);
+  print_message(stderr, fmt::format("{}{}", has_place ? "" : "meshfuse: error: ", message));
   return 1;
 }
 
 }  // namespace
 
 int run_command(int argc, const char* const* argv) {
+  std::signal(SIGXFSZ, SIG_IGN);  // so that passing `ulimit -f` is a failed write, as a full disk is
   try {
     const auto parsed = parse_options(argc, argv);
     if (const int* status = std::get_if<int>(&parsed)) return *status;
@@ -42,6 +48,10 @@ int run_command(int argc, const char* const* argv) {
   } catch (const std::bad_alloc&) {
     return complain(
         "out of host memory; try smaller sizes with --set, or `meshfuse plan`, which needs no data");
+  } catch (const std::system_error& error) {
+    return complain(error.code() == std::errc::resource_unavailable_try_again
+                        ? "cannot start another thread; raise `ulimit -u` and `ulimit -v`, or use fewer ranks"
+                        : error.what());
   } catch (const std::exception& error) {
     return complain(error.what());
   }

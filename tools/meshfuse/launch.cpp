@@ -62,7 +62,7 @@ void as_mpi_rank(int, const ConnectOptions&, const RankBody&) {
 #endif
 
 /// Refuses now what would otherwise end with the process being killed.
-void check_host_memory(const Fusion& fusion) {
+void check_host_memory(const Fusion& fusion, DeviceKind device) {
   double needed = 0;
   const auto add = [&](const auto& declarations) {
     for (const auto& tensor : declarations) {
@@ -73,12 +73,14 @@ void check_host_memory(const Fusion& fusion) {
   };
   add(fusion.inputs());
   add(fusion.outputs());
+  // The emulator's memory is the host's too.
+  if (device == DeviceKind::Emulator || (device == DeviceKind::Auto && Device::gpu_count() == 0)) needed *= 2;
   const double memory =
       static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
   if (needed > memory) {
     refuse(
-        "the global inputs and outputs take {:.1f} GiB, and this host has {:.1f} GiB of memory; try smaller "
-        "sizes with --set, or `meshfuse plan`, which needs no data",
+        "the inputs and outputs need at least {:.1f} GiB, and this host has {:.1f} GiB of memory; try "
+        "smaller sizes with --set, or `meshfuse plan`, which needs no data",
         needed / 0x1p30, memory / 0x1p30);
   }
 }
@@ -108,7 +110,7 @@ std::string describe_ranks(const Communicator& communicator) {
 }
 
 HostTensors load_inputs(const Fusion& fusion, const Options& options) {
-  check_host_memory(fusion);
+  check_host_memory(fusion, options.device);
   if (options.inputs.empty()) return random_inputs(fusion, options.seed);
 
   std::ifstream file(options.inputs, std::ios::binary);

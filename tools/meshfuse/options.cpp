@@ -49,6 +49,26 @@ CLI::Validator at_least(double least, const std::string& words) {
 CLI::Validator positive() { return at_least(std::numeric_limits<double>::min(), "positive"); }
 CLI::Validator not_negative() { return at_least(0, "not negative"); }
 
+/// CLI11 would read 010 as 8, and wrap or clamp a number that does not fit.
+CLI::Validator count_from(std::int64_t least) {
+  const auto respell = [least](std::string& text) -> std::string {
+    const std::optional<Number> value = parse_as<std::int64_t>(text);
+    if (!value || std::get<std::int64_t>(*value) < least)
+      return "needs a whole number from " + std::to_string(least) + " up, and got " + text;
+    text = std::to_string(std::get<std::int64_t>(*value));
+    return "";
+  };
+  return {respell, ""};
+}
+
+/// An empty value is most likely an unset shell variable, and must not pass for a flag that was left out.
+CLI::Validator not_empty() {
+  return {[](const std::string& text) -> std::string {
+            return text.empty() ? "needs a value, and got an empty one" : "";
+          },
+          ""};
+}
+
 CLI::App& add_action(CLI::App& app, Options& options, Action action, const std::string& name,
                      const std::string& help) {
   CLI::App& command = *app.add_subcommand(name, help);
@@ -60,7 +80,7 @@ CLI::App& add_action(CLI::App& app, Options& options, Action action, const std::
   command.add_option_function<std::vector<std::string>>("--set", add_settings, "A value for a dim or scalar")
       ->type_name("NAME=VALUE")
       ->allow_extra_args(false);
-  command.add_option("--arch", options.arch, "The GPU's by default, else sm_90");
+  command.add_option("--arch", options.arch, "The GPU's by default, else sm_90")->check(not_empty());
   command.add_flag("--strict", options.strict, "Refuse communication that the program does not ask for");
   return command;
 }
@@ -68,11 +88,11 @@ CLI::App& add_action(CLI::App& app, Options& options, Action action, const std::
 void add_link_options(CLI::App& command, LinkModel& links) {
   const auto add = [&](const char* flag, auto& value, const char* unit, const CLI::Validator& validator) {
     command.add_option(flag, value, unit)
-        ->check(validator)
+        ->transform(validator)
         ->capture_default_str()
         ->group("For time estimates");
   };
-  add("--ranks-per-node", links.ranks_per_node, "Consecutive ranks that share a node", positive());
+  add("--ranks-per-node", links.ranks_per_node, "Consecutive ranks that share a node", count_from(1));
   add("--intra-node-bandwidth", links.intra_node_bandwidth, "Bytes a second", positive());
   add("--intra-node-latency", links.intra_node_latency, "Seconds", not_negative());
   add("--inter-node-bandwidth", links.inter_node_bandwidth, "Bytes a second", positive());
@@ -87,8 +107,9 @@ void add_execution_options(CLI::App& command, Options& options) {
              {{"auto", DeviceKind::Auto}, {"cuda", DeviceKind::Cuda}, {"emulator", DeviceKind::Emulator}},
              "auto takes a GPU if there is one");
   command.add_option("--inputs", options.inputs, "Global tensors by name; random data by default")
-      ->type_name("IN.safetensors");
-  command.add_option("--seed", options.seed, "For the random data")->check(not_negative());
+      ->type_name("IN.safetensors")
+      ->check(not_empty());
+  command.add_option("--seed", options.seed, "For the random data")->transform(count_from(0));
   command.add_option("--timeout", options.timeout, "Seconds that a rank waits for the others in one step")
       ->check(positive());
 }
@@ -103,31 +124,35 @@ std::variant<Options, int> parse_options(int argc, const char* const* argv) {
 
   CLI::App& run = add_action(app, options, Action::Run, "run", "Run every rank, or one under mpirun or srun");
   add_execution_options(run, options);
-  run.add_option("--outputs", options.outputs, "Write the global outputs")->type_name("OUT.safetensors");
-  run.add_flag("--shards", options.shards, "Also write each rank's piece, as NAME@RANK");
-  run.add_option("--report", options.report, "Write every rank's steps")->type_name("REPORT.json");
+  CLI::Option* outputs = run.add_option("--outputs", options.outputs, "Write the global outputs")
+                             ->type_name("OUT.safetensors")
+                             ->check(not_empty());
+  run.add_flag("--shards", options.shards, "Also write each rank's piece, as NAME@RANK")->needs(outputs);
+  run.add_option("--report", options.report, "Write every rank's steps")
+      ->type_name("REPORT.json")
+      ->check(not_empty());
   run.add_flag("--check", options.check, "Compare with the unsharded reference evaluator");
   add_link_options(run, options.links);
 
   CLI::App& plan = add_action(app, options, Action::Plan, "plan", "Show shardings, steps and vector widths");
   plan.add_option("--rank", options.rank, "0 by default; --json lists every rank of up to 64")
-      ->check(not_negative());
+      ->transform(count_from(0));
   CLI::Option* json = plan.add_flag("--json", options.json, "In the form of run's --report");
   plan.add_flag("--dot", options.dot, "As a graph for Graphviz")->excludes(json);
   add_link_options(plan, options.links);
 
   CLI::App& emit =
       add_action(app, options, Action::Emit, "emit", "Write a rank's kernels to standard output");
-  emit.add_option("--rank", options.rank, "0 by default")->check(not_negative());
+  emit.add_option("--rank", options.rank, "0 by default")->transform(count_from(0));
   add_choice(emit, "--format", options.format,
              {{"cuda", EmitFormat::Cuda}, {"ptx", EmitFormat::Ptx}, {"cubin", EmitFormat::Cubin}},
              "cuda by default");
-  emit.add_option("--kernel", options.kernel, "Only the kernel of this name");
+  emit.add_option("--kernel", options.kernel, "Only the kernel of this name")->check(not_empty());
 
   CLI::App& bench = add_action(app, options, Action::Bench, "bench", "Time each step");
   add_execution_options(bench, options);
   bench.add_option("--repeats", options.repeats, "Timed runs: 20 on a GPU, 3 on the emulator")
-      ->check(positive());
+      ->transform(count_from(1));
   bench.add_flag("--tune", options.tune, "First try several launch configurations, and remember the best");
 
   try {

@@ -1,12 +1,14 @@
 #include "output_files.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <filesystem>
 #include <list>
+#include <optional>
 
 #include "refuse.h"
 
@@ -16,6 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kBytesBetweenSignalChecks = size_t{16} << 20;
+constexpr int kMostLinks = 40;
 
 volatile std::sig_atomic_t caught_signal = 0;
 
@@ -37,8 +40,7 @@ class DeferredSignals {
     for (size_t i = 0; i < kSignals.size(); ++i) sigaction(kSignals[i], &previous_[i], nullptr);
     const int signal = caught_signal;
     caught_signal = 0;
-    // Passing the limit on file size has failed the write too, which makes a better message.
-    if (signal != 0 && signal != SIGXFSZ) std::raise(signal);
+    if (signal != 0) std::raise(signal);
   }
 
   static void refuse_if_caught() {
@@ -46,29 +48,50 @@ class DeferredSignals {
   }
 
  private:
-  static constexpr std::array kSignals{SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGXFSZ};
+  static constexpr std::array kSignals{SIGINT, SIGTERM, SIGHUP, SIGPIPE, SIGQUIT};
   std::array<struct sigaction, kSignals.size()> previous_{};
 };
 
-/// Such as /dev/stdout, which is written in place and never replaced.
+/// The descriptor of standard output or error, if `path` is the file or pipe that it writes to.
+std::optional<int> standard_descriptor(const std::string& path) {
+  struct stat named{};
+  if (stat(path.c_str(), &named) != 0 || S_ISCHR(named.st_mode)) return std::nullopt;
+  for (const int descriptor : {STDOUT_FILENO, STDERR_FILENO}) {
+    struct stat opened{};
+    if (fstat(descriptor, &opened) == 0 && opened.st_dev == named.st_dev && opened.st_ino == named.st_ino)
+      return descriptor;
+  }
+  return std::nullopt;
+}
+
+/// A pipe, a device, or a log that /dev/stdout leads to. It is written in place and never replaced.
 bool is_stream(const std::string& path) {
   std::error_code ignored;
-  return fs::is_other(fs::status(path, ignored));
+  return fs::is_other(fs::status(path, ignored)) || standard_descriptor(path);
 }
 
 /// The file that a write to `path` reaches, through any links.
 fs::path destination_of(const std::string& path) {
-  std::error_code error;
-  const fs::path destination = fs::weakly_canonical(fs::absolute(path), error);
-  if (error) refuse("cannot write {}: {}", path, error.message());
-  return destination;
+  fs::path destination = fs::absolute(path);
+  for (int links = 0; links < kMostLinks; ++links) {
+    std::error_code error;
+    destination = fs::weakly_canonical(destination, error);
+    if (error) refuse("cannot write {}: {}", path, error.message());
+    // A link that is left leads to a file that is yet to be made.
+    const fs::path target = fs::read_symlink(destination, error);
+    if (error) return destination;
+    destination = destination.parent_path() / target;
+  }
+  refuse("cannot write {}: its links form a loop", path);
 }
 
 /// A file being written beside its destination, under a hidden name.
 class StagedFile {
  public:
   StagedFile(std::string path, size_t number) : path_(std::move(path)) {
-    if (is_stream(path_)) {
+    if (const auto standard = standard_descriptor(path_)) {
+      descriptor_ = dup(*standard);  // which keeps its place in the file
+    } else if (is_stream(path_)) {
       descriptor_ = open(path_.c_str(), O_WRONLY | O_CLOEXEC);
     } else {
       destination_ = destination_of(path_);
@@ -115,6 +138,8 @@ class StagedFile {
 };
 
 }  // namespace
+
+bool is_standard_output(const std::string& path) { return standard_descriptor(path) == STDOUT_FILENO; }
 
 void check_output_path(const std::string& path, std::span<const std::string> kept) {
   if (path.empty() || is_stream(path)) return;

@@ -12,6 +12,9 @@ struct OutputFile {
   std::vector<std::string_view> parts;
 };
 
+/// Whether `path` is the file or pipe that standard output goes to.
+bool is_standard_output(const std::string& path);
+
 /// Refuses, before any work is done, a path that cannot be written or that is one of `kept`.
 void check_output_path(const std::string& path, std::span<const std::string> kept);
 

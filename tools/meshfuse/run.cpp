@@ -2,6 +2,7 @@
 #include <cstdio>
 
 #include "actions.h"
+#include "console.h"
 #include "launch.h"
 #include "output_files.h"
 #include "refuse.h"
@@ -16,6 +17,12 @@ struct RunResults {
   std::string report;
 };
 
+/// Keeps out of a file that goes to standard output.
+void print_summary(const Options& options, std::string text) {
+  const bool taken = is_standard_output(options.outputs) || is_standard_output(options.report);
+  print_message(taken ? stderr : stdout, std::move(text));
+}
+
 std::optional<RunResults> run_rank(const Fusion& fusion, const HostTensors& inputs, const Options& options,
                                    const Communicator& communicator) {
   const SizeValues sizes = fusion.default_sizes();
@@ -29,24 +36,27 @@ std::optional<RunResults> run_rank(const Fusion& fusion, const HostTensors& inpu
   if (communicator.rank() != 0) return std::nullopt;
 
   if (!options.report.empty()) results.report = merge_json_reports(reports);
-  fmt::print("device: {}\n{}", describe_ranks(communicator), to_text(plan));
+  print_summary(options, fmt::format("device: {}\n{}", describe_ranks(communicator), to_text(plan)));
   return results;
 }
 
+std::string describe(const Comparison& output) {
+  if (output.mismatches > 0) {
+    return fmt::format("{} differs from the reference in {} of {} elements; {}{}", output.name,
+                       output.mismatches, output.elements, output.name, output.first_mismatch);
+  }
+  if (output.largest_error == 0)
+    return fmt::format("{} matches the reference exactly ({} elements)", output.name, output.elements);
+  return fmt::format("{} matches the reference ({} elements, largest error {:.3g})", output.name,
+                     output.elements, output.largest_error);
+}
+
 /// How many outputs differ.
-int print_check(const std::vector<Comparison>& comparisons) {
+int print_check(const std::vector<Comparison>& comparisons, const Options& options) {
   int wrong = 0;
   for (const Comparison& output : comparisons) {
-    if (output.mismatches > 0) {
-      ++wrong;
-      fmt::print("check: {} differs from the reference in {} of {} elements; {}{}\n", output.name,
-                 output.mismatches, output.elements, output.name, output.first_mismatch);
-    } else if (output.largest_error == 0) {
-      fmt::print("check: {} matches the reference exactly ({} elements)\n", output.name, output.elements);
-    } else {
-      fmt::print("check: {} matches the reference ({} elements, largest error {:.3g})\n", output.name,
-                 output.elements, output.largest_error);
-    }
+    print_summary(options, "check: " + describe(output));
+    if (output.mismatches > 0) ++wrong;
   }
   return wrong;
 }
@@ -69,7 +79,7 @@ void save(RunResults& results, const Options& options) {
     files.push_back({options.outputs, safetensors_parts(results.outputs.whole, header)});
   }
   if (!options.report.empty()) files.push_back({options.report, {results.report}});
-  if (std::fflush(stdout) != 0) refuse_file("write", "standard output");
+  flush_standard_output();
   write_output_files(files);
 }
 
@@ -87,8 +97,9 @@ void run(const Fusion& fusion, const Options& options) {
   });
   if (!results) return;
 
-  const int wrong =
-      options.check ? print_check(compare_with_reference(fusion, inputs, results->outputs.whole)) : 0;
+  const int wrong = options.check
+                        ? print_check(compare_with_reference(fusion, inputs, results->outputs.whole), options)
+                        : 0;
   save(*results, options);  // wrong results too, to look into
   if (wrong > 0) refuse("the check failed for {} of {} outputs", wrong, fusion.outputs().size());
 }

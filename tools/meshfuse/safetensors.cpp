@@ -39,6 +39,11 @@ constexpr std::array<StoredType, 12> kStoredTypes{{{DType::F64, "F64"},
                                                    {DType::U8, "U8"},
                                                    {DType::Bool, "BOOL"}}};
 
+bool is_utf8(const json& text) {
+  return text.dump(-1, ' ', false, json::error_handler_t::ignore) ==
+         text.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
 void read_at(std::istream& file, uint64_t position, void* target, uint64_t bytes) {
   file.seekg(static_cast<std::streamoff>(position));
   if (!file.read(static_cast<char*>(target), static_cast<std::streamsize>(bytes)))
@@ -129,6 +134,7 @@ std::vector<std::string_view> safetensors_parts(const HostTensors& tensors, std:
   for (const auto* entry : ordered) {
     const auto& [name, tensor] = *entry;
     if (name == "__metadata__") refuse("safetensors reserves the name __metadata__");
+    if (!is_utf8(name)) refuse("safetensors needs names in UTF-8, and output '{}' has other bytes", name);
     entries[name] = {{"dtype", std::ranges::find(kStoredTypes, tensor.dtype, &StoredType::dtype)->name},
                      {"shape", tensor.shape},
                      {"data_offsets", {offset, offset + tensor.bytes.size()}}};
