@@ -34,6 +34,12 @@ TEST(Emulator, CatchesFaultsInGlobalMemory) {
        {"store_global(y, 4 * t + 2, Floats<4>{});", "16-byte store at byte 8 of y, which is misaligned"},
        {"load_global<f32>(x, 961 + t);",
         "thread 63 makes a 4-byte load at byte 4096 of x, which is out of bounds"},
+       {"load_global<f32>(x, 40 * t);",
+        "thread 26 makes a 4-byte load at byte 4160 of x, which is out of bounds"},
+       {"load_global<f32>(x, 20 - t);",
+        "thread 21 makes a 4-byte load at byte -4 of x, which is out of bounds"},
+       {"load_global<Floats<2>>(x, 2 * t + t / 9);",
+        "thread 9 makes a 8-byte load at byte 76 of x, which is misaligned"},
        {"store_global(y, t - 1, 0.0f);", "at byte -4 of y, which is out of bounds"},
        {"atomic_add(y, 1024, 1.0f);", "atomic add at byte 4096 of y, which is out of bounds"},
        {"load_global<f32>(x, i64{1} << 32);", "out of bounds"},
@@ -85,6 +91,22 @@ TEST(Emulator, CatchesOutputsNotWrittenOnce) {
   const std::vector<float> y = run(64);
   EXPECT_EQ(y[63], 1);
   EXPECT_TRUE(std::isnan(y[64])) << "fresh memory is poisoned";
+}
+
+TEST(Emulator, NamesTheThreadThatWritesAnElementAgain) {
+  const KernelSource source = kernel_with_body(R"(
+    if (t == 0) store_global(y, 40, 0.0f);
+    if (n == 0) store_global(y, 17 + t, 1.0f);
+    if (n == 1) store_global(y, 4 * t, 1.0f);
+    if (n == 2) store_global(y, t < 6 ? t : 6, 1.0f);)",
+                                               32);
+  const std::vector<std::string> culprits{"thread 23 makes a 4-byte store at byte 160",
+                                          "thread 10 makes a 4-byte store at byte 160",
+                                          "thread 7 makes a 4-byte store at byte 24"};
+  for (int n = 0; n < std::ssize(culprits); ++n) {
+    EXPECT_THAT([&] { (Probe{.n = n, .must_write = 132}.run(source)); },
+                FailsWith(culprits[n] + " of y, which writes an element twice"));
+  }
 }
 
 TEST(Emulator, RefusesLaunchesOverTheLimits) {

@@ -1,29 +1,60 @@
 #include "device/emulator/global_memory.h"
 
-#include "support/check.h"
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <bit>
 
 namespace meshfuse::emulator {
 
 GlobalMemory::GlobalMemory(const ParameterBounds& bounds, bool writable, int max_vector_bytes)
     : bounds_(bounds), writable_(writable), max_vector_bytes_(max_vector_bytes) {
   if (bounds.must_write < 0) return;
-  bitmap_ = zeroed_pages(((bounds.end - bounds.begin) / 64 + 2) * sizeof(std::uint64_t));
-  stored_bits_ = reinterpret_cast<std::uint64_t*>(bitmap_.get());
+  const std::int64_t span = bounds.end - bounds.begin;
+  const std::size_t bytes = (span / 64 + 1) * sizeof(std::uint64_t);
+  stored_bits_ = bounds.must_write == span ? resident_zeroed_pages(bytes) : zeroed_pages(bytes);
 }
 
-std::string GlobalMemory::describe(Problem problem, std::uintptr_t address, int bytes) const {
-  switch (problem) {
-    case Problem::TooWide:
-      return fmt::format("is wider than the {} bytes that this architecture allows", max_vector_bytes_);
-    case Problem::OutOfBounds:
-      return fmt::format("is out of bounds: the tensor spans bytes [{}, {})", bounds_.begin, bounds_.end);
-    case Problem::Misaligned:
-      return fmt::format("is misaligned: its address is {} past a multiple of {}", address % bytes, bytes);
-    case Problem::ReadOnly: return "changes a read-only parameter";
-    case Problem::StoredTwice: return "writes an element twice";
-    case Problem::None: break;
+std::optional<std::string> GlobalMemory::check(Site site, std::uint64_t pointer, std::int64_t byte) {
+  pointer_ = pointer;
+  if (site.bytes > max_vector_bytes_)
+    return fmt::format("is wider than the {} bytes that this architecture allows", max_vector_bytes_);
+  if (byte < bounds_.begin || byte > bounds_.end - site.bytes)
+    return fmt::format("is out of bounds: the tensor spans bytes [{}, {})", bounds_.begin, bounds_.end);
+  if (const std::uint64_t past = (pointer + byte) & (site.bytes - 1U); past != 0)
+    return fmt::format("is misaligned: its address is {} past a multiple of {}", past, site.bytes);
+  if (site.access != Access::Load && !writable_) return "changes a read-only parameter";
+  return std::nullopt;
+}
+
+std::optional<std::uint64_t> GlobalMemory::mark_stored(std::uint64_t address, std::uint64_t bytes) {
+  auto* words = reinterpret_cast<std::uint64_t*>(stored_bits_.get());
+  const std::uint64_t origin = pointer_ + bounds_.begin;
+  for (std::uint64_t bit = address - origin, end = bit + bytes; bit < end;) {
+    const std::uint64_t count = std::min(end - bit, 64 - bit % 64);
+    const std::uint64_t bits = ~std::uint64_t{0} >> (64 - count) << bit % 64;
+    std::uint64_t& word = words[bit / 64];
+    if ((word & bits) != 0) return origin + bit / 64 * 64 + std::countr_zero(word & bits);
+    word |= bits;
+    bit += count;
   }
-  internal_error("no problem to describe");
+  return std::nullopt;
+}
+
+std::optional<int> GlobalMemory::record(Site site, const Streak& streak) {
+  const std::int64_t bytes = std::int64_t{streak.count()} * site.bytes;
+  moved_ += site.access == Access::Atomic ? 2 * bytes : bytes;
+  if (site.access != Access::Store || !stored_bits_) return std::nullopt;
+  stored_ += bytes;
+  if (streak.stride == site.bytes) {
+    const auto again = mark_stored(streak.first, bytes);
+    return again ? std::optional(streak.first_lane + static_cast<int>(*again - streak.first) / site.bytes)
+                 : std::nullopt;
+  }
+  for (int lane = streak.first_lane; lane < streak.end_lane; ++lane) {
+    if (mark_stored(streak.at(lane), site.bytes)) return lane;
+  }
+  return std::nullopt;
 }
 
 std::optional<std::string> GlobalMemory::shortfall() const {

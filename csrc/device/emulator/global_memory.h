@@ -3,10 +3,9 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "device/emulator/pages.h"
-#include "device/emulator/thread_state.h"
+#include "device/emulator/warp_requests.h"
 #include "device/kernel.h"
 
 namespace meshfuse::emulator {
@@ -14,41 +13,32 @@ namespace meshfuse::emulator {
 /// What one launch may do through one pointer parameter, and what it has done.
 class GlobalMemory {
  public:
-  enum class Problem : std::uint8_t { None, TooWide, OutOfBounds, Misaligned, ReadOnly, StoredTwice };
-
   GlobalMemory(const ParameterBounds& bounds, bool writable, int max_vector_bytes);
 
-  /// Records an access at `address`, which is `byte` past the parameter.
-  Problem access(std::uintptr_t address, std::int64_t byte, int bytes, Access access) {
-    if (bytes > max_vector_bytes_) return Problem::TooWide;
-    if (byte < bounds_.begin || byte > bounds_.end - bytes) return Problem::OutOfBounds;
-    if ((address & (bytes - 1)) != 0) return Problem::Misaligned;
-    moved_ += access == Access::Atomic ? 2 * bytes : bytes;
-    if (access == Access::Load) return Problem::None;
-    if (!writable_) return Problem::ReadOnly;
-    if (access == Access::Atomic || stored_bits_ == nullptr) return Problem::None;
-    // Words follow the addresses' own alignment, so an aligned access lies within one.
-    const std::uintptr_t first = address - (byte - bounds_.begin);
-    std::uint64_t& word = stored_bits_[address / 64 - first / 64];
-    const std::uint64_t bits = ((std::uint64_t{1} << bytes) - 1) << (address % 64);
-    if ((word & bits) != 0) return Problem::StoredTwice;
-    word |= bits;
-    stored_ += bytes;
-    return Problem::None;
+  /// What is wrong with an access `byte` past the parameter's value, `pointer`.
+  std::optional<std::string> check(Site site, std::uint64_t pointer, std::int64_t byte);
+  /// These need an earlier `check`.
+  AddressRange allowed(Site site) const {
+    return {pointer_ + bounds_.begin, pointer_ + bounds_.end - site.bytes};
   }
+  std::int64_t byte_at(std::uint64_t address) const { return static_cast<std::int64_t>(address - pointer_); }
+  /// Counts the streak's bytes. Returns the first lane that stores to an element a second time.
+  std::optional<int> record(Site site, const Streak& streak);
 
-  std::string describe(Problem problem, std::uintptr_t address, int bytes) const;
   /// After the launch: how it fell short of the bytes that it had to store.
   std::optional<std::string> shortfall() const;
   std::int64_t bytes_moved() const { return moved_; }
 
  private:
+  /// Returns the address of the first of these bytes that was marked already.
+  std::optional<std::uint64_t> mark_stored(std::uint64_t address, std::uint64_t bytes);
+
   ParameterBounds bounds_;
   bool writable_;
   int max_vector_bytes_;
+  std::uint64_t pointer_ = 0;
   std::int64_t moved_ = 0, stored_ = 0;
-  Pages bitmap_;
-  std::uint64_t* stored_bits_ = nullptr;  ///< one for each byte
+  Pages stored_bits_;  ///< one for each byte
 };
 
 }  // namespace meshfuse::emulator

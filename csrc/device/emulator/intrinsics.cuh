@@ -30,7 +30,7 @@ struct Global : Global<const T> {};
 template <typename T>
 struct Global<const T> {
   const T* pointer;
-  int parameter;
+  short parameter;
 };
 
 extern "C" __attribute__((visibility("default"))) meshfuse::emulator::Module meshfuse_module;
@@ -41,7 +41,7 @@ namespace meshfuse::emulator {
 static __attribute__((const, noinline)) ThreadState* self() { return meshfuse_module.current_thread(); }
 
 template <typename Chunk>
-constexpr int chunk_bytes() {
+constexpr unsigned char chunk_bytes() {
   static_assert(sizeof(Chunk) <= 32 && (sizeof(Chunk) & (sizeof(Chunk) - 1)) == 0, "no such access");
   static_assert(alignof(Chunk) == sizeof(Chunk), "a GPU would split this access into narrower ones");
   return sizeof(Chunk);
@@ -49,8 +49,13 @@ constexpr int chunk_bytes() {
 
 template <typename Chunk, typename T>
 DEVICE Chunk* locate(Global<const T> tensor, i64 element, Access access) {
-  return static_cast<Chunk*>(self()->hooks.global(self(), tensor.parameter, tensor.pointer,
-                                                  element * i64{sizeof(T)}, chunk_bytes<Chunk>(), access));
+  return static_cast<Chunk*>(self()->hooks.global(self(), {tensor.parameter, chunk_bytes<Chunk>(), access},
+                                                  tensor.pointer, element * i64{sizeof(T)}));
+}
+template <typename Chunk>
+DEVICE Chunk* locate_shared(i32 byte, Access access) {
+  return static_cast<Chunk*>(
+      self()->hooks.shared(self(), {Site::kShared, chunk_bytes<Chunk>(), access}, byte));
 }
 
 // Keeps ThreadState::iteration up to date for one `for` statement.
@@ -129,19 +134,16 @@ DEVICE void atomic_add(Global<T> tensor, Index element, T value) {
   *meshfuse::emulator::locate<T>(tensor, element, meshfuse::emulator::Access::Atomic) += value;
 }
 DEVICE void raise_flag(Global<i32> flag, i32 value) {
-  __atomic_store_n(meshfuse::emulator::locate<i32>(flag, 0, meshfuse::emulator::Access::Flag), value,
-                   __ATOMIC_RELAXED);
+  __atomic_store_n(const_cast<i32*>(flag.pointer), value, __ATOMIC_RELAXED);
 }
 
 template <typename Chunk>
 DEVICE Chunk load_shared(i32 byte) {
-  using namespace meshfuse::emulator;
-  return *static_cast<Chunk*>(self()->hooks.shared(self(), byte, chunk_bytes<Chunk>(), Access::Load));
+  return *meshfuse::emulator::locate_shared<Chunk>(byte, meshfuse::emulator::Access::Load);
 }
 template <typename Chunk>
 DEVICE void store_shared(i32 byte, Chunk value) {
-  using namespace meshfuse::emulator;
-  *static_cast<Chunk*>(self()->hooks.shared(self(), byte, chunk_bytes<Chunk>(), Access::Store)) = value;
+  *meshfuse::emulator::locate_shared<Chunk>(byte, meshfuse::emulator::Access::Store) = value;
 }
 
 DEVICE void barrier(int line = __builtin_LINE()) {

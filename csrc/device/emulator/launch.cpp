@@ -1,18 +1,22 @@
 #include "device/emulator/launch.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
 #include <optional>
 #include <span>
 
 #include "device/emulator/fibers.h"
 #include "device/emulator/global_memory.h"
+#include "device/emulator/request_costs.h"
 #include "device/emulator/shared_memory.h"
 #include "device/emulator/warp_requests.h"
 #include "support/check.h"
 
 namespace meshfuse::emulator {
 namespace {
+
+constexpr int kCacheLineBytes = 64;
 
 class Launch;
 
@@ -33,6 +37,7 @@ struct Stop {
 struct Thread : ThreadState {
   Launch* launch = nullptr;
   int id = 0;  ///< within the block
+  int lane = 0;
   Stop stop;
   unsigned offered = 0, received = 0;  ///< in a shuffle
   int lane_mask = 0;
@@ -59,6 +64,7 @@ class Launch {
       thread.thread_index = {static_cast<unsigned>(id % x), static_cast<unsigned>(id / x % y),
                              static_cast<unsigned>(id / x / y)};
       thread.launch = this;
+      thread.lane = id % kWarpSize;
       thread.id = id++;
     }
     if (!source.synchronizes) return;
@@ -98,7 +104,8 @@ class Launch {
 
  private:
   void advance(Thread& thread) {
-    running_thread = &thread;
+    running_ = &thread;
+    requests_.start_lane();
     if (fibers_) {
       fibers_->resume(thread.id);
     } else {
@@ -110,7 +117,8 @@ class Launch {
   void run_warp(std::span<Thread> warp) {
     while (true) {
       for (Thread& thread : warp) advance(thread);
-      requests_.flush(counts_);
+      requests_.flush(
+          [this, &warp](Site site, std::span<const Streak> request) { account(warp, site, request); });
       if (!fibers_ || !stopped_together(warp) || warp[0].stop.kind != Stop::Kind::Shuffle) return;
       if (warp.size() < kWarpSize) {
         return report(warp[0],
@@ -143,43 +151,64 @@ class Launch {
     if (!fault_) fault_ = fmt::format("thread {} {}", thread.id, problem);
   }
 
-  [[gnu::cold]] void* refuse(const Thread& thread, Access access, int bytes, std::int64_t byte,
-                             std::string_view memory, const std::string& problem) {
-    report(thread, fmt::format("makes a {}-byte {} at byte {} of {}, which {}", bytes, noun_for(access), byte,
-                               memory, problem));
+  [[gnu::cold]] void* refuse(const Thread& thread, Site site, std::int64_t byte, const std::string& problem) {
+    report(thread,
+           fmt::format(
+               "makes a {}-byte {} at byte {} of {}, which {}", site.bytes, noun_for(site.access), byte,
+               site.parameter == Site::kShared ? "shared memory" : source_.parameters[site.parameter].name,
+               problem));
     return scratch_.data();
   }
 
-  static std::uint64_t occurrence(const Thread& thread, const void* instruction) {
-    return thread.iteration ^ reinterpret_cast<std::uintptr_t>(instruction) * 0xc4ceb9fe1a85ec53ULL;
+  void account(std::span<const Thread> warp, Site site, std::span<const Streak> request) {
+    if (site.parameter == Site::kShared) return count_bank_conflicts(request, site.bytes, counts_);
+    count_sectors(request, site.bytes, counts_);
+    GlobalMemory& memory = globals_[site.parameter];
+    for (const Streak& streak : request) {
+      if (const auto lane = memory.record(site, streak))
+        refuse(warp[*lane], site, memory.byte_at(streak.at(*lane)), "writes an element twice");
+    }
   }
 
-  static void* on_global(ThreadState* state, int parameter, const void* pointer, long long byte, int bytes,
-                         Access access) noexcept {
-    if (access == Access::Flag) return const_cast<void*>(pointer);
-    const auto& thread = *static_cast<Thread*>(state);
-    Launch& launch = *thread.launch;
-    GlobalMemory& memory = launch.globals_[parameter];
-    const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(pointer) + byte;
-    if (const auto problem = memory.access(address, byte, bytes, access);
-        problem != GlobalMemory::Problem::None) {
-      return launch.refuse(thread, access, bytes, byte, launch.source_.parameters[parameter].name,
-                           memory.describe(problem, address, bytes));
-    }
-    launch.requests_.add(occurrence(thread, __builtin_return_address(0)), WarpRequests::Space::Global, bytes,
-                         thread.id % kWarpSize, address);
-    return static_cast<std::byte*>(const_cast<void*>(pointer)) + byte;
+  static std::uint64_t occurrence_of(const Thread& thread, Site site, const void* instruction) {
+    const std::uint64_t place = reinterpret_cast<std::uintptr_t>(instruction) +
+                                (std::uint64_t{std::bit_cast<std::uint32_t>(site)} << 32);
+    return thread.iteration ^ place * 0xc4ceb9fe1a85ec53ULL;
   }
 
-  static void* on_shared(ThreadState* state, int byte, int bytes, Access access) noexcept {
+  [[gnu::noinline]] void* check_global(const Thread& thread, Site site, std::byte* pointer, std::int64_t byte,
+                                       std::uint64_t occurrence) noexcept {
+    GlobalMemory& memory = globals_[site.parameter];
+    const auto start = reinterpret_cast<std::uintptr_t>(pointer);
+    if (const auto problem = memory.check(site, start, byte)) return refuse(thread, site, byte, *problem);
+    requests_.add(occurrence, site, thread.lane, start + byte, memory.allowed(site));
+    // Shuffled blocks defeat the processor's own guess at what the next lanes will want.
+    for (int ahead = kCacheLineBytes; ahead <= site.bytes * kWarpSize; ahead += kCacheLineBytes)
+      __builtin_prefetch(pointer + byte + ahead);
+    return pointer + byte;
+  }
+
+  static void* on_global(ThreadState* state, Site site, const void* pointer, long long byte) noexcept {
+    const auto& thread = *static_cast<Thread*>(state);
+    auto* start = static_cast<std::byte*>(const_cast<void*>(pointer));
+    const std::uint64_t occurrence = occurrence_of(thread, site, __builtin_return_address(0));
+    return thread.launch->requests_.extend(occurrence, thread.lane,
+                                           reinterpret_cast<std::uintptr_t>(start) + byte)
+               ? start + byte
+               : thread.launch->check_global(thread, site, start, byte, occurrence);
+  }
+
+  static void* on_shared(ThreadState* state, Site site, int byte) noexcept {
     const auto& thread = *static_cast<Thread*>(state);
     Launch& launch = *thread.launch;
-    if (const auto problem = access == Access::Load ? launch.shared_.load(thread.id, byte, bytes)
-                                                    : launch.shared_.store(thread.id, byte, bytes)) {
-      return launch.refuse(thread, access, bytes, byte, "shared memory", *problem);
+    if (const auto problem = site.access == Access::Load
+                                 ? launch.shared_.load(thread.id, byte, site.bytes)
+                                 : launch.shared_.store(thread.id, byte, site.bytes)) {
+      return launch.refuse(thread, site, byte, *problem);
     }
-    launch.requests_.add(occurrence(thread, __builtin_return_address(0)), WarpRequests::Space::Shared, bytes,
-                         thread.id % kWarpSize, byte);
+    const std::uint64_t occurrence = occurrence_of(thread, site, __builtin_return_address(0));
+    if (!launch.requests_.extend(occurrence, thread.lane, byte))
+      launch.requests_.add(occurrence, site, thread.lane, byte, {});
     return launch.shared_.at(byte);
   }
 
@@ -200,6 +229,7 @@ class Launch {
   }
 
   alignas(32) std::array<std::byte, 32> scratch_{};
+  Thread*& running_ = running_thread;  ///< looked up once
   const Module& module_;
   const KernelSource& source_;
   void** arguments_;

@@ -40,6 +40,8 @@ void Unmap::operator()(std::byte* pages) const { munmap(pages, bytes); }
 
 Pages zeroed_pages(std::size_t bytes) { return map_anonymous(bytes, MAP_NORESERVE); }
 
+Pages resident_zeroed_pages(std::size_t bytes) { return map_anonymous(bytes, MAP_POPULATE); }
+
 // Copy-on-write views of one small file, side by side.
 Pages poisoned_pages(std::size_t bytes) {
   static const int file = create_poison_file();

@@ -17,5 +17,7 @@ inline constexpr int kPoison = 0xff;
 
 Pages zeroed_pages(std::size_t bytes);
 Pages poisoned_pages(std::size_t bytes);
+/// Paid for at once, which is cheaper where all of it will be touched.
+Pages resident_zeroed_pages(std::size_t bytes);
 
 }  // namespace meshfuse::emulator

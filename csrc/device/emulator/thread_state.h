@@ -9,15 +9,23 @@ struct Index3 {
   unsigned x = 0, y = 0, z = 0;
 };
 
-enum class Access : unsigned char { Load, Store, Atomic, Flag };
+enum class Access : unsigned char { Load, Store, Atomic };
+
+/// What is the same each time one load or store instruction runs.
+struct Site {
+  static constexpr short kShared = -1;
+  short parameter;  ///< or kShared
+  unsigned char bytes;
+  Access access;
+};
 
 struct ThreadState;
 
 /// The first two check an access and return the address to use. After a fault that is scratch memory,
 /// so a kernel always runs to its end and nothing unwinds through it.
 struct Hooks {
-  void* (*global)(ThreadState*, int parameter, const void* pointer, long long byte, int bytes, Access);
-  void* (*shared)(ThreadState*, int byte, int bytes, Access);
+  void* (*global)(ThreadState*, Site, const void* pointer, long long byte);
+  void* (*shared)(ThreadState*, Site, int byte);
   void (*barrier)(ThreadState*, int line);
   unsigned (*shuffle_xor)(ThreadState*, unsigned value, int lane_mask, int line);
 };

@@ -1,15 +1,11 @@
 #include "device/emulator/warp_requests.h"
 
-#include <algorithm>
-#include <array>
-
 #include "support/target.h"
 
 namespace meshfuse::emulator {
 namespace {
 
-constexpr int kBanks = 32;
-constexpr int kBankBytes = 4;
+constexpr std::uint64_t kNoAddress = ~std::uint64_t{0};
 
 }  // namespace
 
@@ -20,70 +16,57 @@ std::uint32_t WarpRequests::slot_of(std::uint64_t occurrence) const {
   return slot;
 }
 
-std::uint32_t WarpRequests::find(std::uint64_t occurrence, Space space, int bytes, int lane) {
+WarpRequests::Request& WarpRequests::find(std::uint64_t occurrence, Site site, int lane) {
+  const auto lacks_lane = [&](const Request& request) { return request.streak.end_lane <= lane; };
+  if (expected_ != &requests_.back() && expected_->occurrence == occurrence && lacks_lane(*expected_))
+    return *expected_;
+  const auto count = static_cast<std::int32_t>(requests_.size() - 1);
   if (2 * requests_.size() >= slots_.size()) {
     slots_.assign(4 * slots_.size(), -1);
-    for (size_t i = 0; i < requests_.size(); ++i) {
+    for (std::int32_t i = 0; i < count; ++i) {
       requests_[i].slot = slot_of(requests_[i].occurrence);
-      slots_[requests_[i].slot] = static_cast<std::int32_t>(i);
+      slots_[requests_[i].slot] = i;
     }
   }
   const std::uint32_t slot = slot_of(occurrence);
-  if (slots_[slot] < 0 || (requests_[slots_[slot]].lanes >> lane & 1) != 0) {
-    slots_[slot] = static_cast<std::int32_t>(requests_.size());
-    requests_.push_back({occurrence, 0, -1, slot, static_cast<std::uint8_t>(bytes), space, {}});
+  if (slots_[slot] < 0 || !lacks_lane(requests_[slots_[slot]])) {
+    slots_[slot] = count;
+    requests_.back() = {
+        .occurrence = occurrence, .streak = {.stride = site.bytes}, .slot = slot, .site = site};
+    requests_.emplace_back();
   }
-  return slots_[slot];
+  return requests_[slots_[slot]];
 }
 
-void WarpRequests::count_sectors(const Request& request, KernelCounts& counts) const {
-  Tally tally = request.tally;
-  if (!tally.ascending) {
-    std::array<std::uint64_t, kWarpSize> addresses;
-    auto* end = addresses.data();
-    for (int i = request.last_access; i >= 0; i = accesses_[i].previous) *end++ = accesses_[i].address;
-    std::sort(addresses.data(), end);
-    tally = {};
-    std::for_each(addresses.data(), end, [&](std::uint64_t address) { tally.add(address); });
-  }
-  counts.used_bytes += std::int64_t{tally.distinct} * request.bytes;
-  counts.sector_bytes += std::int64_t{tally.sectors} * kSectorBytes;
-}
-
-// One pass serves 128 bytes, so 8-byte accesses go by half warps and 16-byte ones by quarters. Within a
-// pass, lanes conflict when they want different words of one bank.
-void WarpRequests::count_bank_conflicts(const Request& request, KernelCounts& counts) const {
-  const int word_bytes = std::max<int>(request.bytes, kBankBytes);
-  const int lanes_per_pass = kBanks * kBankBytes / word_bytes;
-  for (int i = request.last_access; i >= 0;) {
-    const int pass = accesses_[i].lane / lanes_per_pass;
-    std::array<std::array<std::uint32_t, kWarpSize>, kBanks> words;
-    std::array<std::uint8_t, kBanks> depth{};
-    int deepest = 1;
-    for (; i >= 0 && accesses_[i].lane / lanes_per_pass == pass; i = accesses_[i].previous) {
-      const auto word = static_cast<std::uint32_t>(accesses_[i].address) / word_bytes;
-      const auto bank = word % lanes_per_pass;
-      auto* end = words[bank].data() + depth[bank];
-      if (std::find(words[bank].data(), end, word) != end) continue;
-      *end = word;
-      deepest = std::max<int>(deepest, ++depth[bank]);
+void WarpRequests::add(std::uint64_t occurrence, Site site, int lane, std::uint64_t address,
+                       AddressRange allowed) {
+  Request& request = find(occurrence, site, lane);
+  Streak& streak = request.streak;
+  if (streak.count() == 1 && streak.end_lane == lane) {
+    streak.stride = static_cast<std::int64_t>(address - streak.first);
+    ++streak.end_lane;
+  } else {
+    if (streak.count() > 0) {
+      ended_.push_back({streak, request.earlier});
+      request.earlier = static_cast<std::int32_t>(ended_.size() - 1);
     }
-    counts.bank_conflicts += deepest - 1;
+    streak = {address, streak.stride, lane, lane + 1};
   }
+  const std::uint64_t farthest = streak.at(kWarpSize - 1);
+  request.next = allowed.lowest <= farthest && farthest <= allowed.highest ? streak.at(lane + 1) : kNoAddress;
+  expected_ = &request + 1;
 }
 
-void WarpRequests::flush(KernelCounts& counts) {
-  for (const Request& request : requests_) {
-    if (request.space == Space::Global) {
-      count_sectors(request, counts);
-    } else {
-      count_bank_conflicts(request, counts);
-    }
+void WarpRequests::flush(const std::function<void(Site, std::span<const Streak>)>& visit) {
+  for (const Request& request : std::span(requests_).first(requests_.size() - 1)) {
+    streaks_.assign(1, request.streak);
+    for (int i = request.earlier; i >= 0; i = ended_[i].earlier)
+      streaks_.insert(streaks_.begin(), ended_[i].streak);
+    visit(request.site, streaks_);
     slots_[request.slot] = -1;
   }
-  requests_.clear();
-  accesses_.clear();
-  next_ = 0;
+  requests_.assign(1, {});
+  ended_.clear();
 }
 
 }  // namespace meshfuse::emulator

@@ -1,81 +1,82 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <vector>
 
-#include "device/kernel.h"
+#include "device/emulator/thread_state.h"
 
 namespace meshfuse::emulator {
 
-/// Lanes run one after another here. This puts their accesses back together into the requests that a
-/// warp would issue, and counts those requests' sectors and bank conflicts.
+/// Consecutive lanes whose addresses are evenly spaced.
+struct Streak {
+  std::uint64_t first = 0;
+  std::int64_t stride = 0;
+  int first_lane = -1, end_lane = -1;
+
+  int count() const { return end_lane - first_lane; }
+  std::uint64_t at(int lane) const {
+    return first + static_cast<std::uint64_t>(stride) * (lane - first_lane);
+  }
+};
+
+/// Where an access may start.
+struct AddressRange {
+  std::uint64_t lowest = 0, highest = ~std::uint64_t{0};
+};
+
+/// Lanes run one after another here, in ascending order. This puts their accesses back together into
+/// the requests that a warp would issue. `occurrence` is equal for accesses that a warp makes together.
 class WarpRequests {
  public:
-  enum class Space : std::uint8_t { Global, Shared };
+  WarpRequests() = default;
+  WarpRequests(const WarpRequests&) = delete;
+  WarpRequests& operator=(const WarpRequests&) = delete;
 
-  /// `occurrence` is equal for accesses that a warp makes together.
-  [[gnu::always_inline]] void add(std::uint64_t occurrence, Space space, int bytes, int lane,
-                                  std::uint64_t address) {
-    // A lane mostly repeats the sequence of the lane before it.
-    const bool predicted = next_ < requests_.size() && requests_[next_].occurrence == occurrence &&
-                           (requests_[next_].lanes >> lane & 1) == 0;
-    const std::uint32_t index = predicted ? next_ : find(occurrence, space, bytes, lane);
-    Request& request = requests_[index];
-    request.tally.add(address);
-    LaneAccess& access = accesses_.emplace_back();  // filled in place: copying a temporary stalls the load
-    access.address = address;
-    access.previous = request.last_access;
-    access.lane = lane;
-    request.last_access = static_cast<std::int32_t>(accesses_.size() - 1);
-    request.lanes |= 1U << lane;
-    next_ = index + 1 == requests_.size() ? 0 : index + 1;
+  void start_lane() { expected_ = requests_.data(); }
+
+  /// Records the access only if it continues the streak that the lane before made at this point, as most
+  /// do. It is then aligned and in range, so it needs no check of its own.
+  bool extend(std::uint64_t occurrence, int lane, std::uint64_t address) {
+    Request& request = *expected_;
+    if (request.occurrence != occurrence || request.streak.end_lane != lane || request.next != address)
+      return false;
+    request.next += request.streak.stride;
+    ++request.streak.end_lane;
+    ++expected_;
+    return true;
   }
 
-  /// Call it when all lanes have reached the same point.
-  void flush(KernelCounts& counts);
+  /// Records any access that has been checked. Its streak will not be extended outside `allowed`.
+  void add(std::uint64_t occurrence, Site site, int lane, std::uint64_t address, AddressRange allowed);
+
+  /// Hands over each request and forgets it. Call it when all lanes have reached the same point.
+  void flush(const std::function<void(Site, std::span<const Streak>)>& visit);
 
  private:
-  static constexpr int kSectorBytes = 32;
-
-  /// Counts addresses as they come, which is right if they ascend. Accesses are aligned to their common
-  /// width, so two are either the same or disjoint.
-  struct Tally {
-    std::uint64_t last = 0;  ///< no memory is in this sector
-    std::uint16_t distinct = 0, sectors = 0;
-    bool ascending = true;
-
-    void add(std::uint64_t address) {
-      if (address < last) ascending = false;
-      if (address != last) ++distinct;
-      sectors = static_cast<std::uint16_t>(sectors + (address / kSectorBytes != last / kSectorBytes ? 1 : 0));
-      last = address;
-    }
-  };
   struct Request {
-    std::uint64_t occurrence;
-    std::uint32_t lanes;
-    std::int32_t last_access;  ///< -1 ends the list
-    std::uint32_t slot;
-    std::uint8_t bytes;
-    Space space;
-    Tally tally;
+    std::uint64_t occurrence = 0;
+    std::uint64_t next = 0;     ///< the address that would extend `streak`
+    Streak streak;              ///< the latest
+    std::int32_t earlier = -1;  ///< a list in `ended_`
+    std::uint32_t slot = 0;
+    Site site{};
   };
-  struct LaneAccess {
-    std::uint64_t address;
-    std::int32_t previous;
-    std::int32_t lane;
+  struct Ended {
+    Streak streak;
+    std::int32_t earlier;
   };
 
-  std::uint32_t find(std::uint64_t occurrence, Space space, int bytes, int lane);
+  Request& find(std::uint64_t occurrence, Site site, int lane);
   std::uint32_t slot_of(std::uint64_t occurrence) const;
-  void count_sectors(const Request& request, KernelCounts& counts) const;
-  void count_bank_conflicts(const Request& request, KernelCounts& counts) const;
 
-  std::vector<Request> requests_;
-  std::vector<LaneAccess> accesses_;
+  std::vector<Request> requests_{1};  ///< ends with one that no access extends
+  std::vector<Ended> ended_;
   /// An open-addressed table of the latest request of each occurrence; -1 where empty.
   std::vector<std::int32_t> slots_ = std::vector<std::int32_t>(64, -1);
-  std::uint32_t next_ = 0;
+  Request* expected_ = requests_.data();
+  std::vector<Streak> streaks_;  ///< of the request being handed over
 };
 
 }  // namespace meshfuse::emulator
