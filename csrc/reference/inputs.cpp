@@ -7,6 +7,7 @@
 #include "ops/fusion_access.h"
 #include "reference/evaluator.h"
 #include "support/check.h"
+#include "symbolic/printer.h"
 
 namespace meshfuse {
 namespace {
@@ -110,7 +111,12 @@ void check_inputs(const Fusion& fusion, const HostTensors& inputs, const Referen
   for (const ir::InputDeclaration& input : graph.inputs) {
     const DType dtype = graph[input.tensor].dtype;
     const std::vector<int64_t> shape = reference::concrete_shape(graph[input.tensor].shape, sizes);
-    const std::string expected = fmt::format("{} [{}]", name_of(dtype), fmt::join(shape, ", "));
+    std::string expected = fmt::format("{} [{}]", name_of(dtype), fmt::join(shape, ", "));
+    std::vector<std::string> declared;
+    for (const Expr& extent : graph[input.tensor].shape) declared.push_back(to_string(extent));
+    if (!std::ranges::all_of(graph[input.tensor].shape,
+                             [](const Expr& e) { return e.constant().has_value(); }))
+      expected += fmt::format(", which is [{}] at the sizes set", fmt::join(declared, ", "));
     const auto found = inputs.find(input.name);
     if (found == inputs.end()) fail("input '{}' is missing; expected {}", input.name, expected);
     const HostTensor& given = found->second;

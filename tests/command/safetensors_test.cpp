@@ -63,7 +63,7 @@ TEST(Safetensors, RefusesDamagedFiles) {
            {file_with("{\"x\": 3}"), "no dtype"},
            {entry("\"C64\"", "[1]", "[0, 8]"), "C64"},
            {entry("\"F32\"", "[-2]", "[0, 8]"), "shape"},
-           {entry("\"F32\"", "[4294967296, 4294967296]", "[0, 0]"), "extent"},
+           {entry("\"F32\"", "[4294967296, 4294967296]", "[0, 0]"), "overflows the limit"},
            {entry("\"F32\"", "[3]", "[0, 8]"), "need 12"},
            {entry("\"F32\"", "[2]", "[8, 0]"), "data_offsets"},
            {entry("\"F32\"", "[4]", "[0, 16]"), "cut short"},

@@ -74,11 +74,13 @@ output(y))");
 
 TEST(Inputs, ThatDoNotMatchAreNamed) {
   const Fusion fusion = read_program("t = dim(3)\nx = input(f32, [t, 4])\noutput(x)");
-  EXPECT_THAT([&] { check_inputs(fusion, {}); },
-              ThrowsMessage<Error>("input 'x' is missing; expected f32 [3, 4]"));
+  EXPECT_THAT(
+      [&] { check_inputs(fusion, {}); },
+      ThrowsMessage<Error>("input 'x' is missing; expected f32 [3, 4], which is [t, 4] at the sizes set"));
   const HostTensors other{{"x", HostTensor::zeros(DType::F32, {5, 4})}};
-  EXPECT_THAT([&] { check_inputs(fusion, other); },
-              ThrowsMessage<Error>("input 'x' is f32 [5, 4]; expected f32 [3, 4]"));
+  EXPECT_THAT(
+      [&] { check_inputs(fusion, other); },
+      ThrowsMessage<Error>("input 'x' is f32 [5, 4]; expected f32 [3, 4], which is [t, 4] at the sizes set"));
   EXPECT_NO_THROW(check_inputs(fusion, other, {.sizes = {{"t", 5}}}));
 }
 

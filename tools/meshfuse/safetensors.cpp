@@ -80,6 +80,9 @@ HostTensor read_tensor(std::istream& file, const json& entry, const std::string&
     refuse("tensor '{}' needs \"data_offsets\" as [begin, end]", name);
   if (data_start + range[1] > file_bytes)
     refuse("tensor '{}' ends past the end of the file, which may have been cut short", name);
+  double elements = 1;
+  for (const std::int64_t extent : tensor.shape) elements *= static_cast<double>(extent);
+  if (elements > 0x1p56) refuse("tensor '{}' has a shape that overflows the limit of 2^56 elements", name);
   const std::int64_t bytes = tensor.element_count() * size_of(tensor.dtype);
   if (range[1] - range[0] != bytes)
     refuse("tensor '{}' has {} bytes, and its dtype and shape need {}", name, range[1] - range[0], bytes);
