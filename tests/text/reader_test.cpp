@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <functional>
+
 #include "meshfuse/program_text.h"
 
 namespace meshfuse {
@@ -126,13 +128,32 @@ TEST(Reader, PowersOfIntegersArePythons) {
   EXPECT_EQ(fusion.default_scalars(), (ScalarValues{{"a", 0.25}, {"b", int64_t{4052555153018976267}}}));
 }
 
-TEST(Reader, NestsUpToTheLimit) {
-  const auto nested = [](int depth) {
-    return error_of("x = input(f32, [4])\ny = " + repeated("(", depth) + "x" + repeated(")", depth) +
-                    "\noutput(y)");
+TEST(Reader, TakesEachLimitAndRefusesOneMore) {
+  const auto numbered = [](const std::string& pattern, int64_t count) {
+    std::string text;
+    for (int64_t i = 0; i < count; ++i) {
+      for (const char c : pattern) text += c == '?' ? std::to_string(i) : std::string(1, c);
+    }
+    return text;
   };
-  EXPECT_EQ(nested(200), "no error");
-  EXPECT_THAT(nested(201), HasSubstr("limit of 200"));
+  const std::vector<std::pair<int64_t, std::function<std::string(int64_t)>>> limits{
+      {200, [&](int64_t n) { return "z = " + numbered("(", n) + "x" + numbered(")", n); }},
+      {32, [&](int64_t n) { return "z = input(f32, [" + numbered("1, ", n) + "])"; }},
+      {int64_t{1} << 56, [](int64_t n) { return "z = input(f32, [" + std::to_string(n) + "])"; }},
+      {1024, [&](int64_t n) { return numbered("d? = dim(1)\n", n); }},
+      {256, [&](int64_t n) { return numbered("y.split(0, 1)\n", n); }},
+      {1024, [&](int64_t n) { return numbered("z", n) + " = -x"; }},
+      {256, [&](int64_t n) { return numbered("mesh(a?=1)\n", n); }},
+      {32, [&](int64_t n) { return "mesh(" + numbered("a?=1, ", n) + ")"; }},
+      {1 << 20, [](int64_t n) { return "mesh(a=" + std::to_string(n) + ")"; }},
+  };
+  const std::string head = "x = input(f32, [4])\ny = -x\noutput(y)\n";
+  for (const auto& [limit, statements] : limits) {
+    EXPECT_EQ(error_of(head + statements(limit)), "no error") << statements(2);
+    EXPECT_THAT(error_of(head + statements(limit + 1)),
+                HasSubstr(limit > 1 << 20 ? "2^56" : std::to_string(limit)))
+        << statements(2);
+  }
 }
 
 TEST(Reader, AProgramsNameMayHideAnOp) {
