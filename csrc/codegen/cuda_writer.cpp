@@ -9,6 +9,7 @@
 #include "codegen/index_printer.h"
 #include "codegen/prelude.h"
 #include "codegen/value_text.h"
+#include "support/check.h"
 #include "support/overloaded.h"
 
 namespace meshfuse {
@@ -16,6 +17,9 @@ namespace {
 
 using namespace kir;  // NOLINT(google-build-using-namespace)
 using ParameterKind = KernelParameter::Kind;
+
+/// Whether several elements share a register.
+bool is_packed(DType dtype) { return size_of(dtype) < 4; }
 
 class CudaWriter {
  public:
@@ -46,11 +50,12 @@ class CudaWriter {
     }
     result_.name = name;
     result_.shared_bytes = static_cast<int>(kernel_.shared_bytes);
-    result_.source = prelude_for(body_);
-    result_.function_start = result_.source.size();
-    result_.source +=
+    const std::string function =
         fmt::format("KERNEL({}) void {}({}) {{\n{}}}\n",
                     result_.block[0] * result_.block[1] * result_.block[2], name, signature(), body_);
+    result_.source = prelude_for(function);
+    result_.function_start = result_.source.size();
+    result_.source += function;
     return std::move(result_);
   }
 
@@ -129,6 +134,12 @@ class CudaWriter {
   std::string shared_byte(const AccessPointer& pointer) const {
     return index_.print(pointer.range(kernel_.buffers).start * size_of(pointer.dtype()));
   }
+  std::string element(const AccessPointer& pointer) const {
+    const std::string_view type = name_of(pointer.dtype());
+    if (is_shared(pointer)) return fmt::format("load_shared<{}>({})", type, shared_byte(pointer));
+    if (is_packed(pointer.dtype())) return fmt::format("extract<{}>({})", type, place(pointer));
+    return fmt::format("{}[{}]", buffer_names_[pointer.buffer()], start(pointer));
+  }
   std::string guarded(const Expr& predicate) const {
     return predicate == 1 ? "" : "if (" + index_.print(predicate) + ") ";
   }
@@ -159,14 +170,17 @@ class CudaWriter {
   }
   void write_statement(const Declare& declare) {
     const Buffer& buffer = kernel_.buffers[declare.buffer];
-    line("Registers<{}, {}> {};", name_of(buffer.dtype), product(buffer.shape).offset(),
-         buffer_names_[declare.buffer]);
+    const std::string& name = buffer_names_[declare.buffer];
+    const int64_t count = product(buffer.shape).offset();
+    if (!is_packed(buffer.dtype)) return line("{} {}[{}] = {{}};", name_of(buffer.dtype), name, count);
+    line("u32 {}[{}] = {{}};  // {} x {}", name, (count * size_of(buffer.dtype) + 3) / 4, count,
+         name_of(buffer.dtype));
   }
   void write_statement(const Move& move) {
     const bool staged = is_shared(move.memory);
-    line("{}{}{}<{}>({}, {});", guarded(move.predicate), move.loads() ? "load" : "store",
-         staged ? "_staged" : "", move.width(), place(move.registers),
-         staged ? start(move.memory) : place(move.memory));
+    line("{}{}{}<{}, {}>({}, {});", guarded(move.predicate), move.loads() ? "load" : "store",
+         staged ? "_staged" : "", name_of(move.memory.dtype()), move.width(), place(move.registers),
+         staged ? shared_byte(move.memory) : place(move.memory));
   }
   void write_statement(const Let& let) {
     const DType dtype = kernel_.value_types[let.value];
@@ -191,11 +205,7 @@ class CudaWriter {
                      return argument(ParameterKind::Number, number.tensor, dtype);
                    },
                    [&](const IndexValue& index) { return index_.print(index.value); },
-                   [&](const Read& read) {
-                     return is_shared(read.from)
-                                ? fmt::format("load_shared<{}>({})", name_of(dtype), shared_byte(read.from))
-                                : fmt::format("{}[{}]", buffer_names_[read.from.buffer()], start(read.from));
-                   },
+                   [&](const Read& read) { return element(read.from); },
                    [&](const Call& call) {
                      result_.synchronizes = result_.synchronizes || call.function.starts_with("shuffle");
                      return fmt::format("{}({})", call.function, fmt::join(operands, ", "));
@@ -206,12 +216,16 @@ class CudaWriter {
   }
   void write_statement(const Write& write) {
     if (is_shared(write.to)) return line("store_shared({}, {});", shared_byte(write.to), value(write.value));
-    line("{}.set({}, {});", buffer_names_[write.to.buffer()], start(write.to), value(write.value));
+    if (!is_packed(write.to.dtype())) return line("{} = {};", element(write.to), value(write.value));
+    line("insert<{}>({}, {});", name_of(write.to.dtype()), place(write.to), value(write.value));
   }
   void write_statement(const Invoke& invoke) {
     std::vector<std::string> arguments(invoke.pointers.size());
-    std::ranges::transform(invoke.pointers, arguments.begin(),
-                           [&](const AccessPointer& pointer) { return place(pointer); });
+    std::ranges::transform(invoke.pointers, arguments.begin(), [&](const AccessPointer& pointer) {
+      const std::string first = start(pointer);
+      MESHFUSE_ASSERT(first == "0" || !is_packed(pointer.dtype()));
+      return buffer_names_[pointer.buffer()] + (first == "0" ? "" : " + " + first);
+    });
     for (const ValueRef operand : invoke.values) arguments.push_back(value(operand));
     line("{}({});", invoke.function, fmt::join(arguments, ", "));
   }

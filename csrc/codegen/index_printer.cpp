@@ -19,7 +19,7 @@ std::optional<std::string> IndexPrinter::spelling(const Expr& e) const {
                        print(a), print(d));
   }
   if (std::ranges::count(divisors_, d) == 0) divisors_.push_back(d);
-  const std::string quotient = fmt::format("quot({}, {}_divisor)", print(a), print(d));
+  const std::string quotient = fmt::format("magic_quot({}, {}_divisor)", print(a), print(d));
   return is_quotient ? quotient : fmt::format("({} - {} * {})", print(a), quotient, print(d));
 }
 

@@ -5,7 +5,8 @@
 
 namespace meshfuse {
 
-/// The parts of the portable prelude that a kernel's body calls; the rest would only slow the compiler.
-std::string prelude_for(std::string_view body);
+/// The definitions of the portable prelude that `kernels` need; the rest would only slow the compiler.
+/// They are taken by paragraph, so in prelude/*.cuh a blank line parts two definitions and never one.
+std::string prelude_for(std::string_view kernels);
 
 }  // namespace meshfuse

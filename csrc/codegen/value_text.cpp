@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
@@ -38,6 +40,16 @@ const char* infix_operator(PointwiseKind kind, bool is_float) {
   }
 }
 
+/// The f64 name of the function that does this op on floats; empty if <math.h> has none.
+std::string_view library_function(PointwiseKind kind) {
+  using enum PointwiseKind;
+  static constexpr std::array kSameName{Floor, Ceil,  Trunc, Exp, Exp2, Expm1, Log,  Log2, Log1p,
+                                        Sqrt,  Rsqrt, Sin,   Cos, Tanh, Erf,   Fmod, Pow,  Fma};
+  if (kind == Abs) return "fabs";
+  if (kind == Round) return "rint";
+  return std::ranges::count(kSameName, kind) > 0 ? ir::name_of(kind) : "";
+}
+
 bool has_fast_form(PointwiseKind kind) {
   return kind == PointwiseKind::Exp || kind == PointwiseKind::Exp2 || kind == PointwiseKind::Sigmoid ||
          kind == PointwiseKind::Silu || kind == PointwiseKind::Tanh || kind == PointwiseKind::Gelu;
@@ -71,6 +83,9 @@ std::string pointwise_text(const ir::Pointwise& op, DType result, DType operand,
   if (const char* symbol = infix_operator(op.kind, is_floating(operand)))
     return fmt::format("{} {} {}", operands[0], symbol, operands[1]);
   const bool is_fast = op.approximate && operand == DType::F32 && has_fast_form(op.kind);
+  if (const std::string_view function = library_function(op.kind);
+      !function.empty() && is_floating(operand) && !is_fast)
+    return fmt::format("{}{}({})", function, operand == DType::F32 ? "f" : "", fmt::join(operands, ", "));
   return fmt::format("{}::{}({})", is_fast ? "fast" : "op", ir::name_of(op.kind), fmt::join(operands, ", "));
 }
 

@@ -1,8 +1,19 @@
 #include "lower/builder.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace meshfuse::kir {
+namespace {
+
+/// Whether an unrolled loop would only repeat one branch.
+bool guards_all_turns(const Loop& loop) {
+  const If* branch = loop.body.size() == 1 ? loop.body.front().as<If>() : nullptr;
+  return loop.unrolled && branch != nullptr && branch->condition != 1 &&
+         !depends_on(branch->condition, loop.variable);
+}
+
+}  // namespace
 
 Expr loop_variable(std::string name, const Expr& extent) {
   return extent == 1 ? Expr(0) : Expr::variable(std::move(name), extent);
@@ -21,6 +32,12 @@ void Builder::close_to(size_t depth) {
   while (open_.size() > depth) {
     Statement closed = std::move(open_.back());
     open_.pop_back();
+    if (auto* loop = closed.as<Loop>(); loop != nullptr && guards_all_turns(*loop)) {
+      If around = std::move(*loop->body.front().as<If>());
+      loop->body = std::exchange(around.body, {});
+      around.body.push_back(std::move(closed));
+      closed = {std::move(around)};
+    }
     const If* branch = closed.as<If>();
     // An index variable may be bound again later, so its scope must stay.
     const auto binds = [](const Statement& inner) { return inner.as<BindIndex>() != nullptr; };

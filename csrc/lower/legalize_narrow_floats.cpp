@@ -128,7 +128,7 @@ class NarrowLegalizer {
       const int64_t lanes = bits.shape.back().offset();
       const BufferRef packed = packed_[wide] = kernel_.add_buffer(std::move(bits));
       out.push_back({Declare{packed}});
-      out.push_back({Invoke{fmt::format("pack_lanes_{}", name_of(original_[wide])),
+      out.push_back({Invoke{fmt::format("pack_lanes<pack_{}>", name_of(original_[wide])),
                             {kernel_.pointer(packed, {0}, AccessMask::Write, lanes),
                              kernel_.pointer(wide, {0}, AccessMask::Read, lanes)}}});
     });

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "codegen/identifiers.h"
+#include "codegen/prelude.h"
 #include "harness/run_program.h"
 #include "meshfuse/ops.h"
 #include "meshfuse/planner.h"
@@ -11,6 +12,8 @@
 namespace meshfuse {
 namespace {
 
+using testing::AllOf;
+using testing::AnyOf;
 using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
@@ -44,6 +47,14 @@ TEST(CudaText, IndicesAreWideOnlyWhenTheyMustBe) {
   const Planner planner(read_program("n = dim(1024)\nx = input(i8, [n, 1024])\ny = -x\noutput(y)"));
   EXPECT_THAT(planner.emit_source({.sizes = {{"n", 1 << 20}}}), HasSubstr("const i32 block_x"));
   EXPECT_THAT(planner.emit_source({.sizes = {{"n", (1 << 21) + 1}}}), HasSubstr("const i64 block_x"));
+}
+
+TEST(Prelude, HoldsWhatAKernelNeedsAndNoMore) {
+  const std::string prelude = prelude_for("op::floor_divide(a, b);  // op::gelu");
+  EXPECT_THAT(prelude, AllOf(HasSubstr(" floor_divide("), HasSubstr("T fmod("), HasSubstr("f64 fmod("),
+                             HasSubstr("struct Either<false")));
+  EXPECT_THAT(prelude, Not(AnyOf(HasSubstr("gelu"), HasSubstr("namespace fast"), HasSubstr(" load("))));
+  EXPECT_EQ(prelude_for("a + b"), "");
 }
 
 /// The reference has conversions of its own, and casts leave it no tolerance.

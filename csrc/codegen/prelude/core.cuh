@@ -1,4 +1,8 @@
 // Index arithmetic, arrays of registers, and moves between those and memory.
+//
+// Registers are plain arrays, since a class would add a tenth to NVRTC's time. Elements narrower than a
+// register share a u32, as they do in memory. Every index must be known once loops are unrolled, or the
+// array would live in local memory.
 
 template <bool First, typename A, typename B>
 struct Either {
@@ -13,25 +17,29 @@ template <typename A, typename B>
 DEVICE auto lesser(A a, B b) -> decltype(a + b) {
   return a < b ? a : b;
 }
+
 template <typename A, typename B>
 DEVICE auto greater(A a, B b) -> decltype(a + b) {
   return a < b ? b : a;
 }
 
-// These round down. `quot` and `rem` take no negative operand. A divisor of 0 never traps.
+// For operands that are not negative. A divisor of 0 never traps.
 template <typename A, typename B>
 DEVICE auto quot(A a, B d) -> decltype(a + d) {
   using Unsigned = typename Either<sizeof(a + d) == 8, u64, u32>::Type;
   return Unsigned(a) / Unsigned(greater(d, 1));
 }
+
 template <typename A, typename B>
 DEVICE auto rem(A a, B d) -> decltype(a + d) {
   return a - quot(a, d) * d;
 }
+
 template <typename A, typename B>
 DEVICE auto floor_quot(A a, B d) -> decltype(a + d) {
   return a < 0 ? ~quot(~a, d) : quot(a, d);
 }
+
 template <typename A, typename B>
 DEVICE auto floor_rem(A a, B d) -> decltype(a + d) {
   return a - floor_quot(a, d) * d;
@@ -41,84 +49,70 @@ DEVICE auto floor_rem(A a, B d) -> decltype(a + d) {
 struct Divisor {
   u32 multiplier, shift;
 };
-DEVICE i32 quot(i32 a, Divisor d) { return (multiply_high(a, d.multiplier) + a) >> d.shift; }
+
+DEVICE i32 magic_quot(i32 a, Divisor d) { return (multiply_high(a, d.multiplier) + a) >> d.shift; }
+
+// Less than a register's worth.
+template <typename T, int Width>
+using Bits = typename Either<sizeof(T) * Width == 1, u8, u16>::Type;
+
+template <typename T, int Width = 1>
+DEVICE Bits<T, Width> extract(const u32* words, int at) {
+  return words[at * sizeof(T) / 4] >> at * sizeof(T) % 4 * 8;
+}
+
+template <typename T, int Width = 1>
+DEVICE void insert(u32* words, int at, Bits<T, Width> bits) {
+  const int word = at * sizeof(T) / 4, shift = at * sizeof(T) % 4 * 8;
+  words[word] = (words[word] & ~(u32(Bits<T, Width>(~0u)) << shift)) | u32(bits) << shift;
+}
 
 // One memory instruction's worth.
-template <typename Word, int Count>
-struct alignas(sizeof(Word) * Count) Chunk {
-  Word words[Count];
+template <typename Word, int Bytes>
+struct alignas(Bytes) Chunk {
+  Word words[Bytes / sizeof(Word)];
 };
 
-// Elements narrower than a register share one, as they do in memory. Every index must be known once
-// loops are unrolled, or the array would live in local memory.
-template <typename T, int N>
-struct Registers {
-  static constexpr bool packed = sizeof(T) < 4;
-  static constexpr int per_word = packed ? 4 / sizeof(T) : 1;
-  using Word = typename Either<packed, u32, T>::Type;
-  template <int Width>
-  using Small = typename Either<sizeof(T) * Width == 1, u8, u16>::Type;
-  template <int Width>
-  using Piece =
-      typename Either<(Width < per_word), Small<Width>, Chunk<Word, (Width + per_word - 1) / per_word>>::Type;
-
-  Word words[(N + per_word - 1) / per_word] = {};
-
-  template <int Width>
-  DEVICE Piece<Width> get(int at) const {
-    if constexpr (Width < per_word) {
-      return words[at / per_word] >> at % per_word * 8 * sizeof(T);
-    } else {
-      Piece<Width> piece;
-      UNROLLED for (int i = 0; i < Width / per_word; ++i) piece.words[i] = words[at / per_word + i];
-      return piece;
-    }
+template <typename T, int Width, typename Word, typename Pointer, typename Index>
+DEVICE void load(Word* to, int at, Pointer tensor, Index element) {
+  if constexpr (sizeof(T) * Width < 4) {
+    insert<T, Width>(to, at, load_global<Bits<T, Width>>(tensor, element));
+  } else {
+    const auto chunk = load_global<Chunk<Word, sizeof(T) * Width>>(tensor, element);
+    memcpy(to + at * sizeof(T) / sizeof(Word), &chunk, sizeof chunk);
   }
-
-  template <int Width>
-  DEVICE void put(int at, Piece<Width> piece) {
-    if constexpr (Width < per_word) {
-      const int shift = at % per_word * 8 * sizeof(T);
-      words[at / per_word] = (words[at / per_word] & ~(u32(Piece<Width>(~0u)) << shift)) | u32(piece)
-                                                                                               << shift;
-    } else {
-      UNROLLED for (int i = 0; i < Width / per_word; ++i) words[at / per_word + i] = piece.words[i];
-    }
-  }
-
-  DEVICE T operator[](int at) const {
-    if constexpr (packed)
-      return T(get<1>(at));
-    else
-      return words[at];
-  }
-
-  DEVICE void set(int at, T value) {
-    if constexpr (packed)
-      put<1>(at, value);
-    else
-      words[at] = value;
-  }
-};
-
-template <int Width, typename T, int N, typename Pointer, typename Index>
-DEVICE void load(Registers<T, N>& to, int at, Pointer tensor, Index element) {
-  to.template put<Width>(at, load_global<typename Registers<T, N>::template Piece<Width>>(tensor, element));
-}
-template <int Width, typename T, int N, typename Pointer, typename Index>
-DEVICE void store(const Registers<T, N>& from, int at, Pointer tensor, Index element) {
-  store_global(tensor, element, from.template get<Width>(at));
 }
 
-// `element` counts from the start of the shared arena.
-template <int Width, typename T, int N>
-DEVICE void load_staged(Registers<T, N>& to, int at, i32 element) {
-  to.template put<Width>(
-      at, load_shared<typename Registers<T, N>::template Piece<Width>>(element * i32(sizeof(T))));
+template <typename T, int Width, typename Word, typename Pointer, typename Index>
+DEVICE void store(const Word* from, int at, Pointer tensor, Index element) {
+  if constexpr (sizeof(T) * Width < 4) {
+    store_global(tensor, element, extract<T, Width>(from, at));
+  } else {
+    Chunk<Word, sizeof(T) * Width> chunk;
+    memcpy(&chunk, from + at * sizeof(T) / sizeof(Word), sizeof chunk);
+    store_global(tensor, element, chunk);
+  }
 }
-template <int Width, typename T, int N>
-DEVICE void store_staged(const Registers<T, N>& from, int at, i32 element) {
-  store_shared(element * i32(sizeof(T)), from.template get<Width>(at));
+
+template <typename T, int Width, typename Word>
+DEVICE void load_staged(Word* to, int at, i32 byte) {
+  if constexpr (sizeof(T) * Width < 4) {
+    insert<T, Width>(to, at, load_shared<Bits<T, Width>>(byte));
+  } else {
+    const auto chunk = load_shared<Chunk<Word, sizeof(T) * Width>>(byte);
+    memcpy(to + at * sizeof(T) / sizeof(Word), &chunk, sizeof chunk);
+  }
+}
+
+template <typename T, int Width, typename Word>
+DEVICE void store_staged(const Word* from, int at, i32 byte) {
+  if constexpr (sizeof(T) * Width < 4) {
+    store_shared(byte, extract<T, Width>(from, at));
+  } else {
+    Chunk<Word, sizeof(T) * Width> chunk;
+    memcpy(&chunk, from + at * sizeof(T) / sizeof(Word), sizeof chunk);
+    store_shared(byte, chunk);
+  }
 }
 
 // An index out of range becomes `limit`, which every access masks.

@@ -1,35 +1,25 @@
-// The pointwise ops, with PyTorch's meaning. Integers wrap, and dividing one by zero gives zero.
+// The pointwise ops that <math.h> lacks, with PyTorch's meaning. Integers wrap, and dividing one by zero
+// gives zero.
 namespace op {
 
-#define FROM_LIBRARY(name, function)                  \
-  DEVICE f32 name(f32 x) { return ::function##f(x); } \
-  DEVICE f64 name(f64 x) { return ::function(x); }
-FROM_LIBRARY(abs, fabs)
-FROM_LIBRARY(floor, floor)
-FROM_LIBRARY(ceil, ceil)
-FROM_LIBRARY(round, rint)
-FROM_LIBRARY(trunc, trunc)
-FROM_LIBRARY(exp, exp)
-FROM_LIBRARY(exp2, exp2)
-FROM_LIBRARY(expm1, expm1)
-FROM_LIBRARY(log, log)
-FROM_LIBRARY(log2, log2)
-FROM_LIBRARY(log1p, log1p)
-FROM_LIBRARY(sqrt, sqrt)
-FROM_LIBRARY(rsqrt, rsqrt)
-FROM_LIBRARY(sin, sin)
-FROM_LIBRARY(cos, cos)
-FROM_LIBRARY(tanh, tanh)
-FROM_LIBRARY(erf, erf)
-DEVICE f32 pow(f32 a, f32 b) { return ::powf(a, b); }
-DEVICE f64 pow(f64 a, f64 b) { return ::pow(a, b); }
+DEVICE f32 exp(f32 x) { return ::expf(x); }
+DEVICE f64 exp(f64 x) { return ::exp(x); }
+
+DEVICE f32 erf(f32 x) { return ::erff(x); }
+DEVICE f64 erf(f64 x) { return ::erf(x); }
+
+DEVICE f32 floor(f32 x) { return ::floorf(x); }
+DEVICE f64 floor(f64 x) { return ::floor(x); }
+
 DEVICE f32 fmod(f32 a, f32 b) { return ::fmodf(a, b); }
 DEVICE f64 fmod(f64 a, f64 b) { return ::fmod(a, b); }
+
 DEVICE f32 fma(f32 a, f32 b, f32 c) { return ::fmaf(a, b, c); }
 DEVICE f64 fma(f64 a, f64 b, f64 c) { return ::fma(a, b, c); }
 
 template <typename T>
 constexpr bool is_float = T(1) / T(2) != T(0);
+
 // Signed overflow is undefined in C++, so integers are added and multiplied as these.
 template <typename T>
 using Wrapping = typename Either<is_float<T>, T, typename Either<sizeof(T) == 8, u64, u32>::Type>::Type;
@@ -38,34 +28,42 @@ template <typename T>
 DEVICE T add(T a, T b) {
   return Wrapping<T>(a) + Wrapping<T>(b);
 }
+
 template <typename T>
 DEVICE T sub(T a, T b) {
   return Wrapping<T>(a) - Wrapping<T>(b);
 }
+
 template <typename T>
 DEVICE T mul(T a, T b) {
   return Wrapping<T>(a) * Wrapping<T>(b);
 }
+
 template <typename T>
 DEVICE T neg(T x) {
   return -Wrapping<T>(x);
 }
+
 template <typename T>
 DEVICE T abs(T x) {
   return x < 0 ? neg(x) : x;
 }
+
 template <typename T>
 DEVICE T sign(T x) {
   return T((x > 0) - (x < 0));
 }
+
 template <typename T>
 DEVICE T reciprocal(T x) {
   return T(1) / x;
 }
+
 template <typename T>
 DEVICE bool isnan(T x) {
   return x != x;
 }
+
 template <typename T>
 DEVICE T bitwise_not(T x) {
   return ~x;
@@ -83,25 +81,29 @@ template <typename T>
 DEVICE T maximum(T a, T b) {
   return a != a || a > b ? a : b;
 }
+DEVICE f32 maximum(f32 a, f32 b) { return max_keeping_nan(a, b); }
+
 template <typename T>
 DEVICE T minimum(T a, T b) {
   return a != a || a < b ? a : b;
 }
-DEVICE f32 maximum(f32 a, f32 b) { return max_keeping_nan(a, b); }
 DEVICE f32 minimum(f32 a, f32 b) { return min_keeping_nan(a, b); }
 
 template <typename T>
 DEVICE T relu(T x) {
   return maximum(x, T(0));
 }
+
 template <typename T>
 DEVICE T sigmoid(T x) {
   return T(1) / (T(1) + exp(-x));
 }
+
 template <typename T>
 DEVICE T silu(T x) {
   return x / (T(1) + exp(-x));
 }
+
 template <typename T>
 DEVICE T gelu(T x) {
   return T(0.5) * x * (T(1) + erf(x * T(0.70710678118654752440)));
@@ -144,28 +146,3 @@ DEVICE T pow(T base, T exponent) {
 }
 
 }  // namespace op
-
-// For results of 16 bits or fewer, where the hardware's approximations cannot show.
-namespace fast {
-
-DEVICE f32 exp2(f32 x) { return approximate_exp2(x); }
-DEVICE f32 exp(f32 x) { return approximate_exp2(x * 1.44269504f); }
-DEVICE f32 sigmoid(f32 x) { return approximate_reciprocal(1.f + approximate_exp2(x * -1.44269504f)); }
-DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
-
-// Near zero the difference would cancel, and two terms of the series are enough.
-DEVICE f32 tanh(f32 x) {
-  return fabsf(x) < 0.0625f ? fmaf(x * x * x, -1.f / 3, x) : fmaf(sigmoid(2.f * x), 2.f, -1.f);
-}
-
-// The normal distribution's tail by Abramowitz and Stegun 26.2.17, to within 1e-7.
-DEVICE f32 gelu(f32 x) {
-  const f32 t = approximate_reciprocal(fmaf(fabsf(x), 0.2316419f, 1.f));
-  const f32 series =
-      t * fmaf(t, fmaf(t, fmaf(t, fmaf(t, 0.530702714f, -0.726576013f), 0.710706871f), -0.142248368f),
-               0.127414796f);
-  const f32 tail = series * approximate_exp2(x * x * -0.72134752f);
-  return x * (f32(x >= 0.f) - copysignf(tail, x));
-}
-
-}  // namespace fast

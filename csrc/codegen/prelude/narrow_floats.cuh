@@ -18,10 +18,13 @@ DEVICE u32 one_bf16(f32 x) {
   const u32 bits = bit_cast<u32>(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+DEVICE u32 pack_bf16(f32 low, f32 high) { return one_bf16(low) | one_bf16(high) << 16; }
+#endif
+
+#ifndef HAS_SM80_INSTRUCTIONS
 DEVICE u32 one_f16(f32 x) {
   return x != x ? 0x7fff : lesser(rounded_magnitude<5, 10>(x), 0x7c00u) | (bit_cast<u32>(x) >> 16 & 0x8000);
 }
-DEVICE u32 pack_bf16(f32 low, f32 high) { return one_bf16(low) | one_bf16(high) << 16; }
 DEVICE u32 pack_f16(f32 low, f32 high) { return one_f16(low) | one_f16(high) << 16; }
 #endif
 
@@ -39,16 +42,23 @@ DEVICE u16 pack_f8e4m3(f32 low, f32 high) { return one_f8e4m3(low) | one_f8e4m3(
 #endif
 
 DEVICE i16 to_bf16(f32 x) { return pack_bf16(x, 0.f); }
+
 DEVICE i16 to_f16(f32 x) { return pack_f16(x, 0.f); }
+
 DEVICE u8 to_f8e4m3(f32 x) { return pack_f8e4m3(x, 0.f); }
+
 DEVICE u8 to_f8e5m2(f32 x) {
   return x != x ? 0x7f : lesser(rounded_magnitude<5, 2>(x), 0x7cu) | (bit_cast<u32>(x) >> 24 & 0x80);
 }
+
 DEVICE u16 pack_f8e5m2(f32 low, f32 high) { return to_f8e5m2(low) | to_f8e5m2(high) << 8; }
 
 DEVICE f32 from_bf16(u16 bits) { return bit_cast<f32>(u32(bits) << 16); }
+
 DEVICE f32 from_f16(u16 bits) { return f16_to_f32(bits); }
+
 DEVICE f32 from_f8e5m2(u8 bits) { return f16_to_f32(bits << 8); }
+
 DEVICE f32 from_f8e4m3(u8 bits) {
   const u16 magnitude = bits & 0x7f;
   return f16_to_f32(magnitude == 0x7f ? 0x7fff : magnitude << 7 | (bits & 0x80) << 8) * 256.f;
@@ -56,16 +66,19 @@ DEVICE f32 from_f8e4m3(u8 bits) {
 
 // The upper half of a pair whose lower half is zero is already an f32.
 DEVICE f32 round_bf16(f32 x) { return bit_cast<f32>(pack_bf16(0.f, x)); }
+
 DEVICE f32 round_f16(f32 x) { return from_f16(to_f16(x)); }
+
 DEVICE f32 round_f8e4m3(f32 x) { return from_f8e4m3(to_f8e4m3(x)); }
+
 DEVICE f32 round_f8e5m2(f32 x) { return from_f8e5m2(to_f8e5m2(x)); }
 
-#define PACK_LANES(format, Bits)                                                                          \
-  template <int N>                                                                                        \
-  DEVICE void pack_lanes_##format(Registers<Bits, N>& to, int, const Registers<f32, N>& from, int) {      \
-    UNROLLED for (int i = 0; i < N; i += 2) to.template put<2>(i, {pack_##format(from[i], from[i + 1])}); \
+template <auto pack, int N>
+DEVICE void pack_lanes(u32* to, const f32 (&from)[N]) {
+  UNROLLED for (int i = 0; i < N; i += 2) {
+    if constexpr (sizeof(pack(0.f, 0.f)) == 4)
+      to[i / 2] = pack(from[i], from[i + 1]);
+    else
+      insert<u8, 2>(to, i, pack(from[i], from[i + 1]));
   }
-PACK_LANES(bf16, i16)
-PACK_LANES(f16, i16)
-PACK_LANES(f8e4m3, u8)
-PACK_LANES(f8e5m2, u8)
+}

@@ -1,4 +1,4 @@
-// Combining reduction states; a state's fields start at `state[at]`. Each formula gives the same bits
+// Combining reduction states, which are arrays of their fields. Each formula gives the same bits
 // with its two sides exchanged, so all threads of a butterfly agree.
 
 // Step 0 of a butterfly pairs the lanes that are `Farthest` apart, and each later one halves that.
@@ -13,59 +13,61 @@ DEVICE T shuffle(T value, i32 step) {
   }
 }
 
-template <typename T, int N>
-DEVICE void combine_sum(Registers<T, N>& state, int at, T other) {
-  state.set(at, op::add(state[at], other));
+template <typename T>
+DEVICE void combine_sum(T* state, T other) {
+  state[0] = op::add(state[0], other);
 }
-template <typename T, int N>
-DEVICE void combine_amax(Registers<T, N>& state, int at, T other) {
-  state.set(at, op::maximum(state[at], other));
+
+template <typename T>
+DEVICE void combine_amax(T* state, T other) {
+  state[0] = op::maximum(state[0], other);
 }
-template <typename T, int N>
-DEVICE void combine_amin(Registers<T, N>& state, int at, T other) {
-  state.set(at, op::minimum(state[at], other));
+
+template <typename T>
+DEVICE void combine_amin(T* state, T other) {
+  state[0] = op::minimum(state[0], other);
 }
 
 // An integer that orders as argmax does: NaN above everything, and the two zeros equal.
 template <typename T>
 DEVICE i64 order_key(T x) {
   if constexpr (op::is_float<T>) {
-    using Bits = typename Either<sizeof(T) == 8, i64, i32>::Type;
-    const Bits magnitude = bit_cast<Bits>(op::abs(x));
-    return x != x ? Bits(~0ull >> (65 - 8 * sizeof(T))) : x < 0 ? -magnitude : magnitude;
+    using Key = typename Either<sizeof(T) == 8, i64, i32>::Type;
+    constexpr Key highest = Key(~0ull >> (65 - 8 * sizeof(T)));
+    const Key magnitude = bit_cast<Key>(x) & highest;
+    return x != x ? highest : x < 0 ? -magnitude : magnitude;
   } else {
     return x;
   }
 }
 
-template <int N>
-DEVICE void combine_argmax(Registers<i64, N>& state, int at, i64 key, i64 position) {
-  const bool wins = key > state[at] || (key == state[at] && position < state[at + 1]);
-  state.set(at, wins ? key : state[at]);
-  state.set(at + 1, wins ? position : state[at + 1]);
+DEVICE void combine_argmax(i64* state, i64 key, i64 position) {
+  const bool wins = key > state[0] || (key == state[0] && position < state[1]);
+  state[0] = wins ? key : state[0];
+  state[1] = wins ? position : state[1];
 }
 
 // Chan's update, which never subtracts two large sums.
-template <typename T, int N>
-DEVICE void combine_moments(Registers<T, N>& state, int at, T count, T mean, T squares) {
-  const T own_count = state[at], own_mean = state[at + 1];
+template <typename T>
+DEVICE void combine_moments(T* state, T count, T mean, T squares) {
+  const T own_count = state[0], own_mean = state[1];
   const T total = own_count + count;
   const T share = T(1) / greater(total, T(1));
   const bool one_is_empty = own_count == 0 || count == 0;
   const T distance = one_is_empty ? T(0) : mean - own_mean;
   const T between = own_mean * (own_count * share) + mean * (count * share);
-  state.set(at, total);
-  state.set(at + 1, distance != 0 ? between : count == 0 ? own_mean : mean);
-  state.set(at + 2, (state[at + 2] + squares) + distance * distance * (own_count * count * share));
+  state[0] = total;
+  state[1] = distance != 0 ? between : count == 0 ? own_mean : mean;
+  state[2] = (state[2] + squares) + distance * distance * (own_count * count * share);
 }
 
-template <typename T, int N, int Lanes>
-DEVICE void add_lanes_moments(Registers<T, N>& state, int at, const Registers<T, Lanes>& lanes, int) {
+template <typename T, int Lanes>
+DEVICE void add_lanes_moments(T* state, const T (&lanes)[Lanes]) {
   T excess = 0, squares = 0;
   UNROLLED for (int i = 1; i < Lanes; ++i) excess += lanes[i] - lanes[0];
   const T mean = op::fma(excess, T(1) / Lanes, lanes[0]);
   UNROLLED for (int i = 0; i < Lanes; ++i) squares = op::fma(lanes[i] - mean, lanes[i] - mean, squares);
-  combine_moments(state, at, T(Lanes), mean, squares);
+  combine_moments(state, T(Lanes), mean, squares);
 }
 
 template <bool Approximate, typename T>
@@ -82,22 +84,22 @@ DEVICE T finite_shift(T maximum) {
   return maximum == T(bit_cast<f32>(0xff800000u)) ? T(0) : maximum;
 }
 
-template <bool Approximate, typename T, int N>
-DEVICE void combine_logsumexp(Registers<T, N>& state, int at, T maximum, T sum) {
-  const T top = op::maximum(state[at], maximum), shift = finite_shift(top);
-  state.set(at + 1, state[at + 1] * exponential<Approximate>(state[at] - shift) +
-                        sum * exponential<Approximate>(maximum - shift));
-  state.set(at, top);
+template <bool Approximate, typename T>
+DEVICE void combine_logsumexp(T* state, T maximum, T sum) {
+  const T top = op::maximum(state[0], maximum), shift = finite_shift(top);
+  state[1] =
+      state[1] * exponential<Approximate>(state[0] - shift) + sum * exponential<Approximate>(maximum - shift);
+  state[0] = top;
 }
 
 // Rescales once for the whole vector.
-template <bool Approximate, typename T, int N, int Lanes>
-DEVICE void add_lanes_logsumexp(Registers<T, N>& state, int at, const Registers<T, Lanes>& lanes, int) {
-  T top = state[at];
+template <bool Approximate, typename T, int Lanes>
+DEVICE void add_lanes_logsumexp(T* state, const T (&lanes)[Lanes]) {
+  T top = state[0];
   UNROLLED for (int i = 0; i < Lanes; ++i) top = op::maximum(top, lanes[i]);
   const T shift = finite_shift(top);
-  T sum = state[at + 1] * exponential<Approximate>(state[at] - shift);
+  T sum = state[1] * exponential<Approximate>(state[0] - shift);
   UNROLLED for (int i = 0; i < Lanes; ++i) sum += exponential<Approximate>(lanes[i] - shift);
-  state.set(at, top);
-  state.set(at + 1, sum);
+  state[0] = top;
+  state[1] = sum;
 }

@@ -62,9 +62,7 @@ DEVICE u32 shuffle_xor(u32 value, i32 lane_mask) { return __shfl_xor_sync(0xffff
 
 template <typename To, typename From>
 DEVICE To bit_cast(From value) {
-  To result;
-  memcpy(&result, &value, sizeof(To));
-  return result;
+  return __builtin_bit_cast(To, value);
 }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
@@ -101,7 +99,9 @@ DEVICE f32 min_keeping_nan(f32 a, f32 b) {
 #define HAS_SM80_INSTRUCTIONS
 #endif
 
-#if __CUDA_ARCH__ >= 890
+// CUDA 12.0 has this instruction only from sm_90 on.
+#if __CUDA_ARCH__ >= 900 || \
+    (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 // Overflow gives the largest finite value; NaN stays NaN.
 DEVICE u16 pack_saturated_f8e4m3(f32 low, f32 high) {
   u16 result;
@@ -124,6 +124,6 @@ DEVICE f32 approximate_reciprocal(f32 x) {
   return result;
 }
 
-// Kernels also use threadIdx and blockIdx, and these functions of C's <math.h> by their f64 and f32
+// Kernels also use threadIdx, blockIdx, memcpy, and these functions of C's <math.h> by their f64 and f32
 // names (exp and expf): fabs floor ceil rint trunc exp exp2 expm1 log log2 log1p sqrt sin cos tanh erf
 // fmod pow fma copysign, and CUDA's rsqrt. They are compiled without contraction of a * b + c.

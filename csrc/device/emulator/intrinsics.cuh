@@ -12,6 +12,7 @@
 #define DEVICE inline __attribute__((always_inline))
 #define UNROLLED
 #define ROLLED
+#define memcpy __builtin_memcpy
 
 using i8 = signed char;
 using u8 = unsigned char;
@@ -157,10 +158,7 @@ DEVICE u32 shuffle_xor(u32 value, i32 lane_mask, int line = __builtin_LINE()) {
 
 template <typename To, typename From>
 DEVICE To bit_cast(From value) {
-  static_assert(sizeof(To) <= sizeof(From));
-  To result;
-  __builtin_memcpy(&result, &value, sizeof(To));
-  return result;
+  return __builtin_bit_cast(To, value);
 }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return static_cast<u32>(u64{a} * b >> 32); }
