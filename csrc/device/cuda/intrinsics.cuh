@@ -62,7 +62,9 @@ DEVICE u32 shuffle_xor(u32 value, i32 lane_mask) { return __shfl_xor_sync(0xffff
 
 template <typename To, typename From>
 DEVICE To bit_cast(From value) {
-  return __builtin_bit_cast(To, value);
+  To result;  // NVRTC 12.0 has no __builtin_bit_cast
+  memcpy(&result, &value, sizeof result);
+  return result;
 }
 
 DEVICE u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
