@@ -1,5 +1,6 @@
 #include "runtime/device_memory.h"
 
+#include "device/device.h"
 #include "runtime/signature.h"
 #include "support/check.h"
 
@@ -30,6 +31,11 @@ DeviceMemory::~DeviceMemory() {
 
 std::shared_ptr<void> share_device_memory(const Device& device, const std::shared_ptr<Allocator>& allocator,
                                           std::size_t bytes, Stream stream) {
+  // A graph would own the memory: it is not valid until the graph runs, and must be freed between runs.
+  if (!allocator && bytes > 0 && device.impl().is_capturing(stream))
+    fail(
+        "cannot allocate a tensor on a stream that is being captured in a CUDA graph; give the outputs or an "
+        "allocator");
   struct Owner {
     Device device;
     std::shared_ptr<Allocator> allocator;

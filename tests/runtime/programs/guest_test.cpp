@@ -122,6 +122,20 @@ TEST(Guest, AGraphOwnsTheWorkspaceThatItsCallerDidNotGive) {
   EXPECT_THAT(values_of(device, x), ElementsAre(19275, 38734, 40763, 81914));
 }
 
+TEST(Guest, AGraphIsNotLeftToOwnAnOutput) {
+  if (Device::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  const Executor executor(read_program("x = input(f32, [2, 2])\ny = -x\noutput(y)"), device);
+  const auto stream = device.create_stream();
+  const DeviceTensor x = upload(device, counting({2, 2}));
+  const auto call = [&] { executor.run({{"x", x}}, {.stream = stream.get()}); };
+  call();
+  const testing::CapturedGraph graph(device, stream.get(), [&] {
+    EXPECT_THAT(call,
+                ::testing::ThrowsMessage<Error>(::testing::HasSubstr("give the outputs or an allocator")));
+  });
+}
+
 TEST(Guest, RanksOnTheirOwnGpusCommunicateByNcclOnTheCallersStream) {
   if (Device::gpu_count() < 2) GTEST_SKIP() << "needs 2 GPUs";
   const Fusion fusion = read_program(R"(
