@@ -97,10 +97,14 @@ Verdict check_here(const std::string& text, const Checks& checks) {
       planner.emit(EmitFormat::Cubin, {.rank = rank, .arch = arch});
     return {};
   } catch (const std::exception& error) {
-    const bool declined = dynamic_cast<const Error*>(&error) != nullptr &&
+    const size_t demand = text.find("vectorize)");
+    const bool declined = dynamic_cast<const Error*>(&error) != nullptr && demand != std::string::npos &&
                           std::string_view(error.what()).find("cannot vectorize") != std::string_view::npos;
-    return {declined ? Verdict::Kind::Declined : Verdict::Kind::Fault,
-            fmt::format("{}: {}", stage, error.what())};
+    if (!declined) return {Verdict::Kind::Fault, fmt::format("{}: {}", stage, error.what())};
+    Verdict verdict =
+        check_here(std::string(text).replace(demand, std::strlen("vectorize"), "unroll"), checks);
+    if (verdict.kind == Verdict::Kind::Passed) verdict = {Verdict::Kind::Unvectorized, error.what()};
+    return verdict;
   }
 }
 

@@ -21,7 +21,7 @@ struct Checks {
 struct Verdict {
   enum class Kind : std::uint8_t {
     Passed,
-    Declined,  ///< a hand schedule demands an unsafe vector, which the generator cannot foresee
+    Unvectorized,  ///< it passed without its `vectorize`, whose refusal the generator cannot foresee
     Fault,
   };
   Kind kind = Kind::Passed;

@@ -104,7 +104,7 @@ std::string generate_program(std::uint64_t seed, Scale scale) {
   draft.text = fmt::format("# arch: sm_{}\n", draws.one_of({75, 80, 86, 89, 90, 90, 90, 100, 120}));
   if (draws.chance(30)) draft.text += "# calls: 2\n";
   add_meshes(draft);
-  const bool large = draws.chance(scale == Scale::Planned ? 40 : 3);
+  const bool large = draws.chance(scale == Scale::Planned ? 40 : 3) || scale == Scale::Large;
   const Extents shape = large ? large_shape(draft, scale) : small_shape(draft);
   draft.element_limit = std::max(element_count(shape), kSmallElements) * (scale == Scale::Planned ? 2 : 1);
   draft.tangled = draws.chance(25);

@@ -7,6 +7,7 @@ namespace meshfuse::fuzz {
 
 enum class Scale : std::uint8_t {
   Emulated,  ///< mostly small, and now and then just large enough for each scheduler's other modes
+  Large,     ///< always that large, and slower
   Planned,   ///< up to billions of elements, so never to be run
 };
 

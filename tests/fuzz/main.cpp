@@ -19,6 +19,7 @@ namespace {
 
 constexpr std::string_view kUsage = R"(Usage: random_programs COMMAND ...
   run FIRST COUNT [N]   plan and emulate the programs of COUNT seeds; compile every Nth with NVRTC (default 1)
+  large FIRST COUNT [N] the same, with tensors large enough for each scheduler's other modes
   plan FIRST COUNT      only plan, with larger programs, which is many times faster
   show SEED             print the program that `run` makes of a seed
   replay FILE...        plan, emulate and compile these programs
@@ -36,20 +37,19 @@ std::string shrunk(const std::string& text, const Verdict& fault) {
 }
 
 int check_seeds(std::uint64_t first, std::uint64_t count, Scale scale, std::uint64_t nvrtc_period) {
-  const bool emulates = scale == Scale::Emulated;
+  const bool emulates = scale != Scale::Planned;
   const bool compiles = emulates && nvrtc_period > 0 && nvrtc_available();
   if (compiles) compile_with_nvrtc("", Target::named("sm_90"));  // loaded once, for all child processes
-  int passed = 0, compiled = 0, declined = 0, faults = 0;
+  int passed = 0, compiled = 0, unvectorized = 0, faults = 0;
   std::set<std::string> signatures;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     const std::string text = generate_program(seed, scale);
     const Checks checks{.emulate = emulates, .nvrtc = compiles && seed % nvrtc_period == 0};
     const Verdict verdict = check_program(text, checks);
-    if (verdict.kind == Verdict::Kind::Passed) {
+    if (verdict.kind != Verdict::Kind::Fault) {
       ++passed;
       compiled += static_cast<int>(checks.nvrtc);
-    } else if (verdict.kind == Verdict::Kind::Declined) {
-      ++declined;
+      unvectorized += static_cast<int>(verdict.kind == Verdict::Kind::Unvectorized);
     } else {
       ++faults;
       // A crash in the smaller program would prove nothing where the larger was never run.
@@ -61,8 +61,9 @@ int check_seeds(std::uint64_t first, std::uint64_t count, Scale scale, std::uint
     }
   }
   fmt::print(
-      "seeds {} to {}: {} passed ({}, {} also compiled by NVRTC), {} declined a hand schedule, {} faults\n",
-      first, first + count - 1, passed, emulates ? "emulated" : "planned", compiled, declined, faults);
+      "seeds {} to {}: {} passed ({}, {} also compiled by NVRTC, {} with unroll for a refused vectorize), {} "
+      "faults\n",
+      first, first + count - 1, passed, emulates ? "emulated" : "planned", compiled, unvectorized, faults);
   return faults == 0 && passed > 0 ? 0 : 1;
 }
 
@@ -84,8 +85,10 @@ int replay(std::span<const std::string> paths) {
 
 int dispatch(const std::string& command, std::span<const std::string> arguments) {
   const auto number = [&](size_t i) { return std::stoull(arguments[i]); };
-  if (command == "run" && (arguments.size() == 2 || arguments.size() == 3))
-    return check_seeds(number(0), number(1), Scale::Emulated, arguments.size() == 3 ? number(2) : 1);
+  if ((command == "run" || command == "large") && (arguments.size() == 2 || arguments.size() == 3)) {
+    return check_seeds(number(0), number(1), command == "run" ? Scale::Emulated : Scale::Large,
+                       arguments.size() == 3 ? number(2) : 1);
+  }
   if (command == "plan" && arguments.size() == 2) return check_seeds(number(0), number(1), Scale::Planned, 0);
   if (command == "replay" && !arguments.empty()) return replay(arguments);
   if (command == "show" && arguments.size() == 1) {
