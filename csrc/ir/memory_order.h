@@ -6,12 +6,15 @@
 
 namespace meshfuse::ir {
 
+inline std::vector<int> row_major_order(size_t rank) {
+  std::vector<int> order(rank);
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
 /// The dims from outermost to innermost, for an `order` in which empty stands for row-major.
 inline std::vector<int> explicit_order(std::span<const int> order, size_t rank) {
-  if (!order.empty()) return {order.begin(), order.end()};
-  std::vector<int> row_major(rank);
-  std::iota(row_major.begin(), row_major.end(), 0);
-  return row_major;
+  return order.empty() ? row_major_order(rank) : std::vector(order.begin(), order.end());
 }
 
 }  // namespace meshfuse::ir

@@ -5,11 +5,6 @@
 #include "support/check.h"
 
 namespace meshfuse::kir {
-namespace {
-
-constexpr int kMaxSharedAccessBytes = 16;
-
-}  // namespace
 
 BufferRef TileLowering::global_buffer(ir::TensorId tensor) {
   if (const auto found = state_.globals.find(tensor); found != state_.globals.end()) return found->second;
@@ -29,8 +24,7 @@ BufferRef TileLowering::global_buffer(ir::TensorId tensor) {
 }
 
 Access TileLowering::access_of(int store) const {
-  Access access = problem_.access_of(problem_.stores[store]);
-  access.store = store;
+  Access access = problem_.store_access(store);
   if (problem_.block) access.offset = substitute(access.offset, {{*problem_.block, state_.schedule.block}});
   return access;
 }
@@ -77,7 +71,7 @@ void TileLowering::move(BufferRef memory, AccessMask mask, const LaneAccess& acc
 }
 
 void TileLowering::load(ValueId id) {
-  const Access access = problem_.access_of(id);
+  const Access& access = problem_.load_access(id);
   LaneAccess lanes = project_access(problem_, access, nest_.indexing, nest_.lane);
   if (state_.context.guards.holds(eq(problem_.graph[access.tensor].layout().element_count(), 0)))
     lanes.predicate = 0;
@@ -101,7 +95,7 @@ void TileLowering::load_shared(int staging) {
   for (const Expr& variable : nest_.unrolled) builder_.open_loop(variable, true);
   const LaneAccess lanes = shared_access(staging);
   move(state_.stagings.at(staging), AccessMask::Read, lanes,
-       widest_safe(lanes, kMaxSharedAccessBytes, state_.context.guards), registers);
+       widest_safe(lanes, kMaxSharedVectorBytes, state_.context.guards), registers);
   close_to(depth);
   held_.emplace(id, registers);
 }
@@ -212,7 +206,7 @@ void TileLowering::run_vector() {
   for (const auto& [staging, registers] : to_shared) {
     const LaneAccess lanes = shared_access(staging);
     move(state_.stagings.at(staging), AccessMask::Write, lanes,
-         widest_safe(lanes, kMaxSharedAccessBytes, state_.context.guards), registers);
+         widest_safe(lanes, kMaxSharedVectorBytes, state_.context.guards), registers);
   }
 }
 

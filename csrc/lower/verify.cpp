@@ -8,8 +8,6 @@
 namespace meshfuse::kir {
 namespace {
 
-constexpr int64_t kSharedVectorLimit = 16;
-
 void verify_move(const Kernel& kernel, const Move& move, const Target& target, Guards& guards) {
   const Buffer& buffer = kernel.buffers[move.memory.buffer()];
   const int64_t width = move.width();
@@ -21,7 +19,7 @@ void verify_move(const Kernel& kernel, const Move& move, const Target& target, G
   };
   if (move.registers.dtype() != move.memory.dtype() || product(move.registers.extent()) != width)
     reject("its two ends differ");
-  if (bytes > (buffer.space == MemorySpace::Shared ? kSharedVectorLimit : target.max_vector_bytes) ||
+  if (bytes > (buffer.space == MemorySpace::Shared ? kMaxSharedVectorBytes : target.max_vector_bytes) ||
       !std::has_single_bit(static_cast<std::uint64_t>(bytes))) {
     reject("the target has no access of that many bytes");
   }

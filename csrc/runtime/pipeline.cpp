@@ -7,6 +7,7 @@
 
 #include "codegen/cuda_writer.h"
 #include "lower/passes.h"
+#include "meshfuse/error.h"
 #include "schedule/schedule_printer.h"
 #include "schedule/schedulers.h"
 #include "schedule/segmentation.h"
@@ -17,12 +18,23 @@
 namespace meshfuse {
 namespace {
 
+/// A launch over the target's limits is blamed on the tensor that shapes it.
+kir::LoweredKernel lower_or_blame(const SchedulingContext& context, const KernelSchedule& schedule) {
+  try {
+    return kir::lower_kernel(context, schedule);
+  } catch (const Error& error) {
+    const ir::Tensor& tensor = context.problem.graph[context.problem.reference->tensor];
+    throw Error(ir::located(tensor.hand_schedule.empty() ? tensor.origin : tensor.hand_schedule.back().origin,
+                            error.what()));
+  }
+}
+
 GeneratedKernel generate_kernel(const Segmentation& segmentation, const KernelSegment& segment, int step_id,
                                 const PipelineOptions& options, Guards& guards) {
   const KernelProblem problem(segmentation.graph, segmentation.memory, segment);
   const SchedulingContext context{problem, options.target, guards, options.variant};
   KernelSchedule schedule = schedule_kernel(context);
-  kir::LoweredKernel lowered = kir::lower_kernel(context, schedule);
+  kir::LoweredKernel lowered = lower_or_blame(context, schedule);
   GeneratedKernel kernel = write_cuda(lowered.kernel, segmentation.graph,
                                       fmt::format("step{}_{}", step_id, schedule.scheduler), step_id);
 

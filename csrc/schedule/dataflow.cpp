@@ -186,6 +186,16 @@ ValueId Dataflow::gather(ir::TensorId id, int dim, const Coordinates& at, const 
               .op = {ir::PointwiseKind::Where}});
 }
 
+Dataflow::Addend Dataflow::scatter(ir::TensorId id, const Coordinates& at) {
+  const ir::Tensor& tensor = (*graph_)[id];
+  const int dim = tensor.as<ir::ScatterAdd>()->dim;
+  evaluated_.push_back(id);
+  Addend addend{.at = at, .value = read(tensor.operands[2], at)};
+  addend.at[dim] = bounded_index(tensor.operands[1], at, tensor.shape[dim]);
+  addend.mask = both(lt(addend.at[dim], tensor.shape[dim]), tensor.layout().dims[dim].holds(addend.at[dim]));
+  return addend;
+}
+
 ValueId Dataflow::reshard(ir::TensorId id, const Coordinates& at, const Expr& mask) {
   const ir::Tensor& tensor = (*graph_)[id];
   const std::optional<ir::Sharding>& before = (*graph_)[tensor.operands[0]].sharding;

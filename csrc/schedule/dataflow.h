@@ -45,6 +45,12 @@ struct Value {
 /// that are in memory. Equal values are made once, and operands come before their users.
 class Dataflow {
  public:
+  struct Addend {
+    Coordinates at;  ///< in the result
+    Expr mask;       ///< whether that is on this device
+    ValueId value;
+  };
+
   Dataflow(const ir::Graph& graph, std::function<bool(ir::TensorId)> in_memory)
       : graph_(&graph), in_memory_(std::move(in_memory)) {}
 
@@ -54,8 +60,8 @@ class Dataflow {
   ValueId compute(ir::TensorId id, const Coordinates& at, const Expr& mask = 1);
   /// The state of a Reduce whose operand is visited at `at` (less any dim of fields).
   ValueId reduce(ir::TensorId id, const Coordinates& at, ir::RootSet reduced);
-  /// The element of an index tensor as a variable; `extent` stands for any index out of range.
-  Expr bounded_index(ir::TensorId index, const Coordinates& at, const Expr& extent, const Expr& mask = 1);
+  /// What a ScatterAdd adds for the element of its source at `at`.
+  Addend scatter(ir::TensorId id, const Coordinates& at);
   /// From now on `value` is the tensor: the caller knows that it is only read where it was computed.
   void define(ir::TensorId id, ValueId value) { defined_[id] = value; }
   ValueId field(ValueId reduction, int64_t number);
@@ -81,6 +87,8 @@ class Dataflow {
   ValueId zero(DType dtype) { return add({.kind = Value::Kind::Zero, .dtype = dtype}); }
   Coordinates operand_coordinates(ir::TensorId id, int position, const Coordinates& at) const;
   ValueId read_operand(ir::TensorId id, int position, const Coordinates& at, const Expr& mask);
+  /// The element of an index tensor as a variable; `extent` stands for any index out of range.
+  Expr bounded_index(ir::TensorId index, const Coordinates& at, const Expr& extent, const Expr& mask = 1);
   ValueId concatenate(ir::TensorId id, int dim, const Coordinates& at, const Expr& mask);
   ValueId gather(ir::TensorId id, int dim, const Coordinates& at, const Expr& mask);
   ValueId reshard(ir::TensorId id, const Coordinates& at, const Expr& mask);

@@ -63,7 +63,7 @@ std::vector<int> Grouping::fellow_readers(const Node& node) const {
   return found;
 }
 
-std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
+std::optional<Grouping::Fit> Grouping::find_fit(const Node& node, bool avoids_row_kernels) {
   const std::vector<int> makers = producers(node);
   std::vector<int> candidates = makers;
   // A reduction can absorb the node's other producers, even those of one element a row.
@@ -74,6 +74,7 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
     const bool late_enough =
         makers.empty() || group.time >= groups_[makers.front()].time || group.first_reader == Group::kNever;
     if (!late_enough || !has_room(group, node.values, node.reads.size())) continue;
+    if (avoids_row_kernels && group.reduces_rows()) continue;
     if (i < makers.size()) {
       for (const std::vector<int>& order : candidate_orders(node, candidates[i])) {
         if (auto fit = fit_in_order(node, candidates[i], order)) return fit;

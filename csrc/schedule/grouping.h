@@ -26,6 +26,8 @@ struct Group {
 
   int count(Member::Role role) const;
   bool reduces() const { return count(Member::Role::RowReduction) > 0; }
+  /// Along memory.
+  bool reduces_rows() const { return reduces() && segment.frame.reduces_innermost(); }
 };
 
 /// Fuses nodes into kernels, one at a time in topological order. A node joins a group when it reads
@@ -41,7 +43,7 @@ class Grouping {
   Grouping(const ir::Graph& graph, Guards& guards) : graph_(graph), guards_(guards) {}
 
   /// The best group for the node: one that makes what it reads, else one that reads the same.
-  std::optional<Fit> find_fit(const Node& node);
+  std::optional<Fit> find_fit(const Node& node, bool avoids_row_kernels);
   /// Why `find_fit` found none.
   std::string why_apart(const Node& node) const;
   /// An empty group at the end of time.

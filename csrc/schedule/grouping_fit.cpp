@@ -1,6 +1,7 @@
 // Whether a node fits a group: the half of Grouping that compares index expressions.
 #include <algorithm>
 
+#include "ir/memory_order.h"
 #include "schedule/grouping.h"
 #include "schedule/reduction_limits.h"
 #include "symbolic/linearize.h"
@@ -43,7 +44,7 @@ std::vector<std::vector<int>> Grouping::candidate_orders(const Node& node, int g
     std::ranges::stable_partition(order, [&](int d) { return (strides[d] != 0) == rows_first; });
     offer(order);
   }
-  offer(row_major_order(node.extents.size()));
+  offer(ir::row_major_order(node.extents.size()));
   return orders;
 }
 

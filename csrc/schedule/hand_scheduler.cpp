@@ -48,9 +48,8 @@ class HandScheduler {
       if (domain_[axis].parallel == ParallelType::Vectorize) check_vector(axis, *step);
     }
     if (!context_.guards.holds(problem_.is_empty())) {
-      schedule.stages.push_back({.purpose = "as scheduled by hand",
-                                 .loops = loops_,
-                                 .stores = row_major_order(problem_.stores.size())});
+      schedule.stages.push_back(
+          {.purpose = "as scheduled by hand", .loops = loops_, .stores = problem_.all_stores()});
     }
     return schedule;
   }
@@ -94,7 +93,7 @@ class HandScheduler {
 
   /// `vectorize` is a demand on the scheduled tensor.
   void check_vector(ir::AxisId axis, const Step& step) const {
-    const Access store = problem_.access_of(problem_.stores.front());
+    const Access& store = problem_.store_access(0);
     const int64_t lanes = domain_[axis].extent.offset();
     if (lanes > context_.target.max_vector_bytes / size_of(store.dtype)) {
       refuse(step,

@@ -1,8 +1,8 @@
 #include "schedule/kernel_problem.h"
 
 #include <algorithm>
+#include <numeric>
 
-#include "schedule/node.h"
 #include "symbolic/linearize.h"
 
 namespace meshfuse {
@@ -33,11 +33,12 @@ KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, co
       reduced |= domain[root].roots;
   }
   for (const Member& member : segment.members) add_member(member);
+  list_accesses();
 
   for (ValueId id = 0; id < flow.size(); ++id) {
     const Value& value = flow[id];
     ir::RootSet varies = domain.roots_in(value.expr);
-    if (value.kind == Value::Kind::Load) varies |= domain.roots_in(access_of(id).offset);
+    if (value.kind == Value::Kind::Load) varies |= domain.roots_in(load_access(id).offset);
     for (const ValueId input : flow.inputs_of(id)) varies |= value_roots_[input];
     const ir::RootSet all = (ir::RootSet{1} << domain.root_count()) - 1;
     value_roots_.push_back(value.kind == Value::Kind::Reduction ? all & ~value.reduced : varies);
@@ -81,7 +82,7 @@ void KernelProblem::add_member(const Member& member) {
 
   if (member.reduces()) return add_reduction(member, at);
   if (member.role == Role::Scatter) {
-    const ScatterTarget target = scatter_target(graph, flow, member.tensor, at);
+    const Dataflow::Addend target = flow.scatter(member.tensor, at);
     stores.push_back({member.tensor, member.role, target.value, target.at, target.mask});
     return;
   }
@@ -113,37 +114,40 @@ void KernelProblem::add_reduction(const Member& member, const Coordinates& at) {
   }
 }
 
-Access KernelProblem::access_of(ValueId load) const {
-  const Value& value = flow[load];
-  return {.tensor = value.tensor,
-          .dtype = value.dtype,
-          .at = value.coordinates,
-          .offset = memory.offset(graph, value.tensor, value.coordinates),
-          .mask = value.expr,
-          .address = memory[value.tensor].address,
-          .load = load};
-}
-
-Access KernelProblem::access_of(const Store& store) const {
-  return {.tensor = store.tensor,
-          .dtype = graph[store.tensor].dtype,
-          .at = store.at,
-          .offset = memory.offset(graph, store.tensor, store.at),
-          .mask = store.mask,
-          .address = memory[store.tensor].address,
-          .is_store = true};
-}
-
-std::vector<Access> KernelProblem::accesses() const {
-  std::vector<Access> all;
+void KernelProblem::list_accesses() {
+  const auto add = [&](ir::TensorId tensor, const Coordinates& at, const Expr& mask) -> Access& {
+    return accesses.emplace_back(Access{.tensor = tensor,
+                                        .dtype = graph[tensor].dtype,
+                                        .at = at,
+                                        .offset = memory.offset(graph, tensor, at),
+                                        .mask = mask,
+                                        .address = memory[tensor].address});
+  };
   for (ValueId id = 0; id < flow.size(); ++id) {
-    if (flow[id].kind == Value::Kind::Load) all.push_back(access_of(id));
+    if (flow[id].kind == Value::Kind::Load)
+      add(flow[id].tensor, flow[id].coordinates, flow[id].expr).load = id;
   }
-  for (int i = 0; i < std::ssize(stores); ++i) {
-    all.push_back(access_of(stores[i]));
-    all.back().store = i;
+  for (const int store : all_stores()) {
+    Access& access = add(stores[store].tensor, stores[store].at, stores[store].mask);
+    access.is_store = true;
+    access.store = store;
   }
-  return all;
+}
+
+const Access& KernelProblem::load_access(ValueId load) const {
+  return *std::ranges::find(accesses, load, &Access::load);
+}
+
+std::vector<int> KernelProblem::all_stores() const {
+  std::vector<int> positions(stores.size());
+  std::iota(positions.begin(), positions.end(), 0);
+  return positions;
+}
+
+std::vector<int> KernelProblem::stores_with_role(std::initializer_list<Role> roles) const {
+  std::vector<int> chosen = all_stores();
+  std::erase_if(chosen, [&](int store) { return std::ranges::count(roles, stores[store].role) == 0; });
+  return chosen;
 }
 
 std::vector<ir::AxisId> KernelProblem::roots(bool want_reduced) const {

@@ -43,13 +43,16 @@ struct KernelProblem {
   ir::RootSet reduced = 0;
   Dataflow flow;
   std::vector<Store> stores;
+  std::vector<Access> accesses;  ///< the loads, then the stores
   std::vector<ValueId> reductions;
   /// Which block's state a per-block reduction is storing; a scheduler says what it stands for.
   std::optional<Expr> block;
 
-  Access access_of(ValueId load) const;
-  Access access_of(const Store& store) const;
-  std::vector<Access> accesses() const;
+  const Access& load_access(ValueId load) const;
+  const Access& store_access(int store) const { return accesses[accesses.size() - stores.size() + store]; }
+  /// Positions in `stores`.
+  std::vector<int> all_stores() const;
+  std::vector<int> stores_with_role(std::initializer_list<Member::Role> roles) const;
   /// The roots that are, or are not, reduced, outermost first.
   std::vector<ir::AxisId> roots(bool reduced) const;
   /// The roots along which a value varies.
@@ -62,6 +65,7 @@ struct KernelProblem {
  private:
   Expr position_over(ir::RootSet roots) const;
   void add_member(const Member& member);
+  void list_accesses();
   void add_reduction(const Member& member, const Coordinates& at);
 
   std::vector<ir::RootSet> value_roots_;

@@ -1,18 +1,13 @@
 #include "schedule/memory_map.h"
 
 #include <algorithm>
-#include <numeric>
+
+#include "ir/memory_order.h"
 
 namespace meshfuse {
 
-std::vector<int> row_major_order(size_t rank) {
-  std::vector<int> order(rank);
-  std::iota(order.begin(), order.end(), 0);
-  return order;
-}
-
 std::vector<int> order_by_stride(const std::vector<int64_t>& strides) {
-  std::vector<int> order = row_major_order(strides.size());
+  std::vector<int> order = ir::row_major_order(strides.size());
   std::vector<int> moving;
   std::ranges::copy_if(order, std::back_inserter(moving), [&](int d) { return strides[d] != 0; });
   std::vector<int> sorted = moving;
@@ -40,7 +35,7 @@ BufferId MemoryMap::require_buffer(const ir::Graph& graph, ir::TensorId id) {
 
 Storage storage_of_view(const ir::Tensor& tensor, const ExternalView& view, Guards& guards) {
   const ir::Shape extents = tensor.layout().extents();
-  ir::Allocation allocation{.order = row_major_order(extents.size()), .strides = view.strides};
+  ir::Allocation allocation{.order = ir::row_major_order(extents.size()), .strides = view.strides};
   if (guards.holds(eq(product(extents), 0))) return {.allocation = {.order = allocation.order}};
 
   // The stride of a dim of one element means nothing, so such a dim keeps its row-major place.

@@ -44,9 +44,6 @@ class MemoryMap {
 /// the extents inside it, which is what lets neighbouring dims merge.
 Storage storage_of_view(const ir::Tensor& tensor, const ExternalView& view, Guards& guards);
 
-/// 0, 1, ..., rank - 1.
-std::vector<int> row_major_order(size_t rank);
-
 /// Dims by falling stride. Those of stride 0 keep their place.
 std::vector<int> order_by_stride(const std::vector<int64_t>& strides);
 

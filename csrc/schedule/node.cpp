@@ -1,20 +1,13 @@
 #include "schedule/node.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 
-#include "support/check.h"
+#include "ir/memory_order.h"
 #include "symbolic/linearize.h"
 
 namespace meshfuse {
-
-ScatterTarget scatter_target(const ir::Graph& graph, Dataflow& flow, ir::TensorId id, const Coordinates& at) {
-  const ir::Tensor& tensor = graph[id];
-  const int dim = tensor.as<ir::ScatterAdd>()->dim;
-  ScatterTarget target{.at = at, .value = flow.read(tensor.operands[2], at)};
-  target.at[dim] = flow.bounded_index(tensor.operands[1], at, tensor.shape[dim]);
-  target.mask = both(lt(target.at[dim], tensor.shape[dim]), tensor.layout().dims[dim].holds(target.at[dim]));
-  return target;
-}
 
 Node Node::of(const ir::Graph& graph, const MemoryMap& memory, const Guards& guards, ir::TensorId id,
               bool scatters) {
@@ -34,7 +27,7 @@ Node Node::of(const ir::Graph& graph, const MemoryMap& memory, const Guards& gua
     for (const int d : reduce->dims) node.reduced[d] = true;
     flow.reduce(id, at, 0);
   } else if (scatters) {
-    scatter_target(graph, flow, id, at);
+    flow.scatter(id, at);
   } else {
     flow.compute(id, at);
   }
@@ -56,8 +49,7 @@ Node Node::of(const ir::Graph& graph, const MemoryMap& memory, const Guards& gua
   node.read_order = order_by_stride(leading_strides);
   node.write_order = node.read_order;
   if (memory.contains(id) && reduce == nullptr && !scatters) {
-    const std::vector<int>& fixed = memory[id].allocation.order;
-    node.write_order = fixed.empty() ? row_major_order(at.size()) : fixed;
+    node.write_order = ir::explicit_order(memory[id].allocation.order, at.size());
   }
   return node;
 }

@@ -37,12 +37,4 @@ struct Node {
   bool transposes_in(const std::vector<int>& order) const;
 };
 
-/// Where a scatter's element goes, given the source's coordinates, and whether it goes there.
-struct ScatterTarget {
-  Coordinates at;
-  Expr mask;
-  ValueId value;
-};
-ScatterTarget scatter_target(const ir::Graph& graph, Dataflow& flow, ir::TensorId id, const Coordinates& at);
-
 }  // namespace meshfuse

@@ -22,10 +22,9 @@ PointwiseLaunch choose_launch(const SchedulingContext& context, const Expr& vect
     return {vectors.constant() ? context.guards.magnitude(vectors, kWarpSize, 128) : 128, 1};
   }
   int64_t loaded = 0;
-  for (const Access& access : context.problem.accesses()) {
-    const bool streams =
-        context.problem.roots_of(access.offset) ==
-        context.problem.roots_of(context.problem.access_of(context.problem.stores[0]).offset);
+  for (const Access& access : context.problem.accesses) {
+    const bool streams = context.problem.roots_of(access.offset) ==
+                         context.problem.roots_of(context.problem.store_access(0).offset);
     if (!access.is_store && streams && access.mask == 1) loaded += lanes * size_of(access.dtype);
   }
   int64_t unroll = 1;
@@ -42,7 +41,7 @@ struct Vectors {
 Vectors cut_into_vectors(const SchedulingContext& context, ir::Domain& domain) {
   const KernelProblem& problem = context.problem;
   const std::vector<ir::AxisId> roots = problem.roots(false);
-  const std::vector<std::vector<ir::AxisId>> runs = coalesce_axes(problem, domain, roots, problem.accesses());
+  const std::vector<std::vector<ir::AxisId>> runs = coalesce_axes(problem, domain, roots, problem.accesses);
 
   VectorProposal proposal = propose_vectors(context, roots, true);
 
@@ -85,7 +84,7 @@ Proposal schedule_pointwise(const SchedulingContext& context) {
 
   const ir::SplitAxes blocks = domain.split(vectors.all, launch.threads * launch.unroll);
   const ir::SplitAxes threads = domain.split(blocks.inner, launch.threads);
-  const std::vector<int> stores = row_major_order(problem.stores.size());
+  const std::vector<int> stores = problem.all_stores();
   schedule.stages.push_back({.purpose = "whole vectors",
                              .loops = {domain.parallelize(blocks.outer, ParallelType::BIDx),
                                        domain.parallelize(threads.inner, ParallelType::TIDx),

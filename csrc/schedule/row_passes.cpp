@@ -26,7 +26,7 @@ std::vector<RowPasses::Pass> order_work(const KernelProblem& problem) {
   for (const ValueId reduction : problem.reductions)
     pass(earliest_pass[reduction]).reductions.push_back(reduction);
   // Storing last means that an in-place output never overwrites what another pass still reads.
-  const std::vector<int> stores = stores_with_role(problem, {Role::Elements});
+  const std::vector<int> stores = problem.stores_with_role({Role::Elements});
   for (const int store : stores) pass(earliest_pass[problem.stores[store].value]);
   passes.back().stores = stores;
   return passes;
@@ -149,16 +149,9 @@ void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
       add_stage(std::move(stage));
     }
   }
-  std::vector<int> once_a_row = stores_with_role(problem, {Role::Rows, Role::RowReduction});
+  std::vector<int> once_a_row = problem.stores_with_role({Role::Rows, Role::RowReduction});
   if (!once_a_row.empty())
     add_stage({.purpose = "results of each row", .loops = row_loops, .stores = std::move(once_a_row)});
-}
-
-std::vector<int> stores_with_role(const KernelProblem& problem, std::initializer_list<Role> roles) {
-  std::vector<int> chosen = row_major_order(problem.stores.size());
-  std::erase_if(chosen,
-                [&](int store) { return std::ranges::count(roles, problem.stores[store].role) == 0; });
-  return chosen;
 }
 
 std::string_view name_of(RowHome home) {

@@ -41,7 +41,6 @@ struct Sweep {
 void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
                     const std::vector<ir::AxisId>& row_loops, int shared_loops, KernelSchedule& schedule);
 
-std::vector<int> stores_with_role(const KernelProblem& problem, std::initializer_list<Member::Role> roles);
 std::string_view name_of(RowHome home);
 
 }  // namespace meshfuse

@@ -84,7 +84,7 @@ Proposal schedule_rows(const SchedulingContext& context) {
     return Declined{"the innermost dim in memory is not reduced"};
   KernelSchedule schedule{.domain = problem.domain};
   ir::Domain& domain = schedule.domain;
-  const std::vector<int> cross_stores = stores_with_role(problem, {Member::Role::CrossReduction});
+  const std::vector<int> cross_stores = problem.stores_with_role({Member::Role::CrossReduction});
   const bool crosses = !cross_stores.empty();
 
   // Column sums need each thread to meet the same columns in every row, which rules out a head.

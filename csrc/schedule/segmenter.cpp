@@ -1,7 +1,9 @@
 #include "schedule/segmenter.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "schedule/long_rows.h"
 #include "schedule/materialization.h"
 #include "schedule/reduction_limits.h"
 #include "support/check.h"
@@ -86,11 +88,14 @@ void Segmenter::visit(TensorId id) {
 
 void Segmenter::add_to_kernel(TensorId id, bool may_fuse) {
   const Node node = Node::of(graph_, memory_, guards_, id, false);
-  const auto found = may_fuse ? grouping_.find_fit(node) : std::nullopt;
+  const bool avoids_rows = known_.left_to_column_kernels.contains(id);
+  const auto found = may_fuse ? grouping_.find_fit(node, avoids_rows) : std::nullopt;
   if (!found) {
-    notes_.push_back(fmt::format(
-        "{} starts a kernel: {}", graph_.label(id),
-        may_fuse ? grouping_.why_apart(node) : "it is scheduled by hand, scatters or overwrites an input"));
+    notes_.push_back(
+        fmt::format("{} starts a kernel: {}", graph_.label(id),
+                    avoids_rows ? "its rows do not fit on chip, and a reduction of columns reads them anyway"
+                    : may_fuse  ? grouping_.why_apart(node)
+                                : "it is scheduled by hand, scatters or overwrites an input"));
   }
   const Grouping::Fit fit = found ? *found : grouping_.new_group(node, may_fuse);
   if (fit.member.reduces()) {
@@ -98,7 +103,7 @@ void Segmenter::add_to_kernel(TensorId id, bool may_fuse) {
     const auto* source = graph_[graph_[id].operands[0]].as<ir::Reduce>();
     const auto alone_needs_blocks = [&] {
       if (source != nullptr && source->per_block) return false;
-      return per_block_.contains(id) ||
+      return known_.per_block_reductions.contains(id) ||
              wants_several_blocks(node.frame(fit.member.order), normalizes_[id], target_, guards_);
     };
     const bool per_block =
@@ -158,7 +163,7 @@ void Segmenter::copy_out(int output, TensorId source, bool may_fuse) {
 }
 
 Segmentation Segmenter::run(Hindsight& hindsight) {
-  per_block_ = hindsight.per_block_reductions;
+  known_ = hindsight;
   const std::vector<bool> materialized = choose_materialized(graph_, guards_);
   place_inputs();
   for (int i = 0; i < std::ssize(graph_.outputs); ++i) {
@@ -181,12 +186,16 @@ Segmentation Segmenter::run(Hindsight& hindsight) {
   for (const TensorId id : grouping_.better_per_block()) {
     if (id < std::ssize(materialized)) hindsight.per_block_reductions.insert(id);
   }
+  for (const TensorId id : better_in_column_kernels(graph_, grouping_.groups(), target_, guards_)) {
+    if (id < std::ssize(materialized)) hindsight.left_to_column_kernels.insert(id);
+  }
   return finish();
 }
 
 Segmentation Segmenter::finish() {
   std::vector<Group>& groups = grouping_.groups();
-  std::vector<int> sequence = row_major_order(groups.size());
+  std::vector<int> sequence(groups.size());
+  std::iota(sequence.begin(), sequence.end(), 0);
   std::ranges::sort(sequence, {}, [&](int group) { return groups[group].time; });
   Substitution block_counts;
   Segmentation result{.notes = std::move(notes_)};

@@ -13,6 +13,7 @@ namespace meshfuse {
 struct Hindsight {
   std::set<int> staged_outputs;  ///< in-place outputs that would overwrite what is still to be read
   std::set<ir::TensorId> per_block_reductions;
+  std::set<ir::TensorId> left_to_column_kernels;
   bool operator==(const Hindsight&) const = default;
 };
 
@@ -50,7 +51,7 @@ class Segmenter {
   Grouping grouping_;
   std::vector<std::string> notes_;
   std::vector<bool> normalizes_;
-  std::set<ir::TensorId> per_block_;
+  Hindsight known_;
   std::unordered_map<ir::TensorId, int> claims_;    ///< the output that a tensor is computed straight into
   std::vector<bool> written_;                       ///< by output
   std::unordered_map<int, Segment> library_calls_;  ///< by group

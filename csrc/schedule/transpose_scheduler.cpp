@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kMinTiledExtent = 8;
 constexpr int64_t kTileThreads = 128;
 constexpr int64_t kMaxTileBytes = 48 * int64_t{1024};
-constexpr int64_t kSharedVectorBytes = 16;
+constexpr int64_t kTileVectorBytes = kMaxSharedVectorBytes;
 
 bool has_unit_stride(const Access& access, const ir::Axis& root) {
   return substitute(access.offset, {{root.index, root.index + 1}}) - access.offset == 1;
@@ -76,7 +76,7 @@ struct Direction {
     const std::vector<ir::AxisId> nest = loops(domain, block, 1);
     const ir::LoopIndexing indexing = domain.index(nest);
     int achieved = 1;
-    for (const Access& access : context.problem.accesses()) {
+    for (const Access& access : context.problem.accesses) {
       const LaneAccess projected =
           project_access(context.problem, access, indexing, domain[nest.back()].index);
       achieved = std::max(achieved, widest_safe(projected, context.target.max_vector_bytes, context.guards));
@@ -91,7 +91,7 @@ Expr swizzled(const ir::Domain& domain, const Direction& along, const Direction&
   const int64_t side = domain[along.inner].extent.offset();
   const int64_t bank_word = std::max(4 / size_of(dtype), 1);
   const int64_t piece =
-      std::max(std::min({along.lanes, across.lanes, kSharedVectorBytes / size_of(dtype)}), bank_word);
+      std::max(std::min({along.lanes, across.lanes, kTileVectorBytes / size_of(dtype)}), bank_word);
   const Expr& row = domain[along.inner].index;
   const Expr& column = domain[across.inner].index;
   return row * side + (column / piece + row / along.lanes) % (side / piece) * piece + column % piece;
@@ -105,7 +105,7 @@ Proposal schedule_transpose(const SchedulingContext& context) {
     return Declined{"it reduces or scatters"};
   KernelSchedule schedule{.domain = problem.domain};
   ir::Domain& domain = schedule.domain;
-  std::vector<Access> accesses = problem.accesses();
+  std::vector<Access> accesses = problem.accesses;
   const std::vector<ir::AxisId> dims = expose_dims(domain, problem.roots(false), accesses);
   const std::vector<std::vector<ir::AxisId>> runs = coalesce_axes(problem, domain, dims, accesses);
   std::vector<Access> crossing;
@@ -133,8 +133,8 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   // Eight 16-byte vectors are 128 contiguous bytes, on both sides.
   const auto sizes =
       std::ranges::minmax(accesses, {}, [](const Access& access) { return size_of(access.dtype); });
-  const int64_t lanes = std::min(kSharedVectorBytes / size_of(sizes.min.dtype),
-                                 std::max<int64_t>(8, kSharedVectorBytes / size_of(sizes.max.dtype)));
+  const int64_t lanes = std::min(kTileVectorBytes / size_of(sizes.min.dtype),
+                                 std::max<int64_t>(8, kTileVectorBytes / size_of(sizes.max.dtype)));
   const int64_t side = 8 * lanes;
   const ir::SplitAxes along_tiles = domain.split(axes.back(), side);
   const ir::SplitAxes across_tiles = domain.split(axes[across], side);
@@ -152,7 +152,7 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   Stage reading{.purpose = "read across the tile", .loops = crosswise.loops(domain, block, threads)};
   Stage computing{.purpose = "work along the tile",
                   .loops = lengthwise.loops(domain, block, threads),
-                  .stores = row_major_order(problem.stores.size())};
+                  .stores = problem.all_stores()};
   Stage writing{.purpose = "write across the tile", .loops = reading.loops};
   int64_t bytes = 0;
   for (const Access& access : crossing) {

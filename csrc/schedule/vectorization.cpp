@@ -93,7 +93,7 @@ VectorProposal propose_vectors(const SchedulingContext& context, std::span<const
     along |= problem.domain[root].roots;
     extent = extent * problem.domain[root].extent;
   }
-  std::vector<Access> accesses = problem.accesses();
+  std::vector<Access> accesses = problem.accesses;
   std::erase_if(accesses, [&](const Access& access) {
     return (problem.domain.roots_in(access.offset) & along) == 0 ||
            (access.is_store && problem.stores[access.store].role != Member::Role::Elements);

@@ -8,13 +8,15 @@
 namespace meshfuse {
 
 inline constexpr int kWarpSize = 32;
+/// The widest access to shared memory, on every target.
+inline constexpr int kMaxSharedVectorBytes = 16;
 
 /// What planning knows about a GPU. Heuristics read this, never a live device.
 struct Target {
   int compute_capability = 0;  ///< 90 for sm_90
   int multiprocessors = 0;
   int max_shared_bytes = 0;          ///< for one block
-  int max_vector_bytes = 16;         ///< in global memory; shared memory always stops at 16
+  int max_vector_bytes = 16;         ///< in global memory
   int max_local_bytes = 512 * 1024;  ///< for one thread
   int max_threads = 1024;
   std::array<int, 3> max_block{1024, 1024, 64};

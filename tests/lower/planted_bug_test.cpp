@@ -77,7 +77,7 @@ class HandStagedTiles : public testing::Test {
                          domain.parallelize(vectors.inner, ParallelType::Vectorize)};
     };
     std::vector<int> tiles;
-    for (const Access& access : problem.accesses()) {
+    for (const Access& access : problem.accesses) {
       if (!access.is_store)
         tiles.push_back(schedule.add_staging(
             {access.load, MemorySpace::Shared, domain[1].index * 32 + domain[0].index, 1024}));

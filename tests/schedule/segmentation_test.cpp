@@ -8,6 +8,7 @@
 namespace meshfuse::harness {
 namespace {
 
+using testing::ContainsRegex;
 using testing::HasSubstr;
 
 struct Fused {
@@ -115,6 +116,16 @@ TEST(Segments, CheapProducersAreRecomputedRatherThanStored) {
   EXPECT_LE(run.ranks[0].workspace_bytes, 256);
 }
 
+TEST(Segments, RowsTooLongForTheChipAreReadOnceByRowsAndOnceByColumns) {
+  const std::string rows = "y = x * mean(x * g, 1, keepdim=True)\n", columns = "down = sum(x * g, 0)\n";
+  for (const std::string& body : {rows + columns, columns + rows}) {
+    const ProgramRun run = run_and_check("x = input(f32, [3, 32776])\ng = input(f32, [3, 32776])\n" + body +
+                                         "output(y)\noutput(down)");
+    EXPECT_EQ(run.count("kernel"), 2) << body;
+    EXPECT_EQ(run.counted_bytes("x"), 2 * 3 * 32776 * 4) << body;
+  }
+}
+
 TEST(Segments, ACommonSubexpressionIsComputedOnce) {
   EXPECT_EQ(
       run_and_check("x = input(f32, [8, 8])\ny = matmul(x, x) * matmul(x, x)\noutput(y)").count("matmul"), 1);
@@ -138,6 +149,11 @@ TEST(Segments, AChainOfStencilsDoesNotGrowExponentially) {
   EXPECT_LT(Planner(read_program(program + "output(x60)")).emit_source().size(), 400000);
 }
 
+TEST(Segments, ALaunchOverTheLimitsNamesItsLine) {
+  EXPECT_THAT(refusal_of("x = input(f32, [70000, 1])\ny = -x\ny.parallelize(0, BIDy)\noutput(y)"),
+              ContainsRegex(":3:.*70000 blocks along y"));
+}
+
 TEST(Segments, AnIndexOutOfRangeIsAnErrorEvenWithNothingToIndex) {
   for (const char* table : {"[4, 8]", "[0, 8]"}) {
     EXPECT_THAT(refusal_of(fmt::format(
@@ -147,7 +163,7 @@ TEST(Segments, AnIndexOutOfRangeIsAnErrorEvenWithNothingToIndex) {
   EXPECT_THAT(
       refusal_of(
           "x = input(f32, [4])\ns = input(f32, [3])\ny = index_add(x, 0, arange(i64, 3) - 1, s)\noutput(y)"),
-      HasSubstr("out of range"));
+      ContainsRegex(":3:.*out of range"));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "harness/single_kernel.h"
+#include "ir/memory_order.h"
 #include "lower/loop_nest.h"
 #include "schedule/layout_chain.h"
 #include "schedule/schedulers.h"
@@ -19,7 +20,7 @@ constexpr int64_t kInactive = LayoutChain::kPadding;
 KernelSchedule random_nest(const KernelProblem& problem, Draws& draws, int element_bytes) {
   KernelSchedule schedule{.domain = problem.domain};
   ir::Domain& domain = schedule.domain;
-  std::vector<ir::AxisId> loops = row_major_order(domain.root_count());
+  std::vector<ir::AxisId> loops = ir::row_major_order(domain.root_count());
   for (int steps = draws.index(5); steps > 0; --steps) {
     const int at = draws.index(loops.size());
     if (at + 1 < std::ssize(loops) && draws.chance(70)) {
@@ -156,7 +157,7 @@ void compare_widths(const LayoutChain& chain, SingleKernel& kernel, const Kernel
   const std::vector<kir::LoopNest> nests = kir::loop_nests(schedule, kir::launch_dimensions(schedule));
   for (size_t s = 0; s < schedule.stages.size() && !schedule.stages[s].is_edge; ++s) {
     Enumerator enumerator(schedule.domain, schedule.stages[s], context.guards);
-    for (const Access& access : kernel.problem().accesses()) {
+    for (const Access& access : kernel.problem().accesses) {
       const auto all = enumerator.addresses(
           [&](const std::vector<int64_t>& roots) { return addresses.of(roots, access.is_store); });
       if (std::ranges::count(all, kInactive) == std::ssize(all)) continue;

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "support/target.h"
+
 namespace meshfuse::emulator {
 
 /// One block's shared memory, and who has touched each part of it since the last barrier.
@@ -24,7 +26,7 @@ class SharedMemory {
   void* at(int byte) { return reinterpret_cast<std::byte*>(data_.data()) + byte; }
 
  private:
-  static constexpr int kWidest = 16;
+  static constexpr int kWidest = kMaxSharedVectorBytes;
   struct alignas(kWidest) Vector {
     std::array<std::byte, kWidest> bytes;
   };
