@@ -48,3 +48,10 @@ endif()
 include(fuzz/Tests.cmake)
 include(docs/Tests.cmake)
 include(package/Tests.cmake)
+
+# Sources that this configuration may leave out, so that the linter has a command for each.
+add_library(other_configurations OBJECT EXCLUDE_FROM_ALL fuzz/program_fuzzer.cpp fuzz/safetensors_fuzzer.cpp
+            ../csrc/device/cuda/unavailable.cpp ../csrc/comm/nccl/unavailable.cpp)
+set_target_properties(other_configurations PROPERTIES UNITY_BUILD OFF)
+target_include_directories(other_configurations PRIVATE ../tools/meshfuse)
+target_link_libraries(other_configurations PRIVATE meshfuse_runtime)

@@ -9,6 +9,7 @@ endif()
 cmake_path(GET libtorch_library PARENT_PATH libtorch_folder)
 add_executable(train_mlp EXCLUDE_FROM_ALL train_mlp.cpp)
 target_include_directories(train_mlp SYSTEM PRIVATE ${libtorch_include} ${libtorch_include}/torch/csrc/api/include)
+set_target_properties(train_mlp PROPERTIES UNITY_BUILD OFF)  # so that the .clang-tidy here applies
 target_link_directories(train_mlp PRIVATE ${libtorch_folder})
 # No symbol of libtorch.so is used, but loading it is what registers CUDA.
 target_link_options(train_mlp PRIVATE LINKER:--no-as-needed)
