@@ -11,10 +11,13 @@ constexpr int64_t kMaxRecomputedOps = 32;
 // Past these, one expression would make a kernel slow to compile, or overflow its parameters.
 constexpr int64_t kMaxInlinedOps = 200;
 constexpr size_t kMaxInlinedLoads = 24;
+/// Each adds its check to the predicate of every load behind it.
+constexpr int kMaxNestedGathers = 8;
 
 /// What it takes to compute one element inline.
 struct Recipe {
   int64_t ops = 0;
+  int nested_gathers = 0;
   std::vector<TensorId> loads;  ///< ascending
 };
 
@@ -55,6 +58,7 @@ class Materializer {
         continue;
       }
       recipes_[id] = bounded_recipe(id);
+      if (recipes_[id].nested_gathers == kMaxNestedGathers) materialized_[id] = true;
       if (users[id] > 1 && !is_view_of_operand(graph_, graph_[id]) && !cheap_to_repeat(id))
         materialized_[id] = true;
     }
@@ -72,9 +76,11 @@ class Materializer {
         whole.loads.push_back(operand);
       } else {
         whole.ops += recipes_[operand].ops;
+        whole.nested_gathers = std::max(whole.nested_gathers, recipes_[operand].nested_gathers);
         std::ranges::copy(recipes_[operand].loads, std::back_inserter(whole.loads));
       }
     }
+    if (graph_[id].as<ir::Gather>() != nullptr) ++whole.nested_gathers;
     std::ranges::sort(whole.loads);
     whole.loads.erase(std::unique(whole.loads.begin(), whole.loads.end()), whole.loads.end());
     return whole;

@@ -53,20 +53,24 @@ bool implies(const Expr& a, const Expr& b) {
                     bounds_more_tightly(a.operands()[0], b.operands()[0]));
 }
 
-/// Adds the conjuncts of `condition`, keeping only those that no other implies.
-void add_conjuncts(const Expr& condition, std::vector<Expr>& conjuncts) {
-  if (condition.kind() == Kind::Min && std::ranges::all_of(condition.operands(), &Expr::is_condition)) {
-    for (const Expr& operand : condition.operands()) add_conjuncts(operand, conjuncts);
-  } else if (std::ranges::none_of(conjuncts, [&](const Expr& known) { return implies(known, condition); })) {
-    std::erase_if(conjuncts, [&](const Expr& known) { return implies(condition, known); });
-    conjuncts.push_back(condition);
-  }
+void list_conjuncts(const Expr& condition, std::vector<Expr>& conjuncts) {
+  if (condition.kind() != Kind::Min || !std::ranges::all_of(condition.operands(), &Expr::is_condition))
+    return conjuncts.push_back(condition);
+  for (const Expr& operand : condition.operands()) list_conjuncts(operand, conjuncts);
 }
 
+/// Keeps only the conjuncts that no other implies, as each side has done already.
 Expr conjunction(const Expr& a, const Expr& b) {
-  std::vector<Expr> conjuncts;
-  add_conjuncts(a, conjuncts);
-  add_conjuncts(b, conjuncts);
+  std::vector<Expr> conjuncts, others;
+  list_conjuncts(a, conjuncts);
+  list_conjuncts(b, others);
+  std::erase_if(others, [&](const Expr& other) {
+    return std::ranges::any_of(conjuncts, [&](const Expr& known) { return implies(known, other); });
+  });
+  std::erase_if(conjuncts, [&](const Expr& known) {
+    return std::ranges::any_of(others, [&](const Expr& other) { return implies(other, known); });
+  });
+  conjuncts.insert(conjuncts.end(), others.begin(), others.end());
   std::ranges::sort(conjuncts, precedes);
   Expr all = conjuncts.front();
   for (size_t i = 1; i < conjuncts.size(); ++i) all = ExprNode::intern(Kind::Min, {all, conjuncts[i]});

@@ -149,6 +149,15 @@ TEST(Segments, AChainOfStencilsDoesNotGrowExponentially) {
   EXPECT_LT(Planner(read_program(program + "output(x60)")).emit_source().size(), 400000);
 }
 
+TEST(Segments, AChainOfGathersDoesNotGrowQuadratically) {
+  const auto text_bytes = [](int gathers) {
+    std::string program = "x0 = input(f32, [8, 8])\ni = input(i64, [8, 8])\n";
+    for (int i = 0; i < gathers; ++i) program += fmt::format("x{} = gather(x{}, 0, i)\n", i + 1, i);
+    return Planner(read_program(program + fmt::format("output(x{})", gathers))).emit_source().size();
+  };
+  EXPECT_LT(text_bytes(128), 4 * text_bytes(32));
+}
+
 TEST(Segments, ALaunchOverTheLimitsNamesItsLine) {
   EXPECT_THAT(refusal_of("x = input(f32, [70000, 1])\ny = -x\ny.parallelize(0, BIDy)\noutput(y)"),
               ContainsRegex(":3:.*70000 blocks along y"));
