@@ -43,6 +43,7 @@ class TileLowering {
 
   void close_to(size_t depth);
   ValueRef value(ValueId id);
+  ValueRef read_held(ValueId id);
   ValueRef compute(ValueId id);
   void bind_indices(const Access& access);
   /// Computes now whatever does not change with `variables`.

@@ -34,11 +34,16 @@ void TileLowering::close_to(size_t depth) {
 
 ValueRef TileLowering::value(ValueId id) {
   if (const auto found = computed_.find(id); found != computed_.end()) return found->second.value;
-  const auto held = held_.find(id);
-  const ValueRef result =
-      held != held_.end() ? builder_.read(held->second.buffer, held->second.at) : compute(id);
+  const ValueRef result = held_.contains(id) ? read_held(id) : compute(id);
   computed_[id] = {result, builder_.depth()};
   return result;
+}
+
+ValueRef TileLowering::read_held(ValueId id) {
+  Held held = held_.at(id);
+  // A staging has a copy for each lane, but an index that they share is wanted outside the loop over lanes.
+  if ((problem_.roots_of(id) & nest_.moves.at(nest_.lane)) == 0) held.at.back() = 0;
+  return builder_.read(held.buffer, std::move(held.at));
 }
 
 ValueRef TileLowering::compute(ValueId id) {

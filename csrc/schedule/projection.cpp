@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <vector>
 
 #include "symbolic/linearize.h"
 
@@ -34,7 +35,7 @@ class Projector {
 
   Obstacle obstacle() {
     const Expr offset = substitute(access_.offset, in_groups_);
-    if (step(offset) != 1) return Obstacle::NotAdjacent;
+    if (access_.gathers_by_lane || step(offset) != 1) return Obstacle::NotAdjacent;
     const int64_t bytes = width_ * access_.element_bytes;
     const Congruence start =
         congruence(access_.address + at_first_member(offset) * access_.element_bytes, bytes);
@@ -48,10 +49,7 @@ class Projector {
   /// How much `e` grows from each member of a group to the next, if that is one constant.
   std::optional<int64_t> step(const Expr& e) {
     if (e.is_uniform()) return 0;
-    if (e.kind() == Kind::Symbol) {
-      if (std::ranges::count(access_.scrambled, e) > 0) return std::nullopt;
-      return e == member_ ? 1 : 0;
-    }
+    if (e.kind() == Kind::Symbol) return e == member_ ? 1 : 0;
     std::vector<int64_t> steps;
     for (const Expr& operand : e.operands()) {
       const auto one = step(operand);

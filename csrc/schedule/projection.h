@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "symbolic/expr.h"
 #include "symbolic/guards.h"
 
@@ -13,8 +11,8 @@ struct LaneAccess {
   Expr predicate;
   Expr address;  ///< of element 0, in bytes
   int element_bytes = 1;
-  Expr lane;                    ///< a variable whose extent is a power of two, or 0
-  std::vector<Expr> scrambled;  ///< variables that take unrelated values in each lane: gathered indices
+  Expr lane;                     ///< a variable whose extent is a power of two, or 0
+  bool gathers_by_lane = false;  ///< each lane has an index of its own, which it must check
 };
 
 /// Why an access is no wider.

@@ -78,7 +78,7 @@ LaneAccess project_access(const KernelProblem& problem, const Access& access,
   for (const Expr& e : {access.offset, access.mask}) {
     for (const ValueId index : problem.flow.bounded_in(e)) {
       if ((problem.roots_of(index) & roots_moved_by(lane, problem.domain, indexing)) != 0)
-        projected.scrambled.push_back(problem.flow[index].coordinates[0]);
+        projected.gathers_by_lane = true;
     }
   }
   return projected;

@@ -13,6 +13,11 @@ namespace meshfuse::fuzz {
 
 using enum DType;
 
+std::string Draft::fresh_name(char initial) {
+  if (names == 8 || names == 16 || names == 32 || names == 64) ++names;  // f16 or i32 would hide a dtype
+  return initial + std::to_string(names++);
+}
+
 Extent Draft::extent(std::int64_t value) {
   if (!draws.chance(25)) return {value};
   const std::string name = fresh_name('n');

@@ -54,7 +54,7 @@ struct Draft {
   int names = 0;
   bool tangled = false;  ///< many values of one shape meet again, which is where grouping them is hard
 
-  std::string fresh_name(char initial) { return initial + std::to_string(names++); }
+  std::string fresh_name(char initial);
   /// A constant, or a new dim with that default.
   Extent extent(std::int64_t value);
   /// 0, 1, a prime, a power of two or one beside it, up to `limit`.

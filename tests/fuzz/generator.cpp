@@ -59,8 +59,8 @@ auto random_op(Draft& draft) {
   harness::Draws& draws = draft.draws;
   if (draft.tangled && draws.chance(85)) {
     return draws.one_of({random_unary, random_binary, random_binary, random_binary, random_binary,
-                         random_shuffle, random_reduction, random_reduction, random_reduction,
-                         random_normalization});
+                         random_selection, random_cast, random_indexing, random_shuffle, random_reduction,
+                         random_reduction, random_reduction, random_reduction, random_normalization});
   }
   return draws.one_of({random_unary,         random_unary,     random_binary,    random_binary,
                        random_binary,        random_binary,    random_selection, random_cast,

@@ -132,17 +132,20 @@ Value random_indexing(Draft& draft, const Value& x) {
   if (x.rank() == 0) return x;
   const int dim = draws.index(x.rank());
   if (x.shape[dim].value == 0) return x;
-  Extents shape = with_random_extent(draft, x.shape, dim);
+  Extents shape = draws.chance(draft.tangled ? 70 : 10) ? x.shape : with_random_extent(draft, x.shape, dim);
+  const auto look_up = [&](const std::string& op, const std::string& index) {
+    if (draws.chance(30)) {
+      const Value twin = operand_like(draft, x.dtype, x.shape);
+      draft.define(call_text(op, {draft.use(twin), to_string(dim), index}), twin);
+    }
+    return draft.define(call_text(op, {draft.use(x), to_string(dim), index}), x);
+  };
   if (draws.chance(35)) {
     for (Extent& extent : shape)
       extent = extent.value > 1 && draws.chance(15) ? Extent{extent.value - 1} : extent;
-    return draft.define(
-        call_text("gather", {draft.use(x), to_string(dim), index_like(draft, shape, x.shape[dim])}), x);
+    return look_up("gather", index_like(draft, shape, x.shape[dim]));
   }
-  if (draws.chance(50)) {
-    const std::string index = index_like(draft, {shape[dim]}, x.shape[dim]);
-    return draft.define(call_text("index_select", {draft.use(x), to_string(dim), index}), x);
-  }
+  if (draws.chance(50)) return look_up("index_select", index_like(draft, {shape[dim]}, x.shape[dim]));
   Value target = x;
   Value source = operand_like(draft, x.dtype, shape);
   if (shape[dim].value > 0 && draws.chance(40)) std::swap(target, source);
