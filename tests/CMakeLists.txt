@@ -6,7 +6,8 @@ add_compile_options(-O0)
 # The environment of tests that use MPI: on one machine, with more ranks than cores, and as root too.
 set(LOOPBACK_MPI OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
     OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_plm=isolated OMPI_MCA_mpi_yield_when_idle=1
-    OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none)
+    OMPI_MCA_rmaps_base_oversubscribe=1 OMPI_MCA_hwloc_base_binding_policy=none
+    LSAN_OPTIONS=fast_unwind_on_malloc=0:print_suppressions=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/comm/mpi/leaks.supp)
 
 # Runs whole programs; a test folder gets it by naming `harness` in place of `runtime`.
 add_library(meshfuse_harness STATIC harness/run_program.cpp harness/single_kernel.cpp)

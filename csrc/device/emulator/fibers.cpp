@@ -3,6 +3,10 @@
 #include <boost/context/fiber.hpp>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "device/emulator/pages.h"
 
 namespace meshfuse::emulator {
@@ -22,7 +26,13 @@ struct BorrowedStack {
     stack.sp = top;
     return stack;
   }
-  void deallocate(context::stack_context& /*stack*/) const noexcept {}
+  void deallocate(context::stack_context& /*stack*/) const noexcept {
+#ifdef __SANITIZE_ADDRESS__
+    // A fiber's outermost frames never return, so their guard zones would outlive the stack.
+    constexpr std::size_t kOutermostBytes = 16 * 1024;
+    ASAN_UNPOISON_MEMORY_REGION(top - kOutermostBytes, kOutermostBytes);
+#endif
+  }
 };
 
 std::byte* pooled_stacks(int count) {
