@@ -168,7 +168,7 @@ std::optional<std::string> Session::find_error() {
 // A thread for each, since stopping one communicator may wait for a kernel of another. A group would not do:
 // NCCL 2.20 aborts its members in turn, and a revoke may not mix blocking with nonblocking ones.
 void Session::stop_work() {
-  std::vector<std::future<void>> stops;
+  std::vector<std::pair<std::future<void>, std::thread>> stops;
   std::unique_lock lock(mutex_);
   for (const Member& member : std::exchange(members_, {})) {
     std::packaged_task<void()> stop([member, context = context_, still_written = split_results_] {
@@ -176,16 +176,18 @@ void Session::stop_work() {
       context.driver.CtxPushCurrent.unchecked(context.handle);  // the thread ends here
       member.owned || nccl.revoke == nullptr ? nccl.ncclCommAbort(member.comm) : nccl.revoke(member.comm, 0);
     });
-    stops.push_back(stop.get_future());
-    std::thread(std::move(stop)).detach();
+    std::future<void> stopped = stop.get_future();
+    stops.emplace_back(std::move(stopped), std::thread(std::move(stop)));
   }
   lock.unlock();
   // An abort frees the streams at once, but returns only when no CUDA graph holds the communicator.
   const auto deadline = std::chrono::steady_clock::now() + std::clamp(timeout_, Seconds(2), Seconds(30));
-  const auto stopped = [&](const auto& stop) {
-    return stop.wait_until(deadline) == std::future_status::ready;
-  };
-  if (!std::ranges::all_of(stops, stopped)) {
+  for (auto& [stopped, thread] : stops) {
+    if (stopped.wait_until(deadline) == std::future_status::ready) {
+      thread.join();
+      continue;
+    }
+    thread.detach();
     std::fputs("meshfuse: NCCL has not freed a communicator. Destroy CUDA graphs before their communicator\n",
                stderr);
   }
