@@ -63,7 +63,7 @@ std::vector<int> Grouping::fellow_readers(const Node& node) const {
   return found;
 }
 
-std::optional<Grouping::Fit> Grouping::find_fit(const Node& node, bool avoids_row_kernels) {
+std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
   const std::vector<int> makers = producers(node);
   std::vector<int> candidates = makers;
   // A reduction can absorb the node's other producers, even those of one element a row.
@@ -74,7 +74,7 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node, bool avoids_ro
     const bool late_enough =
         makers.empty() || group.time >= groups_[makers.front()].time || group.first_reader == Group::kNever;
     if (!late_enough || !has_room(group, node.values, node.reads.size())) continue;
-    if (avoids_row_kernels && group.reduces_rows()) continue;
+    if (node.avoids_row_kernels && group.reduces_rows()) continue;
     if (i < makers.size()) {
       for (const std::vector<int>& order : candidate_orders(node, candidates[i])) {
         if (auto fit = fit_in_order(node, candidates[i], order)) return fit;
@@ -89,6 +89,8 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node, bool avoids_ro
 }
 
 std::string Grouping::why_apart(const Node& node) const {
+  if (node.avoids_row_kernels)
+    return "its rows do not fit on chip, and a reduction of columns reads them anyway";
   const std::vector<int> makers = producers(node);
   if (makers.empty()) return "no earlier kernel goes over the same elements";
   const Group& latest = groups_[makers.front()];
@@ -117,6 +119,7 @@ Grouping::Fit Grouping::new_group(const Node& node, bool open) {
 void Grouping::absorb(const Node& node, const Fit& fit, int other) {
   Group& host = groups_[fit.group];
   Group& guest = groups_[other];
+  if (node.avoids_row_kernels && guest.reduces_rows()) return;
   const bool as_rows = fit.member.role == Member::Role::Rows && !guest.reduces();
   if (!guest.open || guest.first_reader <= host.time || guest.row_blocks || guest.cross_blocks ||
       host.row_blocks || !has_room(host, guest.values, guest.reads.size() + guest.segment.members.size())) {

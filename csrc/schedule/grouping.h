@@ -43,7 +43,7 @@ class Grouping {
   Grouping(const ir::Graph& graph, Guards& guards) : graph_(graph), guards_(guards) {}
 
   /// The best group for the node: one that makes what it reads, else one that reads the same.
-  std::optional<Fit> find_fit(const Node& node, bool avoids_row_kernels);
+  std::optional<Fit> find_fit(const Node& node);
   /// Why `find_fit` found none.
   std::string why_apart(const Node& node) const;
   /// An empty group at the end of time.

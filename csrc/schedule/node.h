@@ -17,6 +17,7 @@ struct Node {
 
   ir::TensorId tensor = 0;
   bool scatters = false;
+  bool avoids_row_kernels = false;
   ir::Shape extents;  ///< of the dims that it iterates over
   std::vector<Expr> variables;
   std::vector<bool> reduced;

@@ -97,10 +97,13 @@ int64_t RowPasses::kept_bytes_per_element(const KernelProblem& problem) const {
 
 int64_t RowPasses::words_per_element(const KernelProblem& problem) const {
   const auto words = [&](ValueId id) { return size_of(problem.flow[id].dtype) > 4 ? 2 : 1; };
+  ir::RootSet along_lanes = problem.reduced;
+  if (!problem.segment.frame.reduces_innermost()) along_lanes = ~along_lanes;
   int64_t loaded_bytes = 0;
-  for (ValueId id = 0; id < problem.flow.size(); ++id) {
-    if (problem.flow[id].kind == Value::Kind::Load && (problem.roots_of(id) & problem.reduced) != 0)
-      loaded_bytes += size_of(problem.flow[id].dtype);
+  for (const Access& access : problem.accesses) {
+    // What all lanes share costs each of them next to nothing.
+    const ir::RootSet varies = access.is_store ? 0 : problem.roots_of(access.load);
+    if ((varies & problem.reduced) != 0 && (varies & along_lanes) != 0) loaded_bytes += size_of(access.dtype);
   }
   int64_t peak = std::max<int64_t>((loaded_bytes + 3) / 4, 1);
   std::vector<ValueId> live;

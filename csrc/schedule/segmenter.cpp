@@ -87,15 +87,13 @@ void Segmenter::visit(TensorId id) {
 }
 
 void Segmenter::add_to_kernel(TensorId id, bool may_fuse) {
-  const Node node = Node::of(graph_, memory_, guards_, id, false);
-  const bool avoids_rows = known_.left_to_column_kernels.contains(id);
-  const auto found = may_fuse ? grouping_.find_fit(node, avoids_rows) : std::nullopt;
+  Node node = Node::of(graph_, memory_, guards_, id, false);
+  node.avoids_row_kernels = known_.left_to_column_kernels.contains(id);
+  const auto found = may_fuse ? grouping_.find_fit(node) : std::nullopt;
   if (!found) {
-    notes_.push_back(
-        fmt::format("{} starts a kernel: {}", graph_.label(id),
-                    avoids_rows ? "its rows do not fit on chip, and a reduction of columns reads them anyway"
-                    : may_fuse  ? grouping_.why_apart(node)
-                                : "it is scheduled by hand, scatters or overwrites an input"));
+    notes_.push_back(fmt::format(
+        "{} starts a kernel: {}", graph_.label(id),
+        may_fuse ? grouping_.why_apart(node) : "it is scheduled by hand, scatters or overwrites an input"));
   }
   const Grouping::Fit fit = found ? *found : grouping_.new_group(node, may_fuse);
   if (fit.member.reduces()) {

@@ -117,7 +117,7 @@ TEST(Segments, CheapProducersAreRecomputedRatherThanStored) {
 }
 
 TEST(Segments, RowsTooLongForTheChipAreReadOnceByRowsAndOnceByColumns) {
-  const std::string rows = "y = x * mean(x * g, 1, keepdim=True)\n", columns = "down = sum(x * g, 0)\n";
+  const std::string rows = "y = x - g * mean(x * g, 1, keepdim=True)\n", columns = "down = sum(x * g, 0)\n";
   for (const std::string& body : {rows + columns, columns + rows}) {
     const ProgramRun run = run_and_check("x = input(f32, [3, 32776])\ng = input(f32, [3, 32776])\n" + body +
                                          "output(y)\noutput(down)");
