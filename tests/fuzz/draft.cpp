@@ -54,6 +54,7 @@ Value Draft::number(bool whole) {
 Value Draft::input(DType dtype, const Extents& shape) {
   if (is_floating(dtype) && draws.chance(15)) return declare('f', dtype, shape, {Accuracy::Exact, 4});
   const char initial = is_floating(dtype) && draws.chance(5) ? 's' : 'x';
+  has_infinities |= initial == 's';
   return declare(initial, dtype, shape, {Accuracy::Whole, dtype == U8 ? 255. : (dtype == Bool ? 1. : 4.)});
 }
 

@@ -52,6 +52,7 @@ struct Draft {
   std::vector<DraftMesh> meshes;
   std::vector<Value> tensors;
   int names = 0;
+  bool has_infinities = false;
   bool tangled = false;  ///< many values of one shape meet again, which is where grouping them is hard
 
   std::string fresh_name(char initial);

@@ -168,7 +168,9 @@ Value random_cast(Draft& draft, const Value& x) {
   // As in PyTorch, a float that an integer type cannot hold has no defined conversion.
   const bool undefined =
       is_floating(x.dtype) && !is_floating(dtype) && (dtype == DType::U8 || x.bound >= whole_range(dtype));
-  if (!undefined && draft.draws.chance(80)) return converted(draft, x, dtype);
+  // A saturated infinity is so large that a sum of it overflows in some orders and not in others.
+  const bool huge = draft.has_infinities && is_floating(dtype) && dtype != DType::F16 && !is_fp8(dtype);
+  if (!undefined && (draft.draws.chance(80) || huge)) return converted(draft, x, dtype);
   return draft.define(call_text("cast", {draft.use(x), spelled(dtype), "saturate=True"}), x);
 }
 
