@@ -1,7 +1,10 @@
 #include "sharding/wire_layout.h"
 
+#include <algorithm>
+
 #include "ir/cuts.h"
 #include "ir/memory_order.h"
+#include "ir/tiled_layout.h"
 
 namespace meshfuse {
 namespace {
@@ -29,9 +32,14 @@ bool order_suffices(const ir::Tensor& end, const ir::Sharding& own, const ir::Sh
 
 WireLayout wire_layout(const ir::Graph& graph, ir::TensorId tensor, std::span<const int> preferred_order) {
   const ir::Tensor& result = graph[tensor];
-  const std::vector<int> order = ir::explicit_order(preferred_order, result.shape.size());
+
   const ir::Sharding source = ir::effective(graph[result.operands.front()].layout().sharding);
   const ir::Sharding target = ir::effective(result.layout().sharding);
+  std::vector<int> order = ir::explicit_order(preferred_order, result.shape.size());
+  // A dim that cannot be tiled takes a message for each run of it, and for each index of the dims outside it.
+  std::ranges::stable_partition(order, [&](int d) {
+    return !ir::DimTiling::exists(source, target, d) || !ir::DimTiling::exists(target, source, d);
+  });
   WireLayout wire{.source = {.order = order}, .target = {.order = order}};
   if (!order_suffices(result, source, target, order)) wire.source.tiled_by = target;
   if (!order_suffices(result, target, source, order)) wire.target.tiled_by = source;

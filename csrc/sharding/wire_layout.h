@@ -13,8 +13,8 @@ struct WireLayout {
 };
 
 /// The layouts that make each message of the Communicate op that defines `tensor` one run of
-/// memory. They keep `preferred_order` (empty is row-major), which must be the same on all ranks,
-/// and an end is tiled only where that order alone would scatter its messages.
+/// memory. They keep `preferred_order` (empty is row-major), which must be the same on all ranks, but
+/// for dims that cannot be tiled. An end is tiled only where the order alone would scatter its messages.
 WireLayout wire_layout(const ir::Graph& graph, ir::TensorId tensor, std::span<const int> preferred_order);
 
 }  // namespace meshfuse

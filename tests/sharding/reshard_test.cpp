@@ -171,6 +171,16 @@ TEST(Reshard, TwoCyclicLayoutsTakeOneMessageAPair) {
   for (const Transfer& transfer : reshard.expect_exact()) EXPECT_LE(transfer.receives.size(), 3);
 }
 
+TEST(Reshard, ADimThatCannotBeTiledTakesNoMoreMessagesForTheDimsBesideIt) {
+  const auto mesh = make_mesh({2, 2});
+  const auto messages = [&](int64_t rows) {
+    const OneReshard reshard({rows, 50}, {mesh, {{}, {{0}, {1, 3}}}}, {mesh, {{}, {{1, 2}, {0, 1}}}});
+    return reshard.expect_exact()[0].receives.size();
+  };
+  EXPECT_GT(messages(2), 3);
+  EXPECT_EQ(messages(7), messages(2));
+}
+
 TEST(Reshard, MessagesPassTwoGibibytes) {
   const auto mesh = make_mesh({2});
   const Transfer transfer =
