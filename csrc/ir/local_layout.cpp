@@ -15,6 +15,10 @@ Expr LocalDim::Level::to_inner(const Expr& index) const {
   return cyclic ? recombine(index / (block * devices) * block + index % block) : index - start;
 }
 
+Expr LocalDim::Level::to_outer(const Expr& index) const {
+  return (cyclic ? index / block * block * devices + index % block : index) + start;
+}
+
 LocalDim::LocalDim(const Expr& global_extent, const Mesh* mesh, std::span<const Cut> cuts,
                    std::span<const Expr> coordinate)
     : extent_(global_extent) {
@@ -49,12 +53,18 @@ void LocalDim::look_through(const Window& window, const Expr& global_extent) {
 
 Expr LocalDim::to_global(const Expr& local) const {
   Expr index = local;
+  for (size_t i = levels_.size(); i-- > 0;) index = levels_[i].to_outer(index);
+  return index;
+}
+
+Expr LocalDim::consecutive_from(const Expr& local) const {
+  Expr count = extent_ - local, index = local;
   for (size_t i = levels_.size(); i-- > 0;) {
     const Level& level = levels_[i];
-    if (level.cyclic) index = index / level.block * level.block * level.devices + index % level.block;
-    index = index + level.start;
+    if (level.cyclic) count = min(count, level.block - index % level.block);
+    index = level.to_outer(index);
   }
-  return index;
+  return count;
 }
 
 Expr LocalDim::to_local(const Expr& global) const {

@@ -28,6 +28,8 @@ class LocalDim {
 
   const Expr& extent() const { return extent_; }
   Expr to_global(const Expr& local) const;
+  /// How many held indices, from position `local` on, are consecutive in the global dim.
+  Expr consecutive_from(const Expr& local) const;
   /// For an index that the device holds.
   Expr to_local(const Expr& global) const;
   /// For an index within the global extent.
@@ -44,6 +46,7 @@ class LocalDim {
     bool cyclic;
     Expr count_below(const Expr& index) const;
     Expr to_inner(const Expr& index) const;
+    Expr to_outer(const Expr& index) const;
   };
   void look_through(const Window& window, const Expr& global_extent);
 

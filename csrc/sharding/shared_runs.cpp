@@ -1,7 +1,5 @@
 #include "sharding/shared_runs.h"
 
-#include <algorithm>
-
 #include "ir/tiled_layout.h"
 
 namespace meshfuse {
@@ -36,19 +34,6 @@ SharedDim shared_dim(const TransferEnd& own, const Coordinate& coordinate, const
   return dim;
 }
 
-/// How many held indices, from position `local` on, are consecutive in the global dim.
-int64_t consecutive_from(const ir::LocalDim& dim, int64_t local) {
-  const Expr first = dim.to_global(local);
-  const int64_t left = dim.extent().offset() - local;
-  const auto reaches = [&](int64_t count) {
-    return count <= left && dim.to_global(local + count - 1) == first + count - 1;
-  };
-  int64_t count = 1;
-  while (reaches(2 * count)) count *= 2;
-  for (int64_t step = count / 2; step > 0; step /= 2) count += reaches(count + step) ? step : 0;
-  return count;
-}
-
 /// Adds a run, or lengthens the last one if it continues that at both ends.
 void append_segment(std::vector<Segment>& segments, const Segment& next) {
   Segment* last = segments.empty() ? nullptr : &segments.back();
@@ -76,7 +61,7 @@ std::vector<Segment> segments_of(const SharedDim& source, const SharedDim& targe
     if (target.held.extent() == to) break;
     index = target.held.to_global(to);
     if (index != candidate) continue;
-    const int64_t length = std::min(consecutive_from(source.held, from), consecutive_from(target.held, to));
+    const int64_t length = min(source.held.consecutive_from(from), target.held.consecutive_from(to)).offset();
     append_segment(segments, {source.tiled ? found : from, target.tiled ? found : to, length});
     found += length;
     index = index + length;
