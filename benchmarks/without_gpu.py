@@ -21,7 +21,9 @@ from suite import FOLDER, WORKLOADS, Case, Record, host_calls, run_program, sele
 from triton_kernels import LAUNCHES, Launch, Pointer
 from without_gpu_tables import TABLES
 
-REPEATS = 5  # of each timing, of which the least counts
+# Of each timing, of which the least counts. They go round the cases, since a shared machine is slow for
+# seconds at a time.
+REPEATS = 15
 
 
 def code_figures(case: Case, kernels: list[machine_code.Kernel]) -> Record:
@@ -137,10 +139,12 @@ def measure_emulator(_: list[Case], __: Path) -> Record:
     runs = {"bias_gelu": ("rows 256", 256 * 16384), "swiglu": ("rows 256", 256 * 14336)}
     runs |= {"rope": ("positions 256", 256 * 16384), "adamw": ("n 4000003", 4000003)}
     paths = {case.name: case.path for case in WORKLOADS}
-    return {
-        name: elements / run_program("emulator_rate", paths[name], sizes)[0]["seconds"]
-        for name, (sizes, elements) in runs.items()
-    }
+    rates = dict.fromkeys(runs, 0.0)
+    for _repeat in range(REPEATS):
+        for name, (sizes, elements) in runs.items():
+            seconds = run_program("emulator_rate", paths[name], sizes)[0]["seconds"]
+            rates[name] = max(rates[name], elements / seconds)
+    return rates
 
 
 def residual_network(ops: int) -> str:

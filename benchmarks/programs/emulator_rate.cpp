@@ -10,7 +10,7 @@ void time_emulator(Words arguments) {
   const Executor executor(fusion, Device::open({.kind = DeviceKind::Emulator}));
   const DeviceTensors inputs = executor.scatter(random_inputs(fusion));
   BoundCall call = executor.bind(inputs);
-  std::vector<double> seconds(15);
+  std::vector<double> seconds(3);
   std::ranges::generate(seconds, [&] {
     const double start = cpu_seconds();
     call.profile();
