@@ -56,6 +56,8 @@ class TileLowering {
   /// `registers.at` ends with the lane, or 0.
   void move(BufferRef memory, AccessMask mask, const LaneAccess& access, int width, const Held& registers,
             const Access* gathers = nullptr);
+  /// Whether the stage has nothing to go over, in a kernel that still stores the states of empty reductions.
+  bool is_idle() const;
   void load(ValueId id);
   void load_shared(int staging);
   Held result_registers(ValueId id, const std::string& name);

@@ -70,10 +70,19 @@ void TileLowering::move(BufferRef memory, AccessMask mask, const LaneAccess& acc
   close_to(depth);
 }
 
+// A root of at most one element vanishes from offsets, so no load is predicated on its being empty.
+bool TileLowering::is_idle() const {
+  if (problem_.reductions.empty()) return false;  // such a kernel is not launched
+  const Frame& frame = problem_.segment.frame;
+  const bool once_a_row =
+      !stage_.stores.empty() && problem_.stores[stage_.stores.front()].role != Member::Role::Elements;
+  return state_.context.guards.holds(eq(once_a_row ? frame.rows() : frame.elements(), 0));
+}
+
 void TileLowering::load(ValueId id) {
   const Access& access = problem_.load_access(id);
   LaneAccess lanes = project_access(problem_, access, nest_.indexing, nest_.lane);
-  if (state_.context.guards.holds(eq(problem_.graph[access.tensor].layout().element_count(), 0)))
+  if (is_idle() || state_.context.guards.holds(eq(problem_.graph[access.tensor].layout().element_count(), 0)))
     lanes.predicate = 0;
   const BufferRef memory = global_buffer(access.tensor);
   const std::vector<Expr> tile =
