@@ -5,6 +5,8 @@
 #include <unordered_set>
 #include <vector>
 
+#include "support/fork.h"
+
 namespace meshfuse {
 namespace embedded {
 std::string_view prelude_core();
@@ -73,6 +75,7 @@ PreludeFile paragraphs_of(std::string_view file) {
 }  // namespace
 
 std::string prelude_for(std::string_view kernels) {
+  const ForkDelay delay;
   static const std::vector<PreludeFile> files{
       paragraphs_of(embedded::prelude_core()),       paragraphs_of(embedded::prelude_narrow_floats()),
       paragraphs_of(embedded::prelude_math()),       paragraphs_of(embedded::prelude_fast_math()),

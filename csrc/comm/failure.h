@@ -1,10 +1,10 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
 #include <string>
 
 #include "meshfuse/error.h"
+#include "support/fork.h"
 
 namespace meshfuse {
 
@@ -25,7 +25,7 @@ class Failure {
   }
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::atomic<bool> happened_ = false;
   std::string message_;
 };

@@ -5,6 +5,7 @@
 
 #include "comm/groups.h"
 #include "comm/side_channel.h"
+#include "meshfuse/interrupt.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -40,6 +41,9 @@ void HostLink::transfer(std::span<const Message> sends, std::span<const Message>
   if (outgoing.empty() && incoming.empty()) return;
   try {
     transport_.transfer({outgoing, incoming, static_cast<int>(channel), timeout_});
+  } catch (const Interrupted&) {
+    abort(fmt::format("{}: interrupted", step));  // some of the messages may have crossed
+    throw;
   } catch (const std::exception& error) {
     const std::string reason = fmt::format("{}: {}", step, error.what());
     give_up(fmt::format("rank {}, {}", rank(), reason), reason);

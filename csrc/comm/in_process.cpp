@@ -5,11 +5,12 @@
 #include <map>
 #include <mutex>
 #include <system_error>
-#include <thread>
 #include <tuple>
 
 #include "comm/host_communicator.h"
 #include "support/check.h"
+#include "support/fork.h"
+#include "support/interrupt.h"
 
 namespace meshfuse {
 namespace {
@@ -20,7 +21,7 @@ class Hub {
   explicit Hub(int size) : ranks_(size) {}
 
   void transfer(int rank, const HostTransfer& transfer) {
-    std::unique_lock lock(mutex_);
+    std::unique_lock<std::mutex> lock(mutex_);
     Rank& self = ranks_[rank];
     for (const HostMessage& send : transfer.sends) post({rank, send.peer, transfer.tag}, rank, send);
     for (const HostMessage& receive : transfer.receives)
@@ -29,12 +30,13 @@ class Hub {
       return std::ranges::find_if(self.awaited,
                                   [&](const auto& peer) { return ranks_[peer.first].departed; });
     };
-    self.wake.wait_for(lock, transfer.timeout, [&] {
+    const std::exception_ptr interruption = wait(lock, self.wake, transfer.timeout, [&] {
       return self.awaited.empty() || !failure_.empty() || departed_peer() != self.awaited.end();
     });
-    if (self.awaited.empty()) return;
+    if (self.awaited.empty() && !interruption) return;
 
     for (auto& [route, posts] : posted_) posts.remove_if([&](const Post& post) { return post.rank == rank; });
+    if (interruption) std::rethrow_exception(interruption);
     if (!failure_.empty()) throw Error(failure_);
     if (const auto peer = departed_peer(); peer != self.awaited.end()) {
       fail("rank {} has ended without getting here", peer->first);
@@ -68,6 +70,26 @@ class Hub {
     bool departed = false;
   };
 
+  /// Waits until `done`, the timeout or an interruption, which it returns. `lock` is held afterwards.
+  template <typename Done>
+  static std::exception_ptr wait(std::unique_lock<std::mutex>& lock, std::condition_variable& wake,
+                                 Seconds timeout, const Done& done) {
+    const auto deadline = std::chrono::steady_clock::now() + timeout;
+    std::exception_ptr interruption;
+    for (Seconds left = timeout; left > Seconds(0) && !interruption;
+         left = deadline - std::chrono::steady_clock::now()) {
+      if (wake.wait_for(lock, std::min<Seconds>(left, kLongestSleep), done)) break;
+      lock.unlock();
+      try {
+        check_interrupt();
+      } catch (...) {
+        interruption = std::current_exception();
+      }
+      lock.lock();
+    }
+    return interruption;
+  }
+
   void post(const Route& route, int rank, const HostMessage& own) {
     std::list<Post>& posts = posted_[route];
     if (!posts.empty() && posts.front().rank != rank && failure_.empty()) {
@@ -96,7 +118,7 @@ class Hub {
     for (Rank& rank : ranks_) rank.wake.notify_one();
   }
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<Rank> ranks_;
   std::map<Route, std::list<Post>> posted_;
   std::string failure_;
@@ -135,21 +157,24 @@ void run_in_process(int size, const std::function<void(const Communicator&)>& bo
     const Communicator communicator = std::move(ranks[rank]);  // so that the rank departs with its thread
     try {
       body(communicator);
+    } catch (const Interrupted& interruption) {
+      communicator.abort(interruption.what());
+      throw;  // which interrupts the other ranks too
     } catch (const std::exception& error) {
       give_up(communicator, error.what());
     } catch (...) {
       give_up(communicator, "an unknown exception");
     }
   };
-  std::vector<std::jthread> threads;
+  HelperThreads threads;
   try {
-    for (int rank = 1; rank < size; ++rank) threads.emplace_back(host, rank);
+    for (int rank = 1; rank < size; ++rank) threads.start([&host, rank] { host(rank); });
   } catch (const std::system_error& error) {
     ranks[0].abort(error.what());
     fail("cannot start a thread for each of {} ranks: {}", size, error.what());
   }
   host(0);
-  threads.clear();
+  threads.join();
   if (first) std::rethrow_exception(first);
 }
 

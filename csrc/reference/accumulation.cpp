@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 
+#include "meshfuse/interrupt.h"
 #include "ops/narrow_float.h"
 #include "ops/number_evaluation.h"
 #include "ops/primitives.h"
@@ -157,6 +158,7 @@ void reduce(const ir::Reduce& op, const HostTensor& x, Leeway& leeway, HostTenso
   const int64_t row_count = extent_of(rows, 0, kept);
   const int64_t length = extent_of(rows, kept, rank);
   for (int64_t i = 0, states = result.element_count() / fields; i < states; ++i) {
+    check_interrupt();
     // With a state for each block, the first block gets every element.
     const State state =
         reduce_row(op.kind, {rows, i * length, i < row_count ? length : 0, operand_fields}, leeway);
@@ -195,6 +197,7 @@ void matmul(Operands operands, Leeway& leeway, HostTensor& result) {
       summation_error(result.dtype) + (ops::epsilon_of(result.dtype) / std::sqrt(static_cast<double>(k + 1)));
 
   for (int64_t row = 0, rows = result.element_count() / n; row < rows; ++row) {
+    check_interrupt();
     std::vector<double> totals = bias;
     std::vector<double> magnitudes(n);
     for (int64_t i = 0; i < k; ++i) {

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "meshfuse/interrupt.h"
 #include "ops/narrow_float.h"
 #include "ops/number_evaluation.h"
 #include "reference/host_ops.h"
@@ -126,6 +127,7 @@ std::vector<HostTensor> evaluate_graph(const ir::Graph& graph, const HostTensors
     return input ? &inputs.at(graph.inputs[input->position].name) : &computed[id];
   };
   for (TensorId id = 0; id < graph.size(); ++id) {
+    check_interrupt();
     const ir::Tensor& tensor = graph[id];
     if (last_reader[id] < 0 || tensor.as<ir::Input>()) continue;
     std::vector<const HostTensor*> operands(tensor.operands.size());

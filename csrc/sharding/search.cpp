@@ -5,6 +5,8 @@
 #include <map>
 #include <unordered_map>
 
+#include "meshfuse/interrupt.h"
+
 namespace meshfuse {
 namespace {
 
@@ -162,6 +164,7 @@ class BeamSearch {
     std::vector<std::pair<Extension, SearchState>> next;
     std::unordered_map<uint64_t, size_t> by_hash;
     for (int parent = 0; parent < std::ssize(beam_); ++parent) {
+      check_interrupt();
       const SearchState& from = beam_[parent];
       for (int strategy = 0; strategy < std::ssize(strategies); ++strategy) {
         SearchState state{.hash = from.hash,

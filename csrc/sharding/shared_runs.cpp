@@ -1,6 +1,7 @@
 #include "sharding/shared_runs.h"
 
 #include "ir/tiled_layout.h"
+#include "meshfuse/interrupt.h"
 
 namespace meshfuse {
 namespace {
@@ -54,6 +55,7 @@ std::vector<Segment> segments_of(const SharedDim& source, const SharedDim& targe
   std::vector<Segment> segments;
   int64_t found = 0;
   for (Expr index = 0;;) {
+    check_interrupt();
     const int64_t from = source.held.count_below(index).offset();
     if (source.held.extent() == from) break;
     const Expr candidate = source.held.to_global(from);
@@ -90,6 +92,7 @@ std::vector<SelfCopy> shared_runs(const TransferEnd& source, const Coordinate& s
     for (const Segment& segment : segments_of(from, to)) {
       const int64_t at_once = dense ? segment.length : 1;
       for (int64_t k = 0; k < segment.length; k += at_once) {
+        check_interrupt();
         for (const Segment& run : runs) {
           append_segment(outer, {(segment.source + k) * source_stride + run.source,
                                  (segment.target + k) * target_stride + run.target, run.length * at_once});

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "meshfuse/interrupt.h"
 #include "sharding/layout.h"
 #include "sharding/sender_choice.h"
 #include "sharding/shared_runs.h"
@@ -20,6 +21,7 @@ void for_each_part(const TransferEnd& end, const PartBox& box, const Coordinate&
   int64_t count = 1;
   for (const Interval& range : box) count *= range.max - range.min + 1;
   for (int64_t i = 0; i < count; ++i) {
+    check_interrupt();
     int64_t rest = i;
     for (size_t d = box.size(); d-- > 0;) {
       const int64_t length = box[d].max - box[d].min + 1;

@@ -1,8 +1,9 @@
 #include "symbolic/expr_node.h"
 
 #include <atomic>
-#include <mutex>
 
+#include "meshfuse/interrupt.h"
+#include "support/fork.h"
 #include "symbolic/integer.h"
 
 namespace meshfuse {
@@ -119,9 +120,12 @@ class InternTable {
     entries_.erase(it);
   }
 
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_multimap<size_t, Entry> entries_;
 };
+
+// Made while the library loads, so that no fork finds a thread halfway through making it.
+[[maybe_unused]] const InternTable& kTableAtLoad = InternTable::instance();
 
 std::uint64_t next_serial() {
   static std::atomic<std::uint64_t> serial = 0;
@@ -132,6 +136,7 @@ std::uint64_t next_serial() {
 
 Expr ExprNode::intern(Kind kind, std::vector<Expr> operands, std::vector<int64_t> coefficients,
                       int64_t offset) {
+  check_interrupt();  // every stage of planning comes through here, so few need a check of their own
   ExprNode node{.kind = kind,
                 .operands = std::move(operands),
                 .coefficients = std::move(coefficients),

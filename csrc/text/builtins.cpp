@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "meshfuse/op_table.h"
+#include "support/fork.h"
 
 namespace meshfuse::text {
 namespace {
@@ -156,11 +157,13 @@ std::map<std::string_view, Value> all_constants() {
 }  // namespace
 
 const Functions& functions() {
+  const ForkDelay delay;
   static const Functions table = all_functions();
   return table;
 }
 
 const Functions& methods() {
+  const ForkDelay delay;
   static const Functions table{
       {"split", bound(&Tensor::split, {{"x"}, {"axis"}, {"factor"}})},
       {"outer_split", bound(&Tensor::outer_split, {{"x"}, {"axis"}, {"factor"}})},
@@ -172,6 +175,7 @@ const Functions& methods() {
 }
 
 const std::map<std::string_view, Value>& constants() {
+  const ForkDelay delay;
   static const auto table = all_constants();
   return table;
 }

@@ -69,7 +69,7 @@ Value declare_mesh(const Invocation& call) {
 }
 
 Value declare_dim(const Invocation& call) {
-  static const std::vector parameters{optional_parameter("default"), optional_parameter("name")};
+  const std::vector parameters{optional_parameter("default"), optional_parameter("name")};
   const Arguments arguments(call, parameters);
   auto value = arguments[0].as<std::optional<std::int64_t>>();
   const std::string name = declared_name(call, arguments[1]);
@@ -79,7 +79,7 @@ Value declare_dim(const Invocation& call) {
 }
 
 Value declare_scalar(const Invocation& call) {
-  static const std::vector<Parameter> parameters{{"default"}, optional_parameter("name")};
+  const std::vector<Parameter> parameters{{"default"}, optional_parameter("name")};
   const Arguments arguments(call, parameters);
   const auto value = arguments[0].as<Number>();
   const std::string name = declared_name(call, arguments[1]);
@@ -87,15 +87,15 @@ Value declare_scalar(const Invocation& call) {
 }
 
 Value declare_input(const Invocation& call) {
-  static const std::vector<Parameter> parameters{{"dtype"},
-                                                 {"shape"},
-                                                 optional_parameter("shard"),
-                                                 optional_parameter("partial"),
-                                                 optional_parameter("mesh"),
-                                                 optional_parameter("order"),
-                                                 optional_parameter("strides"),
-                                                 {"offset", Value{Size(0)}},
-                                                 optional_parameter("name")};
+  const std::vector<Parameter> parameters{{"dtype"},
+                                          {"shape"},
+                                          optional_parameter("shard"),
+                                          optional_parameter("partial"),
+                                          optional_parameter("mesh"),
+                                          optional_parameter("order"),
+                                          optional_parameter("strides"),
+                                          {"offset", Value{Size(0)}},
+                                          optional_parameter("name")};
   const Arguments arguments(call, parameters);
   const auto dtype = arguments[0].as<DType>();
   const auto shape = arguments[1].as<std::vector<Size>>();
@@ -109,13 +109,13 @@ Value declare_input(const Invocation& call) {
 }
 
 Value declare_output(const Invocation& call) {
-  static const std::vector<Parameter> parameters{{"y"},
-                                                 optional_parameter("shard"),
-                                                 optional_parameter("partial"),
-                                                 optional_parameter("mesh"),
-                                                 optional_parameter("order"),
-                                                 optional_parameter("into"),
-                                                 optional_parameter("name")};
+  const std::vector<Parameter> parameters{{"y"},
+                                          optional_parameter("shard"),
+                                          optional_parameter("partial"),
+                                          optional_parameter("mesh"),
+                                          optional_parameter("order"),
+                                          optional_parameter("into"),
+                                          optional_parameter("name")};
   const Arguments arguments(call, parameters);
   const auto tensor = arguments[0].as<Tensor>();
   const OutputOptions options{.shard = arguments[1].as<std::vector<Shard>>(),
@@ -131,7 +131,7 @@ Value declare_output(const Invocation& call) {
 }
 
 Value call_reshard(const Invocation& call) {
-  static const std::vector<Parameter> parameters{
+  const std::vector<Parameter> parameters{
       {"x"}, {"shard"}, optional_parameter("mesh"), optional_parameter("partial")};
   const Arguments arguments(call, parameters);
   const auto x = arguments[0].as<Tensor>();
@@ -142,7 +142,7 @@ Value call_reshard(const Invocation& call) {
 }
 
 Value call_cyclic(const Invocation& call) {
-  static const std::vector<Parameter> parameters{{"axis"}, {"block"}};
+  const std::vector<Parameter> parameters{{"axis"}, {"block"}};
   const Arguments arguments(call, parameters);
   const auto axis = arguments[0].as<MeshAxis>();
   return {cyclic(axis, arguments[1].as<std::int64_t>())};

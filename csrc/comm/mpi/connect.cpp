@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "meshfuse/error.h"
+#include "meshfuse/interrupt.h"
 #include "meshfuse/mpi.h"
 
 namespace meshfuse::mpi {
@@ -63,6 +64,7 @@ bool poll_for(Seconds timeout, const Done& done) {
 
 void finish_connecting(MPI_Request request, Seconds timeout) {
   const bool finished = poll_for(timeout, [&] {
+    check_interrupt();
     int done = 0;
     check_mpi(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
     return done != 0;
@@ -140,11 +142,13 @@ class Connection {
       size_t next = 0;
       const bool finished = poll_for(transfer.timeout, [&] {
         while (next < messages.size() && is_done(requests[next], messages[next], next < receives)) ++next;
-        if (next < messages.size()) throw_if_aborted();
-        return next == messages.size();
+        if (next == messages.size()) return true;
+        throw_if_aborted();
+        check_interrupt();
+        return false;
       });
       if (!finished) time_out(transfer.timeout, "", "rank " + std::to_string(messages[next].peer));
-    } catch (const Error&) {
+    } catch (...) {
       abandon(requests, receives);
       throw;
     }

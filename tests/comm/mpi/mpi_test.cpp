@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "comm/collective_checks.h"
+#include "harness/interruption.h"
 
 namespace meshfuse::testing {
 namespace {
@@ -81,6 +82,17 @@ TEST(MpiHost, ALateRankTakesNothingFromOneThatHasGivenUp) {
   }
   MPI_Barrier(MPI_COMM_WORLD);
   communicator.abort("the test is over");
+}
+
+TEST(MpiHost, AnInterruptedWaitTellsTheOtherRanks) {
+  const Communicator communicator = mpi::connect(MPI_COMM_WORLD, mpi_options());
+  TestRank self(communicator);
+  if (communicator.rank() == 0) {
+    const ScopedInterruption interruption;
+    EXPECT_THROW(communicator.all_gather_host("", "the roll call"), Interrupted);
+  }
+  MPI_Barrier(MPI_COMM_WORLD);
+  EXPECT_THAT([&] { reduce_over_world(self); }, FailsMatching("rank 0 .*the roll call: interrupted"));
 }
 
 TEST(MpiHost, RefusesAnIntercommunicator) {
