@@ -4,7 +4,8 @@
 
 #include <algorithm>
 #include <atomic>
-#include <future>
+
+#include "support/interrupt.h"
 
 namespace meshfuse {
 
@@ -14,16 +15,17 @@ std::vector<std::shared_ptr<const Kernel>> compile_in_parallel(
   std::vector<std::shared_ptr<const Kernel>> kernels(sources.size());
   std::atomic<size_t> next = 0;
   const auto work = [&] {
-    for (size_t i = next++; i < sources.size(); i = next++) kernels[i] = compile(sources[i]);
+    for (size_t i = next++; i < sources.size(); i = next++) {
+      check_interrupt();
+      kernels[i] = compile(sources[i]);
+    }
   };
   cpu_set_t cores{};  // launchers bind each rank to a few
   sched_getaffinity(0, sizeof cores, &cores);
-  std::vector<std::future<void>> workers;
-  for (size_t i = 1; i < std::min<size_t>(sources.size(), CPU_COUNT(&cores)); ++i) {
-    workers.push_back(std::async(std::launch::async, work));
-  }
+  HelperThreads helpers;
+  for (size_t i = 1; i < std::min<size_t>(sources.size(), CPU_COUNT(&cores)); ++i) helpers.start(work);
   work();
-  for (std::future<void>& worker : workers) worker.get();
+  helpers.join();
   return kernels;
 }
 

@@ -6,6 +6,7 @@
 #include "device/emulator/emulator_device.h"
 #include "support/check.h"
 #include "support/environment.h"
+#include "support/fork.h"
 
 namespace meshfuse {
 namespace {
@@ -25,6 +26,7 @@ std::optional<int> launcher_local_rank() {
 }  // namespace
 
 Device Device::open(const DeviceOptions& options) {
+  const ForkDelay delay;  // it may load the driver
   if (options.kind == DeviceKind::Emulator || (options.kind == DeviceKind::Auto && gpu_count() == 0)) {
     return Device(open_emulator(Target::named(options.arch.empty() ? "sm_90" : options.arch)));
   }
@@ -40,7 +42,10 @@ Device Device::open(const DeviceOptions& options) {
   return device;
 }
 
-int Device::gpu_count() { return cuda_device_count(); }
+int Device::gpu_count() {
+  const ForkDelay delay;
+  return cuda_device_count();
+}
 
 DeviceKind Device::kind() const { return impl_->kind(); }
 int Device::ordinal() const { return impl_->ordinal(); }

@@ -1,13 +1,10 @@
 #include "device/files.h"
 
-#include <cerrno>
-#include <cstdlib>
+#include <fmt/core.h>
+
 #include <filesystem>
 #include <fstream>
 #include <sstream>
-
-#include "support/check.h"
-#include "support/environment.h"
 
 namespace meshfuse {
 
@@ -31,27 +28,6 @@ std::string file_identity(const std::string& path) {
   const std::filesystem::path real = std::filesystem::canonical(path, ignored);
   return fmt::format("{} {} {}", real.string(), std::filesystem::file_size(real, ignored),
                      std::filesystem::last_write_time(real, ignored).time_since_epoch().count());
-}
-
-TemporaryFolder::TemporaryFolder() {
-  const std::string chosen = environment("TMPDIR");
-  const std::string parent = chosen.empty() ? "/tmp" : chosen;
-  folder_ = std::filesystem::absolute(parent) / "meshfuse-XXXXXX";
-  if (mkdtemp(folder_.data()) == nullptr) {
-    fail("cannot create a folder in {}: {}. Set TMPDIR to a writable one", parent,
-         std::generic_category().message(errno));
-  }
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(folder_, ignored);
-}
-
-std::string TemporaryFolder::write(std::string_view name, std::string_view bytes) const {
-  std::string file = path(name);
-  if (!write_file(file, bytes)) fail("cannot write {}: {}", file, std::generic_category().message(errno));
-  return file;
 }
 
 }  // namespace meshfuse

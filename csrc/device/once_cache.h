@@ -1,17 +1,23 @@
 #pragma once
 
 #include <cstddef>
-#include <future>
+#include <exception>
 #include <list>
-#include <mutex>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 
+#include "meshfuse/error.h"
+#include "support/fork.h"
+#include "support/work_lock.h"
+
 namespace meshfuse {
 
 /// Values that are slow to make, by key. When several threads want one, as in-process ranks do, one makes
-/// it and the rest wait. Failures are not kept, and only the most recently used values are.
+/// it and the rest wait. They share its Error, but if it is interrupted or lost in a fork, the next takes
+/// over. Failures are not kept, and only the most recently used values are.
 template <typename Value>
 class OnceCache {
  public:
@@ -19,25 +25,17 @@ class OnceCache {
 
   template <typename Make>
   Value get(const std::string& key, const Make& make) {
-    std::unique_lock lock(mutex_);
-    if (const auto found = index_.find(key); found != index_.end()) {
-      entries_.splice(entries_.begin(), entries_, found->second);
-      const std::shared_future<Value> value = found->second->value;
-      lock.unlock();
-      return value.get();
-    }
-    std::promise<Value> promise;
-    entries_.push_front({key, promise.get_future().share()});
-    index_.emplace(entries_.front().key, entries_.begin());
-    if (entries_.size() > capacity_) erase(entries_.back().key);
-    lock.unlock();
+    const std::shared_ptr<Entry> entry = entry_for(key);
+    const std::scoped_lock making(entry->making);
+    if (entry->error) std::rethrow_exception(entry->error);
+    if (entry->value) return *entry->value;
     try {
       Value value = make();
-      promise.set_value(value);
-      return value;
-    } catch (...) {
-      promise.set_exception(std::current_exception());
-      lock.lock();
+      const std::scoped_lock lock(mutex_);
+      return entry->value.emplace(std::move(value));
+    } catch (const Error&) {
+      const std::scoped_lock lock(mutex_);
+      entry->error = std::current_exception();
       erase(key);
       throw;
     }
@@ -46,17 +44,38 @@ class OnceCache {
  private:
   struct Entry {
     std::string key;
-    std::shared_future<Value> value;
+    WorkLock making;
+    std::optional<Value> value;
+    std::exception_ptr error;
   };
+  using Entries = std::list<std::shared_ptr<Entry>>;
+
+  std::shared_ptr<Entry> entry_for(const std::string& key) {
+    std::shared_ptr<Entry> evicted;  // destroyed after the lock is released
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = index_.find(key); found != index_.end()) {
+      entries_.splice(entries_.begin(), entries_, found->second);
+      return entries_.front();
+    }
+    auto entry = std::make_shared<Entry>();
+    entry->key = key;
+    entries_.push_front(entry);
+    index_.emplace(entry->key, entries_.begin());
+    if (entries_.size() > capacity_) {
+      evicted = entries_.back();
+      erase(evicted->key);
+    }
+    return entry;
+  }
 
   void erase(std::string_view key) {
     if (const auto node = index_.extract(key)) entries_.erase(node.mapped());
   }
 
   std::size_t capacity_;
-  std::mutex mutex_;
-  std::list<Entry> entries_;  ///< the most recently used first
-  std::unordered_map<std::string_view, typename std::list<Entry>::iterator> index_;
+  ForkSafeMutex mutex_;
+  Entries entries_;  ///< the most recently used first
+  std::unordered_map<std::string_view, typename Entries::iterator> index_;
 };
 
 }  // namespace meshfuse

@@ -11,6 +11,7 @@
 #include "device/disk_cache.h"
 #include "device/files.h"
 #include "device/once_cache.h"
+#include "device/temporary_folder.h"
 #include "device/test_kernels.h"
 #include "support/environment.h"
 

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "harness/run_program.h"
+#include "harness/scoped_variable.h"
 #include "meshfuse/program_text.h"
 
 namespace meshfuse {
@@ -37,19 +38,6 @@ inline std::vector<double> values_of(const Device& device, const DeviceTensor& t
   for (std::int64_t i = 0; i < host.element_count(); ++i) values.push_back(std::get<double>(host.get(i)));
   return values;
 }
-
-class ScopedVariable {
- public:
-  ScopedVariable(const char* name, const std::string& value) : name_(name) {
-    if (const char* old = std::getenv(name)) old_ = old;
-    setenv(name, value.c_str(), 1);
-  }
-  ~ScopedVariable() { old_ ? setenv(name_, old_->c_str(), 1) : unsetenv(name_); }
-
- private:
-  const char* name_;
-  std::optional<std::string> old_;
-};
 
 struct ScratchFolder {
   ScratchFolder() { EXPECT_NE(mkdtemp(path.data()), nullptr); }

@@ -11,7 +11,9 @@
 #include "device/disk_cache.h"
 #include "device/files.h"
 #include "device/once_cache.h"
+#include "meshfuse/interrupt.h"
 #include "support/check.h"
+#include "support/fork.h"
 
 namespace meshfuse {
 namespace embedded {
@@ -55,6 +57,7 @@ std::vector<std::string> nvrtc_options(const Target& target) {
 }
 
 NvrtcOutput run_nvrtc(const std::string& text, const Target& target) {
+  const ForkDelay delay;  // NVRTC has locks of its own
   static const Nvrtc nvrtc;
   std::vector<std::string> options = nvrtc_options(target);
   options.emplace_back("--modify-stack-limit=false");  // the limit is the whole process's
@@ -100,17 +103,24 @@ NvrtcOutput unpack_output(const std::string& packed) {
   return {packed.substr(cubin), packed.substr(ptx, cubin - ptx - 1), packed.substr(0, ptx - 1)};
 }
 
+/// The file stands for the version, so a hit on disk never loads NVRTC.
+const std::string& nvrtc_identity() {
+  const ForkDelay delay;
+  static const std::string identity = file_identity(SharedLibrary::locate(nvrtc_names()).value_or(""));
+  return identity;
+}
+
+OnceCache<NvrtcOutput> nvrtc_outputs(256);
+
 }  // namespace
 
 NvrtcOutput compile_with_nvrtc(std::string_view text, const Target& target) {
-  static OnceCache<NvrtcOutput> outputs(256);
-  // The file stands for the version, so a hit on disk never loads NVRTC.
-  static const std::string version = file_identity(SharedLibrary::locate(nvrtc_names()).value_or(""));
+  check_interrupt();
   const std::string whole = fmt::format("{}#line 1\n{}", cuda_intrinsics(), text);
-  std::string key = "nvrtc " + version;
+  std::string key = "nvrtc " + nvrtc_identity();
   for (const std::string& option : nvrtc_options(target)) key += " " + option;
   key += "\n" + whole;
-  return outputs.get(key, [&] {
+  return nvrtc_outputs.get(key, [&] {
     const DiskCache disk = DiskCache::from_environment();
     if (const std::optional<std::string> packed = disk.load(key)) return unpack_output(*packed);
     NvrtcOutput output = run_nvrtc(whole, target);
@@ -119,7 +129,10 @@ NvrtcOutput compile_with_nvrtc(std::string_view text, const Target& target) {
   });
 }
 
-bool nvrtc_available() { return SharedLibrary::locate(nvrtc_names()).has_value(); }
+bool nvrtc_available() {
+  const ForkDelay delay;
+  return SharedLibrary::locate(nvrtc_names()).has_value();
+}
 
 std::string_view cuda_intrinsics() { return embedded::cuda_intrinsics(); }
 

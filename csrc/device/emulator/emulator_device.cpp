@@ -2,7 +2,6 @@
 
 #include <chrono>
 #include <cstring>
-#include <mutex>
 #include <new>
 #include <unordered_map>
 
@@ -13,6 +12,7 @@
 #include "device/emulator/pages.h"
 #include "device/launch_limits.h"
 #include "support/check.h"
+#include "support/fork.h"
 
 namespace meshfuse {
 namespace {
@@ -122,7 +122,7 @@ class EmulatorDevice final : public DeviceImpl {
 
  private:
   Target target_;
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::unordered_map<void*, std::shared_ptr<void>> blocks_;
 };
 

@@ -35,16 +35,20 @@ struct BorrowedStack {
   }
 };
 
-std::byte* pooled_stacks(int count) {
-  thread_local Pages stacks;
-  if (stacks.get_deleter().bytes < count * kStackBytes) stacks = zeroed_pages(count * kStackBytes);
-  return stacks.get();
+// Those of the thread's last launch. A launch takes them away while it runs, since a signal handler that
+// runs between its blocks may launch too.
+thread_local Pages spare_stacks;
+
+Pages take_stacks(int count) {
+  if (spare_stacks && spare_stacks.get_deleter().bytes >= count * kStackBytes) return std::move(spare_stacks);
+  return zeroed_pages(count * kStackBytes);
 }
 
 }  // namespace
 
 struct Fibers::State {
   std::function<void(int)> task;
+  Pages stacks;
   /// While fiber i runs, entry i is the way back to its caller.
   std::vector<context::fiber> contexts;
   bool closing = false;
@@ -53,7 +57,8 @@ struct Fibers::State {
 Fibers::Fibers(int count, std::function<void(int)> task) : state_(std::make_unique<State>()) {
   state_->task = std::move(task);
   state_->contexts.reserve(count);
-  std::byte* stacks = pooled_stacks(count);
+  state_->stacks = take_stacks(count);
+  std::byte* stacks = state_->stacks.get();
   for (int i = 0; i < count; ++i) {
     const auto repeat = [this, i](context::fiber&& caller) {
       state_->contexts[i] = std::move(caller);
@@ -70,6 +75,7 @@ Fibers::Fibers(int count, std::function<void(int)> task) : state_(std::make_uniq
 Fibers::~Fibers() {
   state_->closing = true;
   for (int i = 0; i < std::ssize(state_->contexts); ++i) resume(i);
+  spare_stacks = std::move(state_->stacks);
 }
 
 void Fibers::resume(int i) { state_->contexts[i] = std::move(state_->contexts[i]).resume(); }

@@ -1,19 +1,15 @@
 #include "device/emulator/host_compiler.h"
 
-#include <dlfcn.h>
-#include <fcntl.h>
-#include <spawn.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <cerrno>
-#include <system_error>
+#include <array>
 
+#include "device/child_process.h"
 #include "device/disk_cache.h"
 #include "device/emulator/fibers.h"
-#include "device/emulator/launch.h"
+#include "device/emulator/module_loader.h"
 #include "device/files.h"
+#include "device/memory_file.h"
 #include "device/once_cache.h"
 #include "support/check.h"
 #include "support/environment.h"
@@ -25,6 +21,10 @@ std::string_view emulator_intrinsics();
 
 namespace meshfuse::emulator {
 namespace {
+
+// Each takes five of the 65,530 mappings that a process may have. Plans keep theirs loaded besides.
+constexpr size_t kMostCachedModules = 256;
+OnceCache<std::shared_ptr<const Module>> cached_modules(kMostCachedModules);
 
 std::string find_host_compiler() {
   const std::string chosen = environment("MESHFUSE_CXX");
@@ -66,65 +66,35 @@ std::string translation_unit(const KernelSource& source) {
                      embedded::emulator_intrinsics(), source.text, source.name, numbers);
 }
 
-/// Runs a program, with no shell between. Its messages go to the file `log`.
-bool run_program(std::vector<std::string> words, const std::string& log) {
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, log.c_str(), O_WRONLY | O_CREAT, 0600);
-  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);
-  pid_t child = 0;
-  const int error = posix_spawn(&child, argv[0], &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) fail("cannot run {}: {}", words[0], std::generic_category().message(error));
-  int status = 0;  // stays 0 in a process that ignores SIGCHLD; a failure then shows as no output
-  while (waitpid(child, &status, 0) < 0 && errno == EINTR) {
-  }
-  return status == 0;
-}
-
+// The source, the object and the messages are files in memory. So a killed process leaves none behind, and
+// a compiler that finds TMPDIR full can still say so.
 std::string compile_object(const std::string& compiler, const std::string& name, const std::string& text) {
-  const TemporaryFolder folder;
+  const MemoryFile source("meshfuse-kernel.cpp", text), log("meshfuse-kernel.log"),
+      output("meshfuse-kernel.so");
   std::vector<std::string> words = host_options();
   words.insert(words.begin(), compiler);
-  words.insert(words.end(), {folder.write("kernel.cpp", text), "-o", folder.path("kernel.so"), "-lm"});
-  const bool succeeded = run_program(words, folder.path("log"));
-  std::optional<std::string> object = read_file(folder.path("kernel.so"));
-  if (!succeeded || !object) {
-    fail("{} could not compile kernel {} for the emulator:\n{}", compiler, name,
-         read_file(folder.path("log")).value_or("").substr(0, 4000));
-  }
-  return std::move(*object);
-}
+  // GNU ld writes its output in place; lld and mold would need a folder to put a draft in.
+  words.insert(words.end(), {"-fuse-ld=bfd", "-xc++", "-", "-o", "/proc/self/fd/3", "-lm"});
+  const std::optional<std::string> failure = run_child_process(
+      words, std::array{source.descriptor(), log.descriptor(), log.descriptor(), output.descriptor()});
+  std::string object = output.contents();
+  if (!failure && !object.empty()) return object;
 
-std::shared_ptr<const Module> load_object(const std::string& object) {
-  // The loader takes a path that it has seen for the same library, so none may come up twice.
-  static std::atomic<std::uint64_t> loaded = 0;
-  const TemporaryFolder folder;
-  void* handle = dlopen(folder.write(fmt::format("kernel{}.so", loaded++), object).c_str(), RTLD_NOW);
-  if (handle == nullptr) {
-    fail("the emulator cannot load a kernel: {}. TMPDIR must be a folder that allows execution", dlerror());
-  }
-  const std::shared_ptr<void> library(handle, dlclose);
-  auto* module = static_cast<Module*>(dlsym(handle, "meshfuse_module"));
-  MESHFUSE_ASSERT(module != nullptr);
-  module->current_thread = current_thread;
-  return {library, module};
+  const std::string messages = log.contents(), folder = environment("TMPDIR");
+  fail("{} could not compile kernel {} for the emulator. It {}, with its temporary files in {} (TMPDIR){}{}",
+       compiler, name, failure.value_or("wrote nothing"), folder.empty() ? "/tmp" : folder,
+       messages.empty() ? "" : ":\n", messages.substr(0, 4000));
 }
 
 }  // namespace
 
 std::shared_ptr<const Module> load_module(const KernelSource& source) {
-  static OnceCache<std::shared_ptr<const Module>> modules;
   const std::string compiler = find_host_compiler();
   const std::string text = translation_unit(source);
   std::string key = fmt::format("emulator {} {}", MESHFUSE_HOST_PROCESSOR, file_identity(compiler));
   for (const std::string& option : host_options()) key += " " + option;
   key += "\n" + text;
-  return modules.get(key, [&] {
+  return cached_modules.get(key, [&] {
     const DiskCache disk = DiskCache::from_environment();
     std::optional<std::string> object = disk.load(key);
     if (!object) {

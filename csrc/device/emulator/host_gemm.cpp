@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "device/half.h"
+#include "meshfuse/interrupt.h"
 
 namespace meshfuse::emulator {
 namespace {
@@ -73,6 +74,7 @@ void multiply(const Gemm& g) {
                    g.k, kTileRows, a.data() + (row - top) * g.k);
       }
       for (std::int64_t column = 0; column < g.n; column += kColumns) {
+        check_interrupt();
         if (g.k > 0) {
           interleave(element_of<Operand>(g.b, batch, 0, column), g.b.column_stride, g.b.row_stride,
                      g.n - column, g.k, kColumns, b.data());

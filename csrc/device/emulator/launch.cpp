@@ -11,6 +11,7 @@
 #include "device/emulator/request_costs.h"
 #include "device/emulator/shared_memory.h"
 #include "device/emulator/warp_requests.h"
+#include "meshfuse/interrupt.h"
 #include "support/check.h"
 
 namespace meshfuse::emulator {
@@ -256,6 +257,7 @@ void run_grid(const Module& module, const KernelSource& source, const Target& ta
   while (std::gcd(stride, blocks) != 1) ++stride;
   for (std::int64_t i = 0, block = blocks - 1; i < blocks;
        ++i, block = (block + blocks - stride % blocks) % blocks) {
+    check_interrupt();
     launch.run_block(
         {static_cast<unsigned>(block % grid[0]), static_cast<unsigned>(block / grid[0] % grid[1]),
          static_cast<unsigned>(block / grid[0] / grid[1])},

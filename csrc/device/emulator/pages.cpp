@@ -9,6 +9,7 @@
 #include <system_error>
 
 #include "support/check.h"
+#include "support/fork.h"
 
 namespace meshfuse::emulator {
 namespace {
@@ -44,6 +45,7 @@ Pages resident_zeroed_pages(std::size_t bytes) { return map_anonymous(bytes, MAP
 
 // Copy-on-write views of one small file, side by side.
 Pages poisoned_pages(std::size_t bytes) {
+  const ForkDelay delay;
   static const int file = create_poison_file();
   Pages pages = map_anonymous(bytes, 0);  // which the system refuses if it could never be backed
   for (std::size_t offset = 0; offset < bytes; offset += kPoisonFileBytes) {

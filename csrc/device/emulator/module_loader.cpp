@@ -1,0 +1,48 @@
+#include "device/emulator/module_loader.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <filesystem>
+
+#include "device/emulator/launch.h"
+#include "device/memory_file.h"
+#include "support/check.h"
+#include "support/fork.h"
+
+namespace meshfuse::emulator {
+namespace {
+
+/// The loader takes a path that it has seen for the same library, and descriptors' numbers recur. So each
+/// path spells a serial number in steps that lead nowhere, "./" for a one and "/" for a zero, lowest bit
+/// first: the sixth load, from descriptor 3, is "/proc/PID/fd//././3".
+std::string unique_path_of(const MemoryFile& file) {
+  static std::atomic<std::uint64_t> loads = 0;
+  // Not through "self", which a debugger that follows the path would take to mean the debugger.
+  std::error_code error;
+  std::string path = (std::filesystem::canonical("/proc/self/fd", error) / "").string();
+  if (error) fail("the emulator loads kernels through /proc/self/fd: {}", error.message());
+  for (std::uint64_t bits = ++loads; bits != 0; bits /= 2) path += bits % 2 == 1 ? "./" : "/";
+  return path + std::to_string(file.descriptor());
+}
+
+void unload(void* handle) {
+  const ForkDelay delay;
+  dlclose(handle);
+}
+
+}  // namespace
+
+std::shared_ptr<const Module> load_object(std::string_view object) {
+  const MemoryFile file("meshfuse-kernel.so", object);
+  const ForkDelay delay;
+  void* handle = dlopen(unique_path_of(file).c_str(), RTLD_NOW);
+  if (handle == nullptr) fail("the emulator cannot load a kernel: {}", dlerror());
+  const std::shared_ptr<void> library(handle, unload);
+  auto* module = static_cast<Module*>(dlsym(handle, "meshfuse_module"));
+  MESHFUSE_ASSERT(module != nullptr);
+  module->current_thread = current_thread;
+  return {library, module};
+}
+
+}  // namespace meshfuse::emulator

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace meshfuse {
+
+/// A file that is in no folder, so that nothing is left of it however the process ends.
+class MemoryFile {
+ public:
+  /// `name` shows in errors, and in the process's list of mappings.
+  explicit MemoryFile(const char* name, std::string_view bytes = {});
+  ~MemoryFile();
+  MemoryFile(const MemoryFile&) = delete;
+  MemoryFile& operator=(const MemoryFile&) = delete;
+
+  int descriptor() const { return descriptor_; }
+  std::string contents() const;
+
+ private:
+  int descriptor_;
+};
+
+}  // namespace meshfuse
