@@ -118,9 +118,13 @@ void Call::set_scalar(std::string_view name, const Number& value) {
 
 void Call::run(RunMeasurements* measurements) {
   runtime_->or_abort([&] {
-    runtime_->raise_index_error();
     if (const CommunicatorImpl* communicator = runtime_->communicator()) communicator->check();
     prepare();
+    if (IndexErrors& errors = runtime_->index_errors(); errors.are_possible()) {
+      const ErrorFlag& flag = errors.flag_of_this_thread(last_flag_);
+      errors.raise(flag);
+      runner_.set_error_flag(flag);
+    }
     if (scalars_changed_) runner_.set_scalars(scalars_);
     scalars_changed_ = false;
     const DeviceMemory own(runtime_->device(), allocator_.get(),

@@ -55,6 +55,7 @@ class Call {
 
   std::shared_ptr<const LoadedPlan> plan_;
   bool arguments_changed_ = true, scalars_changed_ = true;
+  IndexErrors::LastLookup last_flag_;
   MemoryCheck memory_check_;
   StepRunner runner_;
 };

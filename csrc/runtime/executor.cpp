@@ -42,7 +42,7 @@ class Executor::State {
   const std::shared_ptr<RankRuntime> runtime;
 
  private:
-  std::mutex mutex_;
+  ForkSafeMutex mutex_;
   std::vector<std::unique_ptr<Call>> idle_;
   size_t call_count_ = 0;
 };

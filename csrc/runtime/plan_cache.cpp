@@ -7,6 +7,7 @@
 #include "runtime/plan_dumps.h"
 #include "runtime/rank_position.h"
 #include "support/check.h"
+#include "support/fork.h"
 
 namespace meshfuse {
 namespace {
@@ -56,8 +57,10 @@ CallPlan PlanCache::plan_call(const Signature& signature) {
   if (const int variant = choose_variant_ ? choose_variant_(plan->plan) : 0; variant != 0) {
     plan = new_plan(*known.distribution, signature, variant);
   }
+  CallPlan call = evaluate(plan, signature, plan->expressions.evaluate(signature.values));
+  const ForkDelay delay;
   known.plans.push_back(plan);
-  return evaluate(plan, signature, plan->expressions.evaluate(signature.values));
+  return call;
 }
 
 CallPlan PlanCache::plan_variant(const CallPlan& call, int variant) {
@@ -73,7 +76,16 @@ CallPlan PlanCache::plan_variant(const CallPlan& call, int variant) {
   return evaluate(plan, call.signature, plan->expressions.evaluate(call.signature.values));
 }
 
-void PlanCache::prefer(const CallPlan& call) { plans_for(call.signature).plans.push_front(call.reusable); }
+void PlanCache::prefer(const CallPlan& call) {
+  DistributionPlans& known = plans_for(call.signature);
+  const ForkDelay delay;
+  known.plans.push_front(call.reusable);
+}
+
+void PlanCache::forget(const std::shared_ptr<const ReusablePlan>& plan) {
+  const ForkDelay delay;
+  for (DistributionPlans& known : distributions_) std::erase(known.plans, plan);
+}
 
 PlanCache::DistributionPlans& PlanCache::plans_for(const Signature& signature) {
   auto distribution = program_.distribution(signature.values);
@@ -89,9 +101,10 @@ PlanCache::DistributionPlans& PlanCache::plans_for(const Signature& signature) {
     const ir::Shape& shape = shapes[i].emplace(tensor.layout().extents());
     extents.insert(extents.end(), shape.begin(), shape.end());
   }
-  return distributions_.emplace_back(
-      DistributionPlans{std::move(distribution), std::move(shapes),
-                        ExpressionTable(program_.dims(), position.coordinates(), extents)});
+  DistributionPlans added{std::move(distribution), std::move(shapes),
+                          ExpressionTable(program_.dims(), position.coordinates(), extents)};
+  const ForkDelay delay;
+  return distributions_.emplace_back(std::move(added));
 }
 
 void PlanCache::check_views(const DistributionPlans& known, const Signature& signature) const {

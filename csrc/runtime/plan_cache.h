@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <functional>
 
@@ -23,7 +24,9 @@ class PlanCache {
   CallPlan plan_variant(const CallPlan& call, int variant);
   /// Makes a result of `plan_variant` the first choice for the calls that it serves.
   void prefer(const CallPlan& call);
+  void forget(const std::shared_ptr<const ReusablePlan>& plan);
 
+  /// Any thread may ask.
   int64_t plan_count() const { return plan_count_; }
   const Dumps& dumps() const { return dumps_; }
 
@@ -49,7 +52,7 @@ class PlanCache {
   VariantChoice choose_variant_;
   Dumps dumps_;
   std::deque<DistributionPlans> distributions_;
-  int64_t plan_count_ = 0;
+  std::atomic<int64_t> plan_count_ = 0;
 };
 
 }  // namespace meshfuse

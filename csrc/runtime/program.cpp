@@ -98,14 +98,16 @@ void Program::check_sizes(std::span<const int64_t> sizes) const {
 
 std::shared_ptr<const Distribution> Program::distribution(std::span<const int64_t> sizes) const {
   check_sizes(sizes);
-  const std::scoped_lock lock(mutex_);
+  const std::scoped_lock distributing(distributing_);
   for (const auto& known : distributions_) {
     if (known->guards.all_hold(sizes)) return known;
   }
   Guards guards(bindings(sizes));
   ir::Graph distributed = distribute(graph_, strict_communication_, guards);
-  return distributions_.emplace_back(std::make_shared<const Distribution>(
-      Distribution{std::move(distributed), ExpressionTable(dims_, {}, guards.conditions())}));
+  auto added = std::make_shared<const Distribution>(
+      Distribution{std::move(distributed), ExpressionTable(dims_, {}, guards.conditions())});
+  const std::scoped_lock lock(mutex_);
+  return distributions_.emplace_back(std::move(added));
 }
 
 int64_t Program::distribution_count() const {

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 
 #include "ir/graph.h"
 #include "meshfuse/fusion.h"
 #include "runtime/expression_table.h"
 #include "runtime/signature.h"
+#include "support/fork.h"
+#include "support/work_lock.h"
 
 namespace meshfuse {
 
@@ -57,7 +58,8 @@ class Program {
   std::unordered_map<std::string_view, int> input_positions_, output_positions_;
   int signature_length_ = 0;
 
-  mutable std::mutex mutex_;
+  mutable WorkLock distributing_;
+  mutable ForkSafeMutex mutex_;  ///< a change to the list takes both
   mutable std::vector<std::shared_ptr<const Distribution>> distributions_;
 };
 

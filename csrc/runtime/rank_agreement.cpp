@@ -41,8 +41,9 @@ RankAgreement::RankAgreement(const Program& program, Communicator communicator, 
 
 void RankAgreement::check(const Signature& signature) {
   const auto sizes = std::span(signature.values).first(program_.dims().size());
-  const std::scoped_lock lock(mutex_);
-  if (!every_call_ && agreed_.contains(sizes)) return;
+  if (!needs_comparing(sizes)) return;
+  const std::scoped_lock comparing(comparing_);
+  if (!needs_comparing(sizes)) return;  // another thread has just done it
 
   std::vector<std::string> lines;
   for (const auto& [name, value] : program_.named_sizes(sizes))
@@ -56,7 +57,13 @@ void RankAgreement::check(const Signature& signature) {
     compare_lines(program_text_, "the program", what);
     compare_lines(sizes_text, "a size", what);
   }
+  const std::scoped_lock lock(mutex_);
   agreed_.emplace(sizes.begin(), sizes.end());
+}
+
+bool RankAgreement::needs_comparing(std::span<const int64_t> sizes) {
+  const std::scoped_lock lock(mutex_);
+  return every_call_ || !agreed_.contains(sizes);
 }
 
 void RankAgreement::compare_lines(const std::string& text, std::string_view subject,

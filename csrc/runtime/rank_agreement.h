@@ -1,11 +1,12 @@
 #pragma once
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 
 #include "meshfuse/communicator.h"
 #include "runtime/program.h"
+#include "support/fork.h"
+#include "support/work_lock.h"
 
 namespace meshfuse {
 
@@ -29,6 +30,7 @@ class RankAgreement {
     }
   };
 
+  bool needs_comparing(std::span<const int64_t> sizes);
   /// Refuses the first line in which a rank's text differs from rank 0's.
   void compare_lines(const std::string& text, std::string_view subject, const std::string& what) const;
   std::vector<std::string> exchange(const std::string& text, const std::string& what) const;
@@ -37,7 +39,8 @@ class RankAgreement {
   Communicator communicator_;
   bool every_call_;
   std::string program_text_;
-  std::mutex mutex_;
+  WorkLock comparing_;
+  ForkSafeMutex mutex_;
   std::set<std::vector<int64_t>, SizesLess> agreed_;
 };
 

@@ -9,9 +9,6 @@
 namespace meshfuse {
 namespace {
 
-// Evaluating a plan again takes microseconds, so a full cache is simply emptied.
-constexpr size_t kMostLoadedPlans = 4096;
-
 NodeOfRank nodes_of(const std::optional<Communicator>& communicator) {
   if (!communicator) return {};
   return [nodes = communicator->impl().nodes()](int rank) { return nodes[rank]; };
@@ -58,10 +55,12 @@ RankRuntime::RankRuntime(const Fusion& fusion, Device device, std::optional<Comm
       device_(std::move(device)),
       communicator_(std::move(communicator)),
       reader_(program_, rank(), device_),
-      error_flag_(device_.impl().create_error_flag()),
-      plans_(program_, device_.impl().target(), rank(), nodes_of(communicator_), [this](const Plan& plan) {
-        return recorded_variant(plan, device_.impl().target(), device_.kind() == DeviceKind::Emulator);
-      }) {
+      index_errors_(device_.impl(), rank()),
+      plans_(program_, device_.impl().target(), rank(), nodes_of(communicator_),
+             [this](const Plan& plan) {
+               return recorded_variant(plan, device_.impl().target(), device_.kind() == DeviceKind::Emulator);
+             }),
+      loaded_(options.max_plans) {
   if (fusion.world_size() > world_size()) {
     fail("the program runs on {} ranks, but its executor was given {}", fusion.world_size(),
          communicator_ ? fmt::format("a communicator of {}", world_size()) : "no communicator");
@@ -71,14 +70,15 @@ RankRuntime::RankRuntime(const Fusion& fusion, Device device, std::optional<Comm
   }
 }
 
-CacheStatistics RankRuntime::statistics() {
-  const std::scoped_lock lock(planning_mutex_);
+CacheStatistics RankRuntime::statistics() const {
   return {program_.distribution_count(), plans_.plan_count(), call_count_};
 }
 
 CallPlan RankRuntime::plan(const Signature& signature) {
-  const std::scoped_lock lock(planning_mutex_);
-  return plans_.plan_call(signature);
+  const std::scoped_lock lock(planning_);
+  CallPlan call = plans_.plan_call(signature);
+  keep_plan_of(call);
+  return call;
 }
 
 int64_t RankRuntime::workspace_bytes(const CallPlan& call) const {
@@ -88,50 +88,54 @@ int64_t RankRuntime::workspace_bytes(const CallPlan& call) const {
   return call.workspace_bytes + (scratch > 0 ? scratch + kBufferAlignment : 0);
 }
 
-std::shared_ptr<const LoadedPlan> RankRuntime::find(const Signature& signature) {
-  const std::scoped_lock lock(loaded_mutex_);
-  const auto found = loaded_.find(signature);
-  return found != loaded_.end() ? found->second : nullptr;
-}
-
 std::shared_ptr<const LoadedPlan> RankRuntime::load(const Signature& signature) {
-  const std::scoped_lock planning(planning_mutex_);
+  const std::scoped_lock lock(planning_);
   if (auto found = find(signature)) return found;  // another thread has just loaded it
-  auto loaded = load_call(plans_.plan_call(signature));
+  CallPlan call = plans_.plan_call(signature);
+  keep_plan_of(call);
+  std::optional<LoadedPlans::Kernels> kernels = loaded_.kernels_for(call.reusable);
+  if (!kernels) kernels = compile(*call.reusable);
+  auto loaded = load_call(std::move(call), *kernels);
   ++call_count_;
-  const std::scoped_lock lock(loaded_mutex_);
-  if (loaded_.size() >= kMostLoadedPlans) loaded_.clear();
-  loaded_.emplace(signature, loaded);
+  loaded_.add_call(loaded, *kernels);
   return loaded;
 }
 
 std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const CallPlan& call, int variant) {
-  const std::scoped_lock lock(planning_mutex_);
-  return load_call(plans_.plan_variant(call, variant));
+  const std::scoped_lock lock(planning_);
+  CallPlan varied = plans_.plan_variant(call, variant);
+  const LoadedPlans::Kernels kernels = compile(*varied.reusable);
+  return load_call(std::move(varied), kernels);
 }
 
 void RankRuntime::adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant) {
   record_variant(heuristic.call.plan(), device_.impl().target(), device_.kind() == DeviceKind::Emulator,
                  variant);
-  const std::scoped_lock lock(planning_mutex_, loaded_mutex_);
+  const std::scoped_lock lock(planning_);
   plans_.prefer(best.call);
-  loaded_.clear();
+  keep_plan_of(best.call);
+  loaded_.forget_calls();
 }
 
-std::shared_ptr<const LoadedPlan> RankRuntime::load_call(CallPlan call) {
-  auto kernels = kernels_.find(call.reusable);
-  if (kernels == kernels_.end()) {
-    kernels = kernels_.emplace(call.reusable, device_.impl().compile(kernel_sources(call.plan()))).first;
-  }
-  if (!call.flag_arguments.empty()) last_indexing_plan_ = call.reusable.get();
+// Ranks evict at different times, which is safe: a rank plans alone, and its communication follows from the
+// program's distribution, which is never evicted.
+void RankRuntime::keep_plan_of(const CallPlan& call) {
+  if (const auto evicted = loaded_.keep(call.reusable)) plans_.forget(evicted);
+}
 
+LoadedPlans::Kernels RankRuntime::compile(const ReusablePlan& reusable) {
+  index_errors_.add_plan(reusable);
+  return device_.impl().compile(kernel_sources(reusable.plan));
+}
+
+std::shared_ptr<const LoadedPlan> RankRuntime::load_call(CallPlan call, const LoadedPlans::Kernels& kernels) {
   auto loaded = std::make_shared<LoadedPlan>();
   loaded->workspace_bytes = workspace_bytes(call);
   loaded->steps.resize(call.steps.size());
-  auto next_kernel = kernels->second.begin();
+  auto next_kernel = kernels.begin();
   for (size_t position = 0; position < call.steps.size(); ++position) {
     LoadedPlan::Step& step = loaded->steps[position];
-    if (std::holds_alternative<KernelCall>(call.steps[position])) step.kernel = (next_kernel++)->get();
+    if (std::holds_alternative<KernelCall>(call.steps[position])) step.kernel = *next_kernel++;
     const auto* communication = std::get_if<CommunicationCall>(&call.steps[position]);
     if (communication != nullptr && communication->transfer.collective) {
       MESHFUSE_ASSERT(communicator() != nullptr);
@@ -150,25 +154,7 @@ void RankRuntime::synchronize(Stream stream) const {
   } else {
     device_.synchronize(stream);
   }
-  raise_index_error();
-}
-
-void RankRuntime::refuse_index(int step_id) const {
-  const ReusablePlan& reusable = *last_indexing_plan_.load();
-  const Plan& plan = reusable.plan;
-  for (const auto& [position, kernel] : kernels_of(plan)) {
-    if (plan.steps[position].id != step_id) continue;
-    std::string tables, origin;
-    for (const ir::TensorId id : kernel->computes) {
-      const ir::Tensor& tensor = plan.graph[id];
-      if (!tensor.as<ir::Gather>() && !tensor.as<ir::ScatterAdd>()) continue;
-      origin = tables.empty() ? tensor.origin : "";  // one statement, or no telling which
-      tables += (tables.empty() ? " into " : " or ") + plan.graph.label(tensor.operands[0]);
-    }
-    fail("{}", ir::located(origin, fmt::format("an index{} is out of range, in {} on rank {}", tables,
-                                               reusable.step_labels[position], rank())));
-  }
-  fail("an index is out of range, in step {} on rank {}", step_id, rank());
+  index_errors_.raise_after_synchronizing();
 }
 
 }  // namespace meshfuse

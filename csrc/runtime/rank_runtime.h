@@ -1,30 +1,18 @@
 #pragma once
 
 #include <atomic>
-#include <map>
-#include <mutex>
 
 #include "comm/communicator.h"
 #include "device/device.h"
 #include "meshfuse/executor.h"
 #include "runtime/argument_reader.h"
+#include "runtime/index_errors.h"
+#include "runtime/loaded_plans.h"
 #include "runtime/plan_cache.h"
 #include "runtime/rank_agreement.h"
+#include "support/work_lock.h"
 
 namespace meshfuse {
-
-/// A call plan with its kernels loaded and its groups of ranks prepared.
-struct LoadedPlan {
-  struct Step {
-    const Kernel* kernel = nullptr;
-    GroupId group = 0;
-    std::vector<ParameterBounds> bounds;  ///< for the emulator, like the next
-    std::vector<BufferId> fresh_buffers;  ///< workspace whose life starts here
-  };
-  CallPlan call;
-  std::vector<Step> steps;
-  int64_t workspace_bytes = 0;  ///< with the matmul library's scratch
-};
 
 /// What all calls of one executor share. Any thread may use it.
 class RankRuntime {
@@ -43,23 +31,19 @@ class RankRuntime {
   int rank() const { return communicator_ ? communicator_->rank() : 0; }
   int world_size() const { return communicator_ ? communicator_->size() : 1; }
   const Dumps& dumps() const { return plans_.dumps(); }
-  CacheStatistics statistics();
+  CacheStatistics statistics() const;
 
   /// Neither compiles nor communicates.
   CallPlan plan(const Signature& signature);
   int64_t workspace_bytes(const CallPlan& call) const;
   /// Null if the signature is new, or forgotten.
-  std::shared_ptr<const LoadedPlan> find(const Signature& signature);
+  std::shared_ptr<const LoadedPlan> find(const Signature& signature) { return loaded_.find(signature); }
   std::shared_ptr<const LoadedPlan> load(const Signature& signature);
   std::shared_ptr<const LoadedPlan> load_variant(const CallPlan& call, int variant);
   /// For this executor's later calls, and those of later processes.
   void adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant);
 
-  std::int32_t* error_flag() const { return error_flag_.address(); }
-  /// Throws if a kernel has met an index out of range since the last look.
-  void raise_index_error() const {
-    if (const int flag = error_flag_.take(); flag != 0) refuse_index(flag - 1);
-  }
+  IndexErrors& index_errors() const { return index_errors_; }
   void synchronize(Stream stream) const;
 
   /// Calls `action`; if it throws, the other ranks are told instead of being left to wait.
@@ -74,8 +58,10 @@ class RankRuntime {
   }
 
  private:
-  std::shared_ptr<const LoadedPlan> load_call(CallPlan call);
-  [[noreturn]] void refuse_index(int step_id) const;
+  /// Counts a use of the call's plan, and evicts another if there are too many.
+  void keep_plan_of(const CallPlan& call);
+  LoadedPlans::Kernels compile(const ReusablePlan& reusable);
+  std::shared_ptr<const LoadedPlan> load_call(CallPlan call, const LoadedPlans::Kernels& kernels);
 
   Planner planner_;
   const Program& program_;
@@ -83,16 +69,12 @@ class RankRuntime {
   std::optional<Communicator> communicator_;
   ArgumentReader reader_;
   std::optional<RankAgreement> agreement_;
-  ErrorFlag error_flag_;
-  std::atomic<const ReusablePlan*> last_indexing_plan_ = nullptr;
+  mutable IndexErrors index_errors_;
 
-  // Two locks, so that a thread that compiles does not hold up those with warm calls.
-  std::mutex planning_mutex_;
+  WorkLock planning_;  ///< warm calls do not take it, so a thread that compiles does not hold them up
   PlanCache plans_;
-  std::map<std::shared_ptr<const ReusablePlan>, std::vector<std::shared_ptr<const Kernel>>> kernels_;
-  int64_t call_count_ = 0;
-  std::mutex loaded_mutex_;
-  std::unordered_map<Signature, std::shared_ptr<const LoadedPlan>, Signature::Hash> loaded_;
+  LoadedPlans loaded_;
+  std::atomic<int64_t> call_count_ = 0;
 };
 
 }  // namespace meshfuse

@@ -12,8 +12,11 @@ void StepRunner::use(const LoadedPlan& plan) {
   number_slots_ = plan.call.number_slots;
   kernel_argument_addresses_.clear();
   for (std::uint64_t& argument : kernel_arguments_) kernel_argument_addresses_.push_back(&argument);
-  for (const int index : plan.call.flag_arguments) {
-    kernel_arguments_[index] = reinterpret_cast<std::uintptr_t>(runtime_.error_flag());
+}
+
+void StepRunner::set_error_flag(const ErrorFlag& flag) {
+  for (const int index : plan_->call.flag_arguments) {
+    kernel_arguments_[index] = reinterpret_cast<std::uintptr_t>(flag.address());
   }
 }
 

@@ -18,6 +18,7 @@ class StepRunner {
   /// `plan` must outlive its runs.
   void use(const LoadedPlan& plan);
   void set_scalars(std::span<const Number> scalars);
+  void set_error_flag(const ErrorFlag& flag);
   /// `arguments` are the addresses of the program's inputs and outputs.
   void run(std::span<std::byte* const> arguments, std::byte* workspace, Stream stream,
            RunMeasurements* measurements);

@@ -23,6 +23,8 @@ struct ExecutorOptions {
   /// Compares the ranks' programs and sizes on every call, not only on the first with those sizes.
   /// MESHFUSE_CHECK_RANKS=1 does the same.
   bool check_ranks_every_call = false;
+  /// Past this many plans, the least recently used one is evicted, with its kernels.
+  int max_plans = 64;
 };
 
 struct RunOptions {
@@ -108,7 +110,8 @@ class MESHFUSE_API Executor {
   /// Checks and compiles, without running. Outputs that are left out are allocated, once.
   BoundCall bind(const TensorArguments& inputs, const TensorArguments& outputs = {},
                  const RunOptions& options = {}) const;
-  /// Waits for the stream, and throws if a kernel met an index out of range or another rank failed.
+  /// Waits for the stream, and throws if another rank failed or one of this thread's runs met an index out
+  /// of range. It also throws for threads that have ended, and if this one has run nothing, for any.
   void synchronize(Stream stream = nullptr) const;
 
   /// Neither compiles nor communicates. Only the alignment of the data pointers matters, so they may be null.

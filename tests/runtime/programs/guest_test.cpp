@@ -1,6 +1,7 @@
 // The executor inside someone else's trainer: on a GPU, or on the stand-ins for NVIDIA's libraries.
 #include <cstdlib>
 #include <new>
+#include <thread>
 
 #include "runtime/fixtures.h"
 #include "stand_ins/counts.h"
@@ -89,6 +90,21 @@ output(z)
   EXPECT_GE(driver->launches - launches, 2 * 6);
 }
 
+TEST(QuietGuest, AWarmCallThatChecksIndicesDoesNotAllocate) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "a real driver may allocate";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  const Executor executor(
+      read_program("x = input(f32, [4])\ni = input(i64, [1])\ny = index_select(x, 0, i)\noutput(y)"), device);
+  const DeviceTensor x = upload(device, counting({4})), y = upload(device, counting({1})),
+                     i = upload(device, HostTensor::zeros(DType::I64, {1}));
+  const auto call = [&] { executor.run_into({{"x", x}, {"i", i}}, {{"y", y}}); };
+  call();
+  std::jthread(call).join();  // so that the executor last served another thread
+  const long before = heap_allocations;
+  call();
+  EXPECT_EQ(heap_allocations, before);
+}
+
 TEST(Guest, AWarmCallWithAMatmulCanBeCapturedAndReplayed) {
   if (Device::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
   const Device device = Device::open({.kind = DeviceKind::Cuda});
@@ -123,6 +139,25 @@ TEST(Guest, AGraphOwnsTheWorkspaceThatItsCallerDidNotGive) {
   graph.replay();
   executor.synchronize(stream.get());
   EXPECT_THAT(values_of(device, x), ElementsAre(19275, 38734, 40763, 81914));
+}
+
+TEST(Guest, AGraphOutlivesTheEvictionOfItsPlan) {
+  if (Device::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  const Executor executor(read_program("x = input(f32, [4])\ny = x + 1\noutput(y, into=x)"), device,
+                          {.max_plans = 1});
+  const auto stream = device.create_stream();
+  const DeviceTensor x = upload(device, counting({4})), misaligned = upload(device, counting({4}), {}, 1);
+  const auto call = [&](const DeviceTensor& input) {
+    executor.run_into({{"x", input}}, {}, {.stream = stream.get()});
+  };
+  call(x);
+  const testing::CapturedGraph graph(device, stream.get(), [&] { call(x); });
+  call(misaligned);
+  EXPECT_EQ(executor.statistics().plans, 2);
+  graph.replay();
+  executor.synchronize(stream.get());
+  EXPECT_THAT(values_of(device, x), ElementsAre(2, 3, 4, 5));
 }
 
 TEST(Guest, AGraphIsNotLeftToOwnAnOutput) {

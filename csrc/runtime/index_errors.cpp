@@ -1,0 +1,106 @@
+#include "runtime/index_errors.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "runtime/step_queries.h"
+#include "support/check.h"
+
+namespace meshfuse {
+namespace {
+
+// A thread's kernels may still be running after it has ended, so its flag does not pass to the very next one.
+constexpr int kMostFlagsOfEndedThreads = 64;
+
+/// Never 0, and unlike std::thread::id never that of an earlier thread.
+std::uint64_t this_thread_number() {
+  static std::atomic<std::uint64_t> threads = 0;
+  thread_local const std::uint64_t number = ++threads;
+  return number;
+}
+
+std::weak_ptr<void> this_thread_lives() {
+  thread_local const auto life = std::make_shared<char>();
+  return life;
+}
+
+bool checks_an_index(const GeneratedKernel& kernel) {
+  return std::ranges::count(kernel.parameters, KernelParameter::Kind::ErrorFlag, &KernelParameter::kind) > 0;
+}
+
+std::string index_message(const ir::Graph& graph, const GeneratedKernel& kernel, std::string_view step,
+                          int rank) {
+  std::string tables, origin;
+  for (const ir::TensorId id : kernel.computes) {
+    const ir::Tensor& tensor = graph[id];
+    if (!tensor.as<ir::Gather>() && !tensor.as<ir::ScatterAdd>()) continue;
+    origin = tables.empty() ? tensor.origin : "";  // one statement, or no telling which
+    tables += (tables.empty() ? " into " : " or ") + graph.label(tensor.operands[0]);
+  }
+  return ir::located(origin, fmt::format("an index{} is out of range, in {} on rank {}", tables, step, rank));
+}
+
+}  // namespace
+
+void IndexErrors::add_plan(const ReusablePlan& reusable) {
+  const Plan& plan = reusable.plan;
+  for (const auto& [position, kernel] : kernels_of(plan)) {
+    if (!checks_an_index(*kernel)) continue;
+    std::string message = index_message(plan.graph, *kernel, reusable.step_labels[position], rank_);
+    const std::scoped_lock lock(mutex_);
+    messages_[plan.steps[position].id].insert(std::move(message));
+    are_possible_ = true;
+  }
+}
+
+const ErrorFlag& IndexErrors::flag_of_this_thread(LastLookup& last) {
+  const std::uint64_t thread = this_thread_number();
+  if (last.thread == thread) return *last.flag;
+  const std::scoped_lock lock(mutex_);
+  const auto found = std::ranges::find(flags_, thread, &ThreadFlag::thread);
+  ThreadFlag& own = found != flags_.end() ? *found : unused_flag();
+  if (own.thread != thread) {
+    own.thread = thread;
+    own.thread_lives = this_thread_lives();
+  }
+  last = {thread, &own.flag};
+  return own.flag;
+}
+
+IndexErrors::ThreadFlag& IndexErrors::unused_flag() {
+  const auto has_ended = [](const ThreadFlag& flag) { return flag.thread_lives.expired(); };
+  if (std::ranges::count_if(flags_, has_ended) < kMostFlagsOfEndedThreads) {
+    return flags_.emplace_back(ThreadFlag{device_.create_error_flag()});
+  }
+  flags_.splice(flags_.end(), flags_, std::ranges::find_if(flags_, has_ended));
+  if (const int value = flags_.back().flag.take(); value != 0) unclaimed_ = value;
+  return flags_.back();
+}
+
+void IndexErrors::raise_after_synchronizing() {
+  if (!are_possible()) return;
+  if (const int value = take_after_synchronizing(); value != 0) refuse(value - 1);
+}
+
+int IndexErrors::take_after_synchronizing() {
+  const std::scoped_lock lock(mutex_);
+  const auto own = std::ranges::find(flags_, this_thread_number(), &ThreadFlag::thread);
+  const bool has_run = own != flags_.end();
+  if (const int value = has_run ? own->flag.take() : 0; value != 0) return value;
+  for (const ThreadFlag& other : flags_) {
+    if (has_run && !other.thread_lives.expired()) continue;
+    if (const int value = other.flag.take(); value != 0) return value;
+  }
+  return std::exchange(unclaimed_, 0);
+}
+
+void IndexErrors::refuse(int step_id) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = messages_.find(step_id);
+  MESHFUSE_ASSERT(found != messages_.end());
+  fail("{}", fmt::join(found->second, "\nor, if the call was of other sizes or strides:\n"));
+}
+
+}  // namespace meshfuse

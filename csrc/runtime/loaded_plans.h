@@ -1,0 +1,63 @@
+#pragma once
+
+#include <map>
+#include <unordered_map>
+
+#include "comm/communicator.h"
+#include "runtime/call_plan.h"
+#include "support/fork.h"
+
+namespace meshfuse {
+
+/// A call plan with its kernels loaded and its groups of ranks prepared. It owns all that it needs, so a
+/// call that holds it is not affected by eviction.
+struct LoadedPlan {
+  struct Step {
+    std::shared_ptr<const Kernel> kernel;
+    GroupId group = 0;
+    std::vector<ParameterBounds> bounds;  ///< for the emulator, like the next
+    std::vector<BufferId> fresh_buffers;  ///< workspace whose life starts here
+  };
+  CallPlan call;
+  std::vector<Step> steps;
+  int64_t workspace_bytes = 0;  ///< with the matmul library's scratch
+};
+
+/// The plans that an executor keeps, each with its kernels and with the calls that it was evaluated for.
+/// Any thread may `find`; the rest is for one thread at a time.
+class LoadedPlans {
+ public:
+  using PlanPointer = std::shared_ptr<const ReusablePlan>;
+  using Kernels = std::vector<std::shared_ptr<const Kernel>>;
+
+  explicit LoadedPlans(int max_plans);
+
+  /// Null if the signature is new, or forgotten. Otherwise it counts as a use of the plan.
+  std::shared_ptr<const LoadedPlan> find(const Signature& signature);
+  /// Counts a use of `plan`. If that makes one plan too many, forgets and returns the least recently used.
+  PlanPointer keep(const PlanPointer& plan);
+  /// Those of the last call that was added for `plan`, if any.
+  std::optional<Kernels> kernels_for(const PlanPointer& plan);
+  /// The call's plan must be a kept one.
+  void add_call(const std::shared_ptr<const LoadedPlan>& loaded, const Kernels& kernels);
+  void forget_calls();
+
+ private:
+  struct KeptPlan {
+    std::optional<Kernels> kernels;
+    std::uint64_t last_use = 0;
+  };
+  struct KeptCall {
+    std::shared_ptr<const LoadedPlan> loaded;
+    KeptPlan* plan;
+  };
+  using Calls = std::unordered_map<Signature, KeptCall, Signature::Hash>;
+
+  int max_plans_;
+  ForkSafeMutex mutex_;
+  std::uint64_t uses_ = 0;
+  std::map<PlanPointer, KeptPlan> plans_;
+  Calls calls_;
+};
+
+}  // namespace meshfuse
