@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "exchange.h"
+#include "signals.h"
 
 namespace meshfuse::python {
 namespace {
@@ -32,7 +33,7 @@ Communicator connect_by_callback(int rank, int size, const Transfer& transfer,
                                  const std::optional<Abort>& abort, const std::string& name,
                                  const std::optional<Device>& device, std::optional<double> timeout) {
   const auto forward = [transfer](const HostTransfer& t) {
-    transfer(messages_of(t.sends), messages_of(t.receives), t.tag, t.timeout.count());
+    call_back([&] { transfer(messages_of(t.sends), messages_of(t.receives), t.tag, t.timeout.count()); });
   };
   return connect({rank, size, name, forward, abort.value_or(nullptr)}, connect_options(device, timeout));
 }
@@ -95,7 +96,10 @@ void bind_communicator(nb::module_& m) {
   def(
       "run_in_process",
       [](int size, const std::function<void(Communicator)>& body, const std::optional<Device>& device,
-         std::optional<double> timeout) { run_in_process(size, body, connect_options(device, timeout)); },
+         std::optional<double> timeout) {
+        const auto run_rank = [&](const Communicator& rank) { call_back([&] { body(rank); }); };
+        run_in_process(size, run_rank, connect_options(device, timeout));
+      },
       "Calls body for each rank on a thread of its own, and raises the first exception.", "size"_a, "body"_a);
   def("connect", &connect_by_callback,
       "transfer(sends, receives, tag, timeout) starts every (peer, bytes) message, then waits for all.",

@@ -37,6 +37,14 @@ void bind_shared_tensor(nb::module_& m) {
       "device"_a, "tensor"_a, "stream"_a = 0, "Copies a tensor to the host, after the work on the stream.");
 }
 
+/// Calls `work` without the GIL, and so on a copy of the fusion, which Python might change meanwhile.
+template <class Work>
+auto on_snapshot(const Fusion& fusion, const Work& work) {
+  const Fusion snapshot = fusion;  // NOLINT(performance-unnecessary-copy-initialization)
+  const nb::gil_scoped_release release;
+  return work(snapshot);
+}
+
 void bind_reference(nb::module_& m) {
   nb::class_<Comparison>(m, "Comparison")
       .def_ro("name", &Comparison::name)
@@ -58,7 +66,9 @@ void bind_reference(nb::module_& m) {
       "evaluate_reference",
       [](const Fusion& fusion, const ForeignTensors& inputs, const SizeValues& sizes,
          const ScalarValues& scalars) {
-        return share(evaluate_reference(fusion, import_host_tensors(inputs), {sizes, scalars}));
+        const HostTensors given = import_host_tensors(inputs);
+        return share(on_snapshot(
+            fusion, [&](const Fusion& f) { return evaluate_reference(f, given, {sizes, scalars}); }));
       },
       "fusion"_a, "inputs"_a, nb::kw_only(), sizes_argument, scalars_argument,
       "Plain unsharded evaluation on the host.");
@@ -66,8 +76,10 @@ void bind_reference(nb::module_& m) {
       "compare_with_reference",
       [](const Fusion& fusion, const ForeignTensors& inputs, const ForeignTensors& outputs,
          const SizeValues& sizes, const ScalarValues& scalars) {
-        return compare_with_reference(fusion, import_host_tensors(inputs), import_host_tensors(outputs),
-                                      {sizes, scalars});
+        const HostTensors given = import_host_tensors(inputs), results = import_host_tensors(outputs);
+        return on_snapshot(fusion, [&](const Fusion& f) {
+          return compare_with_reference(f, given, results, {sizes, scalars});
+        });
       },
       "fusion"_a, "inputs"_a, "outputs"_a, nb::kw_only(), sizes_argument, scalars_argument);
 }

@@ -237,12 +237,16 @@ void bind_executor(nb::module_& m) {
   type.def(
           "__init__",
           [](Executor* self, const Fusion& fusion,
-             const std::optional<std::variant<Device, Communicator>>& on, bool strict, bool check_ranks) {
-            std::visit([&](const auto& place) { new (self) Executor(fusion, place, {strict, check_ranks}); },
-                       on ? *on : Device::open());
+             const std::optional<std::variant<Device, Communicator>>& on, bool strict, bool check_ranks,
+             int max_plans) {
+            std::visit(
+                [&](const auto& place) {
+                  new (self) Executor(fusion, place, {strict, check_ranks, max_plans});
+                },
+                on ? *on : Device::open());
           },
           "fusion"_a, "on"_a = nb::none(), nb::kw_only(), "strict_communication"_a = false,
-          "check_ranks_every_call"_a = false)
+          "check_ranks_every_call"_a = false, "max_plans"_a = ExecutorOptions().max_plans)
       .def(
           "synchronize",
           [](const Executor& e, std::uintptr_t stream) { e.synchronize(pointer_from(stream)); },

@@ -227,13 +227,13 @@ void bind_fusion(nb::module_& m) {
       [](std::string_view text, const ScalarValues& defaults, const std::string& file_name) {
         return read_program(text, {file_name, defaults});
       },
-      "text"_a, "defaults"_a = ScalarValues(), "file_name"_a = ReadOptions().file_name);
+      "text"_a, "defaults"_a = ScalarValues(), "file_name"_a = ReadOptions().file_name, WithoutGil());
   m.def(
       "read_program_file",
       [](const std::filesystem::path& path, const ScalarValues& defaults) {
         return read_program_file(path, defaults);
       },
-      "path"_a, "defaults"_a = ScalarValues());
+      "path"_a, "defaults"_a = ScalarValues(), WithoutGil());
   m.def("write_program", &write_program, "fusion"_a);
 }
 

@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "meshfuse/error.h"
+#include "signals.h"
 
 NB_MODULE(_core, m) {
   using namespace meshfuse::python;
@@ -7,6 +8,7 @@ NB_MODULE(_core, m) {
   nb::set_leak_warnings(false);
   const nb::exception<meshfuse::Error> error(m, "Error", PyExc_RuntimeError);
   const nb::exception<meshfuse::InternalError> internal_error(m, "InternalError", PyExc_RuntimeError);
+  handle_signals_during_calls();
   bind_fusion(m);
   bind_ops(m);
   bind_device(m);

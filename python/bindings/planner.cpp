@@ -136,7 +136,7 @@ void bind_planner(nb::module_& m) {
           "fusion"_a, nb::kw_only(), "strict_communication"_a = false)
       .def_prop_ro("fusion", &Planner::fusion, nb::rv_policy::copy)
       .def("input_piece", &Planner::input_piece, "name"_a, rank_argument, sizes_argument)
-      .def("output_piece", &Planner::output_piece, "name"_a, rank_argument, sizes_argument)
+      .def("output_piece", &Planner::output_piece, "name"_a, rank_argument, sizes_argument, WithoutGil())
       .def(
           "describe",
           [](const Planner& planner, int rank, const std::string& arch, const SizeValues& sizes,

@@ -1,7 +1,10 @@
 """Communicators from PyTorch's process groups."""
 
+import contextlib
+import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -14,6 +17,7 @@ Messages = Sequence[tuple[int, mf.DeviceTensor]]
 
 # Far from the small tags that a trainer gives its own messages.
 _FIRST_TAG = 0x6D660000
+_UNUSED_TAG = _FIRST_TAG - 1
 
 # A NCCL communicator is slow to set up and holds device memory, so all fusions on a group share one.
 _communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[mf.Device, mf.Communicator]] = (
@@ -50,7 +54,31 @@ def _over_gloo(group: dist.ProcessGroup, device: mf.Device) -> mf.Communicator:
         tag += _FIRST_TAG
         pending = [alive.recv([torch.from_dlpack(data)], peer, tag) for peer, data in receives]
         pending += [alive.send([torch.from_dlpack(data)], peer, tag) for peer, data in sends]
-        for work in pending:
-            work.wait(timedelta(seconds=timeout))
+
+        def wait() -> None:
+            for work in pending:
+                work.wait(timedelta(seconds=timeout))
+
+        _wait_for_signals_too(wait, cancel=close_connections)
+
+    def close_connections() -> None:
+        # gloo cannot cancel a message, but it drops them all when a wait times out.
+        with contextlib.suppress(RuntimeError):
+            peer = (alive.rank() + 1) % alive.size()
+            alive.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     return mf.connect(group.rank(), group.size(), transfer, name="gloo", device=device)
+
+
+def _wait_for_signals_too(wait: Callable[[], None], cancel: Callable[[], None]) -> None:
+    """Calls `wait`, which is deaf to Ctrl-C. If a signal's handler raises, `cancel` must make it end."""
+    if threading.current_thread() is not threading.main_thread():
+        wait()
+        return
+    with ThreadPoolExecutor(1) as helper:
+        waiting = helper.submit(wait)
+        try:
+            waiting.result()
+        finally:
+            if not waiting.done():
+                cancel()
