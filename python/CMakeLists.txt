@@ -11,6 +11,9 @@ target_compile_options(nanobind-static PRIVATE -w)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 set_target_properties(meshfuse_core PROPERTIES OUTPUT_NAME _core LIBRARY_OUTPUT_DIRECTORY ${package}
                       INSTALL_RPATH "$ORIGIN/${CMAKE_INSTALL_LIBDIR}")
+# A conda interpreter names the folder of its own libstdc++ in its RPATH, which the loader ignores for a module
+# that has a RUNPATH. The system's older one would then be loaded first, and be the one that PyTorch gets.
+target_link_options(meshfuse_core PRIVATE LINKER:--disable-new-dtags)
 nanobind_add_stub(meshfuse_python MODULE meshfuse._core OUTPUT ${package}/_core.pyi
                   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS meshfuse_core)
 add_dependencies(meshfuse_python meshfuse_command)
