@@ -18,6 +18,18 @@ def root():
     return ROOT
 
 
+@pytest.fixture
+def report():
+    """For a test that compiles, from a clean start."""
+    import torch
+
+    from meshfuse.torch import Report
+
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return Report()
+
+
 @pytest.fixture(scope="session")
 def command():
     """Runs a command with its ranks on loopback, and returns what it printed."""

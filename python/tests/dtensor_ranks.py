@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -89,6 +90,58 @@ def update_in_place(grid):
     check(held, w - 0.5 * grad)
 
 
+def update_an_average_in_place(line):
+    def average():
+        return DTensor.from_local(torch.full((3,), float(dist.get_rank())), line, [Partial("avg")])
+
+    for placements in [(), [[Partial("avg")]]]:
+        held = average()
+        assert fusion(into=["a"], placements=placements)(lambda a: a * a + 1)(held) is held
+        assert held.placements == (Partial("avg"),) and held.full_tensor().tolist() == [3.25] * 3
+    with pytest.raises(mf.Error, match="must have its placements"):
+        fusion(into=["a"], placements=[[Partial()]])(lambda a: a + 1)(average())
+
+
+def strided_shards_that_views_make(grid, line):
+    """DTensor's own `view` makes these in recent releases. They are spelled out so as to run in all."""
+
+    def strided(runs):
+        return _StridedShard(0, split_factor=runs)
+
+    cases = [
+        (line, (3, 8), [Shard(1)], [strided(3)]),
+        (line, (3, 5), [Shard(1)], [strided(3)]),  # 2, 2, 1 and 0 of each run
+        (grid, (4, 6), [Shard(0), Shard(1)], [Shard(0), strided(2)]),
+        (grid, (6, 5), [Shard(1), Shard(0)], [strided(6), Shard(0)]),
+        (grid, (3, 2, 5), [Shard(1), Shard(2)], [strided(3), strided(3)]),
+    ]
+    double = fusion(dynamic=True)(lambda x: x * 2)
+    for mesh, shape, before, after in cases:
+        whole = torch.randn(*shape, 3)
+        flat = whole.flatten(0, -2)
+        piece = spread(whole, mesh, *before).to_local().flatten(0, -2)
+        x = DTensor.from_local(piece.clone(), mesh, after, shape=flat.shape, stride=flat.stride())
+        check(double(x), flat * 2)
+
+        back = fusion(placements=[after], dynamic=True)(lambda x: -x)(
+            spread(flat, mesh, *[Replicate()] * mesh.ndim)
+        )
+        assert back.placements == tuple(after) and torch.equal(back.to_local(), -piece)
+        assert fusion(into=["x"])(lambda x: x + 1)(x) is x
+        assert torch.equal(x.to_local(), piece + 1)
+
+    with pytest.raises(mf.Error, match="split factor does not cut dim 0 evenly"):
+        fusion(placements=[[strided(3)]])(lambda x: x)(spread(torch.ones(8), line, Shard(0)))
+
+
+def pieces_that_are_still_arriving(line):
+    x = torch.randn(8, 3)
+    gathered = spread(x, line, Shard(0)).redistribute(placements=[Replicate()], async_op=True)
+    assert isinstance(gathered._local_tensor, AsyncCollectiveTensor)
+    fusion(into=["x"])(lambda x: x + 1)(gathered)
+    check(gathered, x + 1)
+
+
 def refusals(grid, line):
     add = fusion(lambda a, b: a + b)
     x = spread(torch.ones(4), line, Shard(0))
@@ -122,6 +175,9 @@ def main():
     partial_sums_in_and_out(line)
     slices_and_permutations_of_the_world(grid)
     update_in_place(grid)
+    update_an_average_in_place(line)
+    strided_shards_that_views_make(grid, line)
+    pieces_that_are_still_arriving(line)
     refusals(grid, line)
     torch_compile_leaves_collectives_to_pytorch(line)
     dist.barrier()

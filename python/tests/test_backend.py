@@ -3,45 +3,23 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import DEVICE, check, compiled, randn, tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import meshfuse as mf
-from meshfuse.torch import Report
 from meshfuse.torch.compiler.backend import compile_graph
-
-
-@pytest.fixture
-def report():
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return Report()
-
-
-def compiled(function, report, dynamic=None, **options):
-    options["report"] = report
-    return torch.compile(function, backend="meshfuse", fullgraph=True, dynamic=dynamic, options=options)
-
-
-def check(function, fast, *arguments):
-    """Compares the results, their strides, and the gradients."""
-    actual, expected = fast(*arguments), function(*arguments)
-    torch.testing.assert_close(actual, expected, check_stride=True)
-    leaves = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
-    if leaves:
-        upstream = torch.randn_like(expected)
-        torch.testing.assert_close(*(torch.autograd.grad(y, leaves, upstream) for y in (actual, expected)))
 
 
 def test_one_compilation_serves_many_shapes(report):
     def function(x, w):
         y = F.layer_norm(x[1:], w.shape, w).flatten(0, 1) / x.shape[0] * x.shape[1] ** -0.5
-        return torch.cat([y, torch.arange(y.shape[1]).expand(2, -1)])
+        return torch.cat([y, torch.arange(y.shape[1], device=DEVICE).expand(2, -1)])
 
     fast = compiled(function, report, dynamic=True)
     counts = set()
     for a, b, c in [(4, 5, 6), (7, 3, 33), (3, 9, 8)]:
-        check(function, fast, torch.randn(a, b, c, requires_grad=True), torch.randn(c, requires_grad=True))
+        check(function, fast, randn(a, b, c, requires_grad=True), randn(c, requires_grad=True))
         counts.add(report.fused.total())
     assert len(counts) == 1
     assert not report.unsupported
@@ -52,7 +30,7 @@ def test_unsupported_ops_are_listed_and_split_the_fusions(report):
         y = x.sin()
         return (y + y.cumsum(0)).sort().values * y
 
-    check(function, compiled(function, report), torch.randn(5, 7))
+    check(function, compiled(function, report), randn(5, 7))
     assert {op for op, _ in report.unsupported} == {"aten.cumsum.default", "aten.sort.default"}
     assert len(report.fusions) == 3
     assert "aten.cumsum.default: meshfuse has no such op" in str(report)
@@ -62,7 +40,7 @@ def test_outputs_have_eagers_strides(report):
     def function(x):
         return x * 2, (x + 1).contiguous(), x.exp().permute(3, 0, 2, 1)[1:]
 
-    check(function, compiled(function, report), torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last))
+    check(function, compiled(function, report), randn(2, 3, 4, 5).to(memory_format=torch.channels_last))
     assert len(report.fusions) == 1
 
 
@@ -72,7 +50,7 @@ def test_views_alias_and_inputs_are_updated(report):
         y = x + 1
         return y, y[1], x.t()
 
-    x, total = torch.randn(3, 4), torch.ones(4)
+    x, total = randn(3, 4), torch.ones(4, device=DEVICE)
     y, row, transposed = compiled(function, report)(x, total)
     assert (row.data_ptr(), transposed.data_ptr()) == (y[1].data_ptr(), x.data_ptr())
     torch.testing.assert_close((y, total), (x + 1, x.sum(0) + 1))
@@ -82,7 +60,7 @@ def test_sizes_that_depend_on_data_and_complex_numbers_are_left(report):
     def function(x):
         return x[x > 0].exp().sum() + (x * 1j).imag
 
-    check(function, compiled(function, report), torch.randn(9))
+    check(function, compiled(function, report), randn(9))
     reasons = {reason for _, reason in report.unsupported}
     assert "a size depends on data, or on more than integer arithmetic" in reasons
     assert report.fused["aten.gt.Scalar"] == 1
@@ -95,14 +73,17 @@ def test_sizes_that_depend_on_data_and_complex_numbers_are_left(report):
 )
 def test_an_index_out_of_range_raises(function, report):
     fast = compiled(function, report)
-    check(function, fast, torch.randn(3, 3), torch.tensor([2, 0, 1]))
+    check(function, fast, randn(3, 3), tensor([2, 0, 1]))
     with pytest.raises(mf.Error, match="out of range"):
-        fast(torch.randn(3, 3), torch.tensor([2, 3, 1]))
+        result = fast(randn(3, 3), tensor([2, 3, 1]))
+        if result.is_cuda:  # where the next run reports it
+            torch.cuda.synchronize()
+            fast(randn(3, 3), tensor([2, 0, 1]))
 
 
 def test_fused_dropout_follows_the_seed_and_keeps_its_mask(report):
     fast = compiled(lambda x: F.dropout(x, 0.25), report, fuse_dropout=True)
-    x = torch.ones(4000, requires_grad=True)
+    x = torch.ones(4000, device=DEVICE, requires_grad=True)
     torch.manual_seed(3)
     first, second = fast(x), fast(x)
     torch.manual_seed(3)
@@ -113,17 +94,17 @@ def test_fused_dropout_follows_the_seed_and_keeps_its_mask(report):
     torch.testing.assert_close(torch.autograd.grad(first.sum(), x)[0], first)
     assert report.fused["meshfuse.rand.default"] >= 1
 
-    seed = torch.tensor(5)
+    seed = tensor(5)
     draw = torch.ops.meshfuse.rand
     assert torch.equal(compiled(lambda seed: draw(seed, [3, 5]), report)(seed), draw(seed, [3, 5]))
 
 
 def test_autocast(report):
     def function(x, w):
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(DEVICE, torch.bfloat16):
             return F.relu(F.linear(x, w)) * 2
 
-    check(function, compiled(function, report), torch.randn(5, 8, requires_grad=True), torch.randn(6, 8))
+    check(function, compiled(function, report), randn(5, 8, requires_grad=True), randn(6, 8))
     assert report.library and not report.unsupported
 
 

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 
 
 @pytest.fixture
@@ -18,7 +19,9 @@ def test_the_blocks_for_one_process(blocks, root, capsys):
     assert printed and printed in (root / "docs/pytorch.md").read_text()
 
 
-def test_the_block_for_torchrun(blocks, torchrun, tmp_path):
+def test_the_block_for_torchrun(blocks, torchrun, tmp_path, monkeypatch):
+    if torch.cuda.device_count() < 2:  # NCCL takes a GPU for each rank
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     (block,) = [block for block in blocks if block.startswith("# torchrun")]
     script = tmp_path / "page.py"
     script.write_text(block)

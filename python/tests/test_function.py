@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from compiling import DEVICE, randn
 
 import meshfuse as mf
 from meshfuse.torch import fusion
@@ -19,18 +20,20 @@ def test_new_scalars_and_shapes_reuse_the_program():
         return mf.sum(x * scale, dim)
 
     for shape, scale, dim in [((3, 8), 2.0, 1), ((5, 4), 0.5, 1), ((5, 4), 0.5, 0)]:
-        x = torch.randn(shape)
+        x = randn(shape)
         torch.testing.assert_close(scaled_sum(x, scale, dim=dim), (x * scale).sum(dim))
     assert traced == [1, 0]
 
 
 def test_every_dtype_crosses_into_an_ordinary_tensor():
     names = [f"x{i}" for i in range(len(DTYPES))]
-    inputs = {name: torch.arange(6).to(dtype) for name, dtype in zip(names, DTYPES, strict=True)}
+    inputs = {
+        name: torch.arange(6, device=DEVICE).to(dtype) for name, dtype in zip(names, DTYPES, strict=True)
+    }
     f = mf.Fusion()
     for name, x in inputs.items():
         f.output(f"copy of {name}", mf.clone(f.input(name, DTYPES[x.dtype], [6])))
-    outputs = mf.torch.run(mf.Executor(f, mf.torch.open_device("cpu")), inputs)
+    outputs = mf.torch.run(mf.Executor(f, mf.torch.open_device(DEVICE)), inputs)
     for x, y in zip(inputs.values(), outputs.values(), strict=True):
         assert y.dtype == x.dtype and torch.equal(y.double(), x.double())
         assert y.untyped_storage().resizable()
@@ -38,12 +41,12 @@ def test_every_dtype_crosses_into_an_ordinary_tensor():
 
 def test_an_update_in_place_is_seen_by_autograd():
     step = fusion(into=["w"])(lambda w, grad, rate: w - rate * grad)
-    w = torch.ones(5, requires_grad=True)
+    w = torch.ones(5, device=DEVICE, requires_grad=True)
     loss = (w * w).sum()
     with pytest.raises(mf.Error, match="'w' requires grad"):
-        step(w, torch.ones(5), 0.25)
+        step(w, torch.ones(5, device=DEVICE), 0.25)
     with torch.no_grad():
-        assert step(w, torch.ones(5), 0.25) is w
+        assert step(w, torch.ones(5, device=DEVICE), 0.25) is w
     assert w.tolist() == [0.75] * 5
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

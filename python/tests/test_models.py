@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-import transformers
+from compiling import DEVICE
 
 from meshfuse.torch import Report
+
+transformers = pytest.importorskip("transformers")
 
 VOCABULARY = 99
 TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
@@ -33,13 +35,13 @@ def loss_and_gradients(model, forward, tokens):
 @pytest.mark.parametrize(("build", "dynamic"), [(gpt2, False), (llama, True)])
 def test_loss_and_gradients_match_eager(build, dynamic, request):
     torch.manual_seed(0)
-    model = build().train()
+    model = build().to(DEVICE).train()
     report = Report()
     compiled = torch.compile(model, backend="meshfuse", options={"report": report}, fullgraph=True)
 
     counts = set()
     for length in (9, 13) if dynamic else (9,):
-        tokens = torch.randint(VOCABULARY, (2, length))
+        tokens = torch.randint(VOCABULARY, (2, length), device=DEVICE)
         if dynamic:
             torch._dynamo.mark_dynamic(tokens, 1)
         expected = loss_and_gradients(model, model, tokens)

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from compiling import DEVICE
 from functorch.compile import aot_function
-from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshfuse.torch.compiler.backend import compile_graph
@@ -11,6 +11,9 @@ from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.roles import Role, assign_roles
 from meshfuse.torch.compiler.rules import RULES
 from meshfuse.torch.compiler.sizes import Symbols
+
+pytest.importorskip("expecttest")  # PyTorch's own test modules import it
+from torch.testing._internal.common_methods_invocations import op_db
 
 NAMES = """
     abs add amax amin any arange argmax argmin bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clamp
@@ -53,7 +56,7 @@ def pytest_generate_tests(metafunc):
 
 def dtypes_of(op):
     """The bitwise ops take no floats."""
-    return [x for x in (torch.float32, torch.bfloat16) if op.supports_dtype(x, "cpu")] or [torch.int32]
+    return [x for x in (torch.float32, torch.bfloat16) if op.supports_dtype(x, DEVICE)] or [torch.int32]
 
 
 def run_compiled(function, tensors):
@@ -72,7 +75,7 @@ def run_compiled(function, tensors):
 def test_samples_match_eager(name, dtype, request):
     op = OPS[name]
     torch.manual_seed(0)
-    samples = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype)]
+    samples = [(s.input, s.args, s.kwargs) for s in op.sample_inputs(DEVICE, dtype)]
     if name == "__getitem__":  # a mask makes the result's shape depend on data, which only Dynamo traces
         samples = [
             s for s in samples if not any(getattr(x, "dtype", None) == torch.bool for x in tree_leaves(s))
@@ -113,11 +116,12 @@ def test_overloads_that_no_sample_reaches(dtype):
             aten.clamp.default(x, -1, 2.5),
             aten.copy.default(x, index),
             aten.scatter.value(x, 1, index, 7),
-            aten.alias.default(x) + torch.tensor([1.0, 2.0, 3.0]),
+            aten.alias.default(x) + torch.tensor([1.0, 2.0, 3.0], device=x.device),
             torch.ops.prims.convert_element_type.default(x, torch.float16),
         ]
 
     arguments = [torch.arange(-4, 5, dtype=dtype).view(3, 3), torch.tensor([[2], [0], [1]])]
+    arguments = [x.to(DEVICE) for x in arguments]
     actual, left = run_compiled(all_ops, arguments)
     torch.testing.assert_close(actual, all_ops(*arguments))
     assert not left

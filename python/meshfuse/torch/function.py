@@ -12,7 +12,15 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 import meshfuse as mf
-from meshfuse.torch.placements import declare_mesh, group_of, nearest_placements, sharding_of
+from meshfuse.torch.placements import (
+    Sharding,
+    declare_mesh,
+    group_of,
+    nearest_placements,
+    needs_constant_shape,
+    sharding_of,
+)
+from meshfuse.torch.plain_memory import arrived
 from meshfuse.torch.process_group import connect
 from meshfuse.torch.tensors import dtype_of, open_device, run
 
@@ -23,7 +31,7 @@ Placements = Sequence[Placement] | None
 class _Call:
     """A call's arguments, sorted into what the program depends on and what it is merely given."""
 
-    def __init__(self, arguments: dict[str, Any], dynamic: bool) -> None:
+    def __init__(self, arguments: dict[str, Any], dynamic: bool, results: Sequence[Placements]) -> None:
         self.arguments = arguments
         self.tensors = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
         self.scalars = {name: x for name, x in arguments.items() if isinstance(x, float)}
@@ -31,6 +39,9 @@ class _Call:
             raise mf.Error("a fusion needs a tensor argument, to tell its device")
         self.device = next(iter(self.tensors.values())).device
         self.mesh = self._common_mesh()
+        if dynamic and self.mesh is not None:
+            placed = [*results, *(x.placements for x in self.tensors.values() if isinstance(x, DTensor))]
+            dynamic = not any(needs_constant_shape(placements or (), self.mesh) for placements in placed)
         # Equal extents share a dim. 0 and 1 stay constant, since they change what broadcasts.
         extents = [n for x in self.tensors.values() for n in x.shape if dynamic and n > 1]
         self.dim_names = {n: f"size.{i}" for i, n in enumerate(dict.fromkeys(extents))}
@@ -64,12 +75,72 @@ class _Call:
         return "scalar" if isinstance(x, float) else (type(x), x)
 
 
+class _Trace:
+    """A call's fusion, and how its DTensors are declared there."""
+
+    def __init__(self, call: _Call) -> None:
+        self.fusion = mf.Fusion()
+        self.mesh = None if call.mesh is None else declare_mesh(self.fusion, call.mesh)
+        self.input_shardings: dict[str, Sharding] = {}
+        self.result_shardings: dict[int, Sharding] = {}
+        self.result_shapes: list[list[mf.Size]] = []
+        self.returns_one = False
+        self._inputs: dict[str, mf.Tensor] = {}
+
+        dims = {n: self.fusion.dim(name, n) for n, name in call.dim_names.items()}
+        # What the body is called with.
+        self.values: dict[str, Any] = {
+            name: self.mesh if isinstance(x, DeviceMesh) else x for name, x in call.arguments.items()
+        }
+        self.values |= {name: self.fusion.scalar(name, x) for name, x in call.scalars.items()}
+        for name, x in call.tensors.items():
+            self.values[name] = self._add_input(name, x, [dims.get(n, n) for n in x.shape])
+
+    def _add_input(self, name: str, x: torch.Tensor, shape: list[mf.Size | int]) -> mf.Tensor:
+        if self.mesh is None or not isinstance(x, DTensor):
+            self._inputs[name] = self.fusion.input(name, dtype_of(x.dtype), shape)
+            return self._inputs[name]
+        sharding = self.input_shardings[name] = sharding_of(f"'{name}'", x.placements, self.mesh, shape)
+        total = self._inputs[name] = self.fusion.input(
+            name, dtype_of(x.dtype), sharding.shape, shard=sharding.shard, partial=sharding.partial
+        )
+        total = mf.reshape(total, shape) if sharding.folded else total
+        return total if sharding.averaged == 1 else total / sharding.averaged
+
+    def add_result(self, result: mf.Tensor, placed: Placements, target: str | None) -> None:
+        position = len(self.result_shapes)
+        name = f"result{position}"
+        self.result_shapes.append(result.shape)
+        if target is not None and target not in self._inputs:
+            raise mf.Error(f"into names '{target}', which is not a tensor argument")
+        into = None if target is None else self._inputs[target]
+        held = None if target is None else self.input_shardings.get(target)
+        sharding = held
+        if self.mesh is not None and placed is not None:
+            sharding = sharding_of(name, placed, self.mesh, result.shape)
+        if sharding is None:
+            self.fusion.output(name, result, into=into)
+            return
+        if held is not None and held.averaged != sharding.averaged:
+            raise mf.Error(f"{name} overwrites '{target}', so it must have its placements, and not {placed}")
+        if held is not None and held.folded and repr(result.shape) != repr(self.values[str(target)].shape):
+            raise mf.Error(f"{name} has the shape {result.shape}, so it cannot overwrite '{target}'")
+
+        self.result_shardings[position] = sharding
+        total = result if sharding.averaged == 1 else result * sharding.averaged
+        total = mf.reshape(total, sharding.shape) if sharding.folded else total
+        # DTensor takes a piece's memory order to be that of the whole.
+        order = [] if into is not None else list(range(total.rank))
+        self.fusion.output(
+            name, total, shard=sharding.shard, partial=sharding.partial, order=order, into=into
+        )
+
+
 @dataclass
 class _Program:
     executor: mf.Executor
     placements: list[Placements]
-    shapes: list[list[mf.Size]]
-    returns_one: bool
+    trace: _Trace
 
 
 class FusedFunction:
@@ -94,7 +165,11 @@ class FusedFunction:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._read(args, kwargs)
         program = self._program(call)
-        pieces = {name: x.to_local() if isinstance(x, DTensor) else x for name, x in call.tensors.items()}
+        trace = program.trace
+        pieces = {
+            name: trace.input_shardings[name].fold(arrived(x.to_local())) if isinstance(x, DTensor) else x
+            for name, x in call.tensors.items()
+        }
         outputs = run(program.executor, pieces, sizes=call.sizes, scalars=call.scalars)
         results = []
         for i, piece in enumerate(outputs.values()):
@@ -104,17 +179,18 @@ class FusedFunction:
             elif call.mesh is None:
                 results.append(piece)
             else:
-                shape = torch.Size(n.evaluate(call.sizes) for n in program.shapes[i])
+                shape = torch.Size(n.evaluate(call.sizes) for n in trace.result_shapes[i])
                 stride = make_contiguous_strides_for(shape)
+                local = trace.result_shardings[i].unfold(piece)
                 results.append(
-                    DTensor.from_local(piece, call.mesh, program.placements[i], shape=shape, stride=stride)
+                    DTensor.from_local(local, call.mesh, program.placements[i], shape=shape, stride=stride)
                 )
-        return results[0] if program.returns_one else tuple(results)
+        return results[0] if trace.returns_one else tuple(results)
 
     def _read(self, args: Sequence[Any], kwargs: dict[str, Any]) -> _Call:
         bound = self._signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return _Call(bound.arguments, self._dynamic)
+        return _Call(bound.arguments, self._dynamic, self._placements)
 
     def _program(self, call: _Call) -> _Program:
         key = call.key()
@@ -123,29 +199,27 @@ class FusedFunction:
         return self._programs[key]
 
     def _build(self, call: _Call) -> _Program:
-        fusion, returns_one = self._trace(call, self._placements)
-        shapes = [output.shape for output in fusion.outputs]
-        placements = list(self._placements) or [None] * len(shapes)
+        trace = self._trace(call, self._placements)
+        placements = list(self._placements) or [None] * len(trace.result_shapes)
         if call.mesh is None:
-            return _Program(mf.Executor(fusion, open_device(call.device)), placements, shapes, returns_one)
+            return _Program(mf.Executor(trace.fusion, open_device(call.device)), placements, trace)
 
         # The compiler's choices are pinned: they must suit DTensor, and must not change with the sizes.
-        planner = mf.Planner(fusion)
-        for i, output in enumerate(fusion.outputs):
+        planner = mf.Planner(trace.fusion)
+        for i, output in enumerate(trace.fusion.outputs):
             if placements[i] is None and output.into is None:
                 placements[i] = nearest_placements(
                     planner.output_piece(output.name).placement, call.mesh.ndim
                 )
-        fusion, _ = self._trace(call, placements)
-        executor = mf.Executor(fusion, connect(call.device, group_of(call.mesh)))
-        return _Program(executor, placements, shapes, returns_one)
+        trace = self._trace(call, placements)
+        executor = mf.Executor(trace.fusion, connect(call.device, group_of(call.mesh)))
+        return _Program(executor, placements, trace)
 
-    def _trace(self, call: _Call, placements: Sequence[Placements]) -> tuple[mf.Fusion, bool]:
-        fusion = mf.Fusion()
-        mesh = None if call.mesh is None else declare_mesh(fusion, call.mesh)
-        values = _declare_arguments(fusion, mesh, call)
-        bound = inspect.BoundArguments(self._signature, values)
+    def _trace(self, call: _Call, placements: Sequence[Placements]) -> _Trace:
+        trace = _Trace(call)
+        bound = inspect.BoundArguments(self._signature, trace.values)
         returned = self._body(*bound.args, **bound.kwargs)
+        trace.returns_one = isinstance(returned, mf.Tensor)
         results = [returned] if isinstance(returned, mf.Tensor) else returned
         for option, entries in (("placements", placements), ("into", self._into)):
             if entries and len(entries) != len(results):
@@ -153,45 +227,10 @@ class FusedFunction:
                     f"{option} needs an entry for each of {len(results)} results, and has {len(entries)}"
                 )
         for i, result in enumerate(results):
-            target = self._into[i] if self._into else None
-            if target is not None and target not in call.tensors:
-                raise mf.Error(f"into names '{target}', which is not a tensor argument")
-            placed = placements[i] if placements else None
-            _declare_result(fusion, mesh, f"result{i}", result, placed, values[target] if target else None)
-        return fusion, isinstance(returned, mf.Tensor)
-
-
-def _declare_arguments(fusion: mf.Fusion, mesh: mf.Mesh | None, call: _Call) -> dict[str, Any]:
-    dims = {n: fusion.dim(name, n) for n, name in call.dim_names.items()}
-    values = {name: mesh if isinstance(x, DeviceMesh) else x for name, x in call.arguments.items()}
-    values |= {name: fusion.scalar(name, x) for name, x in call.scalars.items()}
-    for name, x in call.tensors.items():
-        shape: list[mf.Size | int] = [dims.get(n, n) for n in x.shape]
-        if mesh is None or not isinstance(x, DTensor):
-            values[name] = fusion.input(name, dtype_of(x.dtype), shape)
-            continue
-        sharding = sharding_of(f"'{name}'", x.placements, mesh, x.ndim)
-        total = fusion.input(name, dtype_of(x.dtype), shape, shard=sharding.shard, partial=sharding.partial)
-        values[name] = total if sharding.averaged == 1 else total / sharding.averaged
-    return values
-
-
-def _declare_result(
-    fusion: mf.Fusion,
-    mesh: mf.Mesh | None,
-    name: str,
-    result: mf.Tensor,
-    placed: Placements,
-    into: mf.Tensor | None,
-) -> None:
-    if mesh is None or placed is None:
-        fusion.output(name, result, into=into)
-        return
-    sharding = sharding_of(name, placed, mesh, result.rank)
-    total = result if sharding.averaged == 1 else result * sharding.averaged
-    # DTensor takes a piece's memory order to be that of the whole.
-    order = [] if into is not None else list(range(result.rank))
-    fusion.output(name, total, shard=sharding.shard, partial=sharding.partial, order=order, into=into)
+            trace.add_result(
+                result, placements[i] if placements else None, self._into[i] if self._into else None
+            )
+        return trace
 
 
 @overload

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 import meshfuse as mf
+from meshfuse.torch.plain_memory import arrived, in_plain_memory
 
 DTYPES = {
     torch.float64: mf.DType.F64,
@@ -21,7 +22,7 @@ DTYPES = {
     torch.uint8: mf.DType.U8,
     torch.bool: mf.DType.Bool,
 }
-_TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 
 
 def dtype_of(dtype: torch.dtype) -> mf.DType:
@@ -47,8 +48,8 @@ def _open(kind: mf.DeviceKind, ordinal: int) -> mf.Device:
     return mf.Device.open(kind, ordinal)
 
 
-def _views(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    return {name: torch.to_dlpack(tensor.resolve_neg()) for name, tensor in tensors.items()}
+def capsules_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
+    return {name: torch.to_dlpack(tensor) for name, tensor in tensors.items()}
 
 
 class _Launch:
@@ -68,7 +69,7 @@ class _Launch:
 
     def own(self, view: mf.DeviceTensor) -> torch.Tensor:
         """An ordinary tensor on the block that `view` was allocated in."""
-        dtype = _TORCH_DTYPES[view.dtype]
+        dtype = TORCH_DTYPES[view.dtype]
         if 0 in view.shape:
             return torch.empty(view.shape, dtype=dtype, device=self.device)
         storage = self.blocks[view.address].untyped_storage()
@@ -87,10 +88,11 @@ def run_into(
     sizes: Mapping[str, int],
     scalars: Mapping[str, float],
 ) -> None:
+    """All the tensors must be in plain memory."""
     launch = _Launch(executor)
     executor.run_into(
-        _views(inputs),
-        _views(outputs),
+        capsules_of(inputs),
+        capsules_of(outputs),
         sizes=sizes,
         scalars=scalars,
         stream=launch.stream,
@@ -106,7 +108,10 @@ def run(
     sizes: Mapping[str, int] | None = None,
     scalars: Mapping[str, float] | None = None,
 ) -> dict[str, torch.Tensor]:
-    """Runs on this rank's pieces, without copies. An output that overwrites an input is that input."""
+    """Runs on this rank's pieces. An output that overwrites an input is that input.
+
+    Nothing is copied, but for an input that is lazily negated or misaligned.
+    """
     if torch.is_grad_enabled():
         for name, tensor in inputs.items():
             if tensor.requires_grad:
@@ -114,22 +119,30 @@ def run(
                     f"input '{name}' requires grad, and a fusion has no derivative: call it under "
                     "torch.no_grad() or in a torch.autograd.Function"
                 )
+    outputs = executor.outputs
+    given = {name: arrived(x) for name, x in inputs.items()}
+    for output in outputs:
+        if output.into in given and given[output.into]._is_zerotensor():
+            raise mf.Error(f"'{output.into}' is a zero tensor, which has no memory to overwrite")
+    plain = {name: in_plain_memory(name, x) for name, x in given.items()}
     launch = _Launch(executor)
     views = executor.run(
-        _views(inputs),
+        capsules_of(plain),
         sizes=sizes or {},
         scalars=scalars or {},
         stream=launch.stream,
         allocator=launch.allocate,
     )
     results = {}
-    for output in executor.outputs:
+    for output in outputs:
         if output.name not in views:
             continue
         if output.into is None:
             results[output.name] = launch.own(views[output.name])
-        else:
-            results[output.name] = inputs[output.into]
-            torch.autograd.graph.increment_version(inputs[output.into])
+            continue
+        if plain[output.into] is not given[output.into]:
+            given[output.into].copy_(plain[output.into])
+        results[output.name] = inputs[output.into]
+        torch.autograd.graph.increment_version([inputs[output.into], given[output.into]])
     launch.finish()
     return results

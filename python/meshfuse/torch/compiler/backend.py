@@ -1,6 +1,7 @@
 """From the graph that Dynamo captured to PyTorch ops and fusions."""
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from meshfuse.torch.compiler.report import Report
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
 from meshfuse.torch.compiler.sizes import Symbols
+from meshfuse.torch.compiler.streams import run_on_marked_streams, uses_streams
 
 
 def backend(
@@ -33,6 +35,10 @@ def backend(
         raise mf.Error(
             f"meshfuse has the options report and fuse_dropout, and no modes; got {mode or list(settings)}"
         )
+    if uses_streams(module):
+        if report is not None:
+            report.add_whole(module, "its graph uses streams")
+        return run_on_marked_streams(module)
     compiler = functools.partial(compile_graph, report=report)
     return aot_autograd(
         fw_compiler=compiler,
@@ -49,7 +55,7 @@ def compile_graph(
     symbols = Symbols(module.graph)
     roles, reasons = assign_roles(module.graph, symbols)
     steps = group_nodes(module.graph, roles)
-    compiled = rewrite(module, steps, roles, symbols)
+    compiled = rewrite(module, steps, roles, symbols, Counter() if report is None else report.handed_back)
     if report is not None:
         report.add(steps, reasons, compiled)
 

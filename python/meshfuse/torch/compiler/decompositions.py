@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
 
 from meshfuse.torch.compiler.dropout import philox_dropout
 
@@ -40,9 +40,18 @@ _KEPT_WHOLE = [
 ]
 
 
+def _select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+    """PyTorch's own decomposition promotes the two tensors, where eager casts the source."""
+    scattered: torch.Tensor = decomposition_table[aten.select_scatter.default](
+        x, source.to(x.dtype), dim, index
+    )
+    return scattered
+
+
 @functools.cache
 def decompositions(fuse_dropout: bool = False) -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
+    table[aten.select_scatter.default] = _select_scatter
     if fuse_dropout:
         table[aten.native_dropout.default] = philox_dropout
     return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in _KEPT_WHOLE}

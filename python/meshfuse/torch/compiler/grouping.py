@@ -17,9 +17,9 @@ from meshfuse.torch.compiler.translation import operands_of, results_of
 
 @dataclass(eq=False)
 class Group:
-    device: torch.device
     members: list[fx.Node]  # each after its operands
     outputs: list[fx.Node] = field(default_factory=list)
+    refusal: str | None = None  # why PyTorch runs it after all
 
 
 Step = fx.Node | Group
@@ -33,6 +33,8 @@ def group_nodes(graph: fx.Graph, roles: dict[fx.Node, Role]) -> list[Step]:
             grouping.add_eager(node)
         elif roles[node] is Role.FUSED and node.target is not operator.getitem:
             grouping.add_fused(node)
+        elif roles[node] in (Role.VIEW, Role.FACTORY):
+            grouping.add_free(node)
     return grouping.finish()
 
 
@@ -43,21 +45,34 @@ class _Grouping:
         self.owner: dict[fx.Node, Group] = {}
         # For each group that waits, the tensors that it computes or reads.
         self.waiting: dict[Group, set[fx.Node]] = {}
+        # The sources of each view and factory, for a reader that is fused and for one that is not.
+        self.behind: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
+
+    def add_free(self, node: fx.Node) -> None:
+        self.behind[node, True] = self.sources(node, fused=True)
+        if self.roles[node] is Role.VIEW:
+            self.behind[node, False] = self.sources(node, fused=False)
 
     def add_fused(self, node: fx.Node) -> None:
-        device = results_of(node)[0].device
         items = [user for user in node.users if user.target is operator.getitem]
         # A shared number or tensor of rank 0 is no reason to fuse, unless it is yet to be computed.
         touched = {node, *items} | {
             x for x in self.sources(node, fused=True) if self.owner.get(x) in self.waiting or _has_dims(x)
         }
-        group = Group(device, [])
-        for other in [other for other, tensors in self.waiting.items() if not touched.isdisjoint(tensors)]:
-            group.members += other.members
-            touched |= self.waiting.pop(other)
-        group.members += [node, *items]
-        self.waiting[group] = touched
-        self.owner.update(dict.fromkeys(group.members, group))
+        joined = [other for other, tensors in self.waiting.items() if not touched.isdisjoint(tensors)]
+        # The largest takes in the rest, or a chain of ops would be copied again for each of its links.
+        group = max(joined, key=lambda other: len(other.members), default=Group([]))
+        tensors = self.waiting.pop(group, set())
+        newcomers = []
+        for other in joined:
+            if other is not group:
+                newcomers += other.members
+                tensors |= self.waiting.pop(other)
+        newcomers += [node, *items]
+        group.members += newcomers
+        tensors |= touched
+        self.waiting[group] = tensors
+        self.owner.update(dict.fromkeys(newcomers, group))
 
     def add_eager(self, node: fx.Node) -> None:
         if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
@@ -65,7 +80,7 @@ class _Grouping:
                 self.run(group)
         for x in self.sources(node, fused=False):
             if self.roles[x] is Role.FACTORY and x not in self.owner:
-                self.owner[x] = Group(results_of(x)[0].device, [x])
+                self.owner[x] = Group([x])
                 self.steps.append(self.owner[x])
             elif self.owner.get(x) in self.waiting:
                 self.run(self.owner[x])
@@ -79,11 +94,8 @@ class _Grouping:
         """The values that must exist for `node` to run, past those that it gets a copy of."""
         found = []
         for x in operands_of(node) if fused else node.all_input_nodes:
-            role = self.roles[x]
-            if role is Role.VIEW or (fused and role is Role.FACTORY):
-                found += self.sources(x, fused)
-            elif role is not Role.SIZE:
-                found.append(x)
+            if self.roles[x] is not Role.SIZE:
+                found += self.behind.get((x, fused), [x])
         return found
 
     def finish(self) -> list[Step]:

@@ -27,6 +27,7 @@ class Report:
         self.library: Counter[str] = Counter()  # matmul and attention, for which PyTorch calls a library
         self.unsupported: Counter[tuple[str, str]] = Counter()  # by op and reason
         self.fusions: list[mf.Fusion] = []
+        self.handed_back: Counter[str] = Counter()  # calls of a fusion that PyTorch ran instead, by reason
 
     @property
     def fused_share(self) -> float:
@@ -34,14 +35,25 @@ class Report:
         return self.fused.total() / max(self.fused.total() + self.unsupported.total(), 1)
 
     def add(self, steps: list[Step], reasons: dict[fx.Node, str], compiled: fx.GraphModule) -> None:
-        self.fusions += [group.fusion for group in compiled.children() if isinstance(group, FusedGroup)]
+        programs = [group.programs[0] for group in compiled.children() if isinstance(group, FusedGroup)]
+        self.fusions += [program.fusion for program in dict.fromkeys(programs)]
         for step in steps:
             if isinstance(step, Group):
-                self.fused.update(str(x.target) for x in step.members if x.target is not operator.getitem)
+                ops = [str(x.target) for x in step.members if x.target is not operator.getitem]
+                if step.refusal is None:
+                    self.fused.update(ops)
+                else:
+                    self.unsupported.update((op, step.refusal) for op in ops)
             elif _LIBRARY_OP.match(str(step.target)):
                 self.library[str(step.target)] += 1
             elif step in reasons and results_of(step) and not _is_view(step):
                 self.unsupported[str(step.target), reasons[step]] += 1
+
+    def add_whole(self, module: fx.GraphModule, reason: str) -> None:
+        """Counts a graph of Dynamo's that PyTorch runs as it is. Its ops have their Python names."""
+        for node in module.graph.nodes:
+            if node.op.startswith("call_") and isinstance(node.meta.get("example_value"), torch.Tensor):
+                self.unsupported[getattr(node.target, "__name__", str(node.target)), reason] += 1
 
     def __str__(self) -> str:
         library, others = self.library.total(), self.unsupported.total()
@@ -50,6 +62,7 @@ class Report:
             f"PyTorch runs {library} matmul and attention ops, and {others} others.",
         ]
         lines += [f"{count:6}  {op}: {reason}" for (op, reason), count in self.unsupported.most_common()]
+        lines += [f"{count:6}  calls handed back: {why}" for why, count in self.handed_back.most_common()]
         return "\n".join(lines)
 
 

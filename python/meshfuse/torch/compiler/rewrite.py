@@ -1,6 +1,7 @@
 """Writes the graph that runs: PyTorch's nodes as they were, and a call for each group."""
 
 import operator
+from collections import Counter
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,17 +10,24 @@ from torch import fx
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.proxy import GraphAppendingTracer
 
-from meshfuse.torch.compiler.fused_group import FusedGroup
+import meshfuse as mf
+from meshfuse.torch.compiler.fused_group import FusedGroup, Program
 from meshfuse.torch.compiler.grouping import Group, Step
+from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.roles import Role
+from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.sizes import Symbols, compute, expression_of
-from meshfuse.torch.compiler.translation import Translation
+from meshfuse.torch.compiler.traversal import after_operands
 
 
 def rewrite(
-    module: fx.GraphModule, steps: list[Step], roles: dict[fx.Node, Role], symbols: Symbols
+    module: fx.GraphModule,
+    steps: list[Step],
+    roles: dict[fx.Node, Role],
+    symbols: Symbols,
+    handed_back: Counter[str],
 ) -> fx.GraphModule:
-    writer = _Writer(roles, symbols)
+    writer = _Writer(roles, symbols, handed_back)
     for node in module.graph.find_nodes(op="placeholder"):
         writer.value(node)
     writer.read_symbols()
@@ -35,14 +43,15 @@ def rewrite(
 
 
 class _Writer:
-    def __init__(self, roles: dict[fx.Node, Role], symbols: Symbols) -> None:
+    def __init__(self, roles: dict[fx.Node, Role], symbols: Symbols, handed_back: Counter[str]) -> None:
         self.graph = fx.Graph()
         self.attributes: dict[str, Any] = {}
         self.roles = roles
         self.symbols = symbols
         self.values: dict[fx.Node, Any] = {}
         self.symbol_values: dict[sympy.Symbol, fx.Proxy] = {}
-        self.group_names: dict[Hashable, str] = {}
+        self.programs: dict[Hashable, Program] = {}
+        self.handed_back = handed_back
 
     def read_symbols(self) -> None:
         """Comes first, so that no tensor is kept for its shape alone."""
@@ -55,29 +64,40 @@ class _Writer:
 
     def value(self, node: fx.Node) -> Any:
         """Views and sizes are written when they are first asked for."""
-        if node in self.values:
-            return self.values[node]
-        if self.roles[node] is Role.SIZE:
-            size = compute(expression_of(node.meta["val"]), self.symbol_values.__getitem__)
-            self.values[node] = size.node if isinstance(size, fx.Proxy) else size
-        else:
-            self.values[node] = self.graph.node_copy(node, self.value)
+        for x in [] if node in self.values else after_operands([node], self.unwritten_operands):
+            if self.roles[x] is Role.SIZE:
+                size = compute(expression_of(x.meta["val"]), self.symbol_values.__getitem__)
+                self.values[x] = size.node if isinstance(size, fx.Proxy) else size
+            else:
+                self.values[x] = self.graph.node_copy(x, self.values.__getitem__)
         return self.values[node]
+
+    def unwritten_operands(self, node: fx.Node) -> list[fx.Node]:
+        if self.roles[node] is Role.SIZE:
+            return []
+        return [x for x in node.all_input_nodes if x not in self.values]
 
     def call(self, group: Group) -> None:
         members = set(group.members)
-        translation = Translation(
-            self.symbols, group.device, lambda x: x in members or self.roles[x] in (Role.VIEW, Role.FACTORY)
+        region = Region.computing(
+            group.outputs, lambda x: x in members or self.roles[x] in (Role.VIEW, Role.FACTORY)
         )
-        for node in group.members:
-            translation.value(node)
-        fused = FusedGroup(translation, group.outputs)
-        name = self.group_names.setdefault(fused.key(), f"fusion{len(self.group_names)}")
-        self.attributes.setdefault(name, fused)
+        try:
+            fused = FusedGroup(region, self.symbols, self.programs, self.handed_back)
+        except (
+            UnsupportedError,
+            mf.Error,
+        ) as refusal:  # each op fits meshfuse's limits, but not all together
+            group.refusal = str(refusal)
+            for node in group.outputs:
+                self.value(node)
+            return
+        name = f"fusion{len(self.attributes)}"
+        self.attributes[name] = fused
 
-        sizes = {name: self.symbol_values[symbol].node for name, symbol in translation.dims.items()}
-        scalars = {name: self.value(x) for name, x in translation.scalars.items()}
-        inputs = {name: self.value(x) for name, x in translation.inputs.items()}
+        sizes = {name: self.symbol_values[symbol].node for name, symbol in fused.dims.items()}
+        scalars = {name: self.value(x) for name, x in fused.scalars.items()}
+        inputs = {name: self.value(x) for name, x in fused.inputs.items()}
         results = self.graph.call_module(name, (sizes, scalars, inputs))
         for i, node in enumerate(group.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, i))

@@ -59,8 +59,7 @@ def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:
         raise UnsupportedError(f"it runs on {device}")
     if any(x.layout != torch.strided or x.is_nested for x in results):
         raise UnsupportedError("the result is not a dense tensor")
-    translation = Translation(symbols, device, lambda other: other is node)
-    translation.value(node)
+    translation = Translation([node], device, symbols, symbols.examples)
     role = _ROLE_OF_KIND[RULES[node.target].kind]
     for x in results if role is not Role.VIEW else []:
         translation.sizes(x.stride())

@@ -1,7 +1,7 @@
 """Builds a fusion from nodes of an ATen graph."""
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -10,7 +10,8 @@ from torch import fx
 
 import meshfuse as mf
 from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
-from meshfuse.torch.compiler.sizes import Symbols, compute, expression_of
+from meshfuse.torch.compiler.rules.rounding import cast_as_pytorch
+from meshfuse.torch.compiler.sizes import Symbols, check_64_bits, compute, expression_of
 from meshfuse.torch.tensors import dtype_of
 
 
@@ -26,23 +27,44 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if not (rule and rule.kind is Kind.FACTORY and results_of(x))]
 
 
-class Translation:
-    """A fusion that computes the nodes for which `is_inside` holds, and takes the rest as arguments."""
+def _is_extent(parameter: torch.Argument) -> bool:
+    """ATen declares a size, or a position in a dim, as an int. A number to compute with is a Scalar."""
+    kind: Any = parameter.type
+    if isinstance(kind, torch.OptionalType | torch.ListType):
+        kind = kind.getElementType()
+    return isinstance(kind, torch.IntType | torch.SymIntType)
 
-    def __init__(self, symbols: Symbols, device: torch.device, is_inside: Callable[[fx.Node], bool]) -> None:
+
+class Translation:
+    """A fusion that computes `nodes`, each listed after its operands, and takes the rest as arguments.
+
+    `examples` has the symbols' values that the fusion is built for.
+    """
+
+    def __init__(
+        self,
+        nodes: Iterable[fx.Node],
+        device: torch.device,
+        symbols: Symbols,
+        examples: Mapping[sympy.Symbol, int],
+    ) -> None:
         self.fusion = mf.Fusion()
         self.device = device
         # By the names that they have in the fusion.
         self.inputs: dict[str, fx.Node] = {}
         self.scalars: dict[str, fx.Node] = {}
         self.dims: dict[str, sympy.Symbol] = {}
+        # A dim is never negative, but a symbol may be, as in `x[:n]`. It is then -1 times its dim.
+        self.signs: dict[str, int] = {}
         self._symbols = symbols
-        self._is_inside = is_inside
+        self._examples = examples
         self._values: dict[fx.Node | sympy.Symbol, Any] = {}
+        for node in nodes:
+            self._values[node] = self._apply(node)
 
     def value(self, node: fx.Node) -> Any:
         if node not in self._values:
-            self._values[node] = self._apply(node) if self._is_inside(node) else self._declare(node)
+            self._values[node] = self._declare(node)
         return self._values[node]
 
     def sizes(self, sizes: Iterable[int | torch.SymInt]) -> list[mf.Size]:
@@ -60,17 +82,21 @@ class Translation:
         if symbol not in self._values:
             name = f"n{len(self.dims)}"
             self.dims[name] = symbol
-            self._values[symbol] = self.fusion.dim(name, self._symbols.sources[symbol].example)
+            example = self._examples[symbol]
+            check_64_bits(example)
+            self.signs[name] = -1 if example < 0 else 1
+            self._values[symbol] = self.signs[name] * self.fusion.dim(name, abs(example))
         return self._values[symbol]
 
-    def _declare(self, node: fx.Node) -> mf.Tensor | mf.Size | int:
+    def _declare(self, node: fx.Node) -> mf.Tensor:
         value = node.meta.get("val")
         if isinstance(value, torch.SymFloat | float):
             return self._scalar(node, 0.0)
         if isinstance(value, torch.SymBool | bool):
             return self._scalar(node, False)
+        # Python computes it, so it may be negative, and the steps to it may pass 64 bits.
         if isinstance(value, torch.SymInt | int):
-            return self._size(value)
+            return self._scalar(node, 0)
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
             raise UnsupportedError("an operand is neither a number nor a dense tensor")
         if value.device == self.device:
@@ -86,20 +112,38 @@ class Translation:
         self.scalars[name] = node
         return self.fusion.scalar(name, default)
 
+    def _arguments(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+        read = set(operands_of(node))
+
+        def extent(x: fx.Node) -> Any:
+            return self._size(x.meta["val"])
+
+        def operand(x: fx.Node) -> Any:
+            return self.value(x) if x in read else None
+
+        def convert(parameter: torch.Argument, argument: Any) -> Any:
+            return fx.map_arg(argument, extent if _is_extent(parameter) else operand)
+
+        op: Any = node.target
+        parameters = {parameter.name: parameter for parameter in op._schema.arguments}
+        return (
+            [convert(parameter, x) for parameter, x in zip(parameters.values(), node.args, strict=False)],
+            {name: convert(parameters[name], x) for name, x in node.kwargs.items()},
+        )
+
     def _apply(self, node: fx.Node) -> Any:
-        values = {x: self.value(x) for x in operands_of(node)}
-        args: Any = fx.map_arg(node.args, values.get)
-        kwargs: Any = fx.map_arg(node.kwargs, values.get)
         if node.target is operator.getitem:
-            return args[0][args[1]]
-        if any(isinstance(x, complex) or (isinstance(x, int) and not -(2**63) <= x < 2**63) for x in args):
+            return self.value(node.all_input_nodes[0])[node.args[1]]
+        args, kwargs = self._arguments(node)
+        given = [*args, *kwargs.values()]
+        if any(isinstance(x, complex) or (isinstance(x, int) and not -(2**63) <= x < 2**63) for x in given):
             raise UnsupportedError("a number is complex, or past 64 bits")
         if kwargs.get("pin_memory"):
             raise UnsupportedError("the result is in pinned memory")
 
         expected = results_of(node)
         self.fusion.set_origin(str(node.target))
-        result = Result(self.fusion, dtype_of(expected[0].dtype), self.sizes(expected[0].shape))
+        result = Result(self.fusion, self.device, dtype_of(expected[0].dtype), self.sizes(expected[0].shape))
         built = RULES[node.target].build(result, *args, **kwargs)
         if isinstance(built, mf.Tensor):
             return self._conform(node, built, expected[0])
@@ -111,4 +155,4 @@ class Translation:
         if got != wanted:
             raise mf.InternalError(f"{node.format_node()} has shape {got}, where PyTorch has {wanted}")
         dtype = dtype_of(like.dtype)
-        return x if x.dtype == dtype and not x.is_number else mf.cast(x, dtype)
+        return x if x.dtype == dtype and not x.is_number else cast_as_pytorch(x, dtype, self.device)

@@ -39,7 +39,8 @@ def _flat(x: mf.Tensor) -> mf.Tensor:
     return mf.reshape(x, [_count(x.shape)])
 
 
-def _add_at(x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor) -> mf.Tensor:
+def _add_at(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor) -> mf.Tensor:
+    result.refuse_fp8()
     if torch.are_deterministic_algorithms_enabled():
         raise UnsupportedError("its atomic adds are not deterministic")
     return mf.index_add(x, dim, index, source)
@@ -49,7 +50,7 @@ def _add_at(x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor) -> mf.T
 def index_add(
     result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor, *, alpha: Operand = 1
 ) -> mf.Tensor:
-    return _add_at(result.wide(x), dim, index, result.wide(result.wide(source) * alpha))
+    return _add_at(result, result.wide(x), dim, index, result.wide(result.wide(source) * alpha))
 
 
 class _AdvancedIndex:
@@ -112,7 +113,7 @@ def index_put(
     values = mf.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
     values = mf.permute(mf.expand(values, [shape[dim] for dim in at.result_order]), _inverse(at.result_order))
     addends = mf.reshape(mf.cast(values, x.dtype), [_count(at.rows.shape), *at.row_shape])
-    sums = _add_at(at.table, 0, _flat(at.rows), addends)
+    sums = _add_at(result, at.table, 0, _flat(at.rows), addends)
     return mf.permute(mf.reshape(sums, [x.shape[dim] for dim in at.order]), _inverse(at.order))
 
 
@@ -130,4 +131,4 @@ def scatter_value(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, valu
     places = mf.reshape(places, [x.shape[dim], *[1] * (x.rank - 1 - dim % x.rank)])
     # Looking the index up changes nothing, but reports one that is out of range.
     checked = mf.gather(mf.expand(places, x.shape), dim, index)
-    return mf.where(mf.eq(places, checked), result.fusion.full(x.dtype, [], value), x)
+    return mf.where(mf.eq(places, checked), result.fusion.full(x.dtype, [], result.element(value)), x)

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 
 import meshfuse as mf
-from meshfuse.torch.compiler.rules.registry import Extent, Kind, Operand, Result, constant, example, rule
+from meshfuse.torch.compiler.rules.registry import Extent, Kind, Operand, Result, constant, rule
 
 aten = torch.ops.aten
 
@@ -29,11 +29,15 @@ def expand(result: Result, x: mf.Tensor, shape: Sequence[Extent], *, implicit: b
     return mf.expand(x, result.shape)
 
 
-def _position(index: Extent | None, extent: mf.Size) -> Extent:
-    """Where a slice starts, clamped as Python does it."""
+def _position(x: mf.Tensor, dim: int, index: Extent | None) -> Extent:
+    """Where a slice starts, counted from the end and clamped as Python does it."""
     if index is None or (isinstance(index, int) and index == 0):
         return 0
-    return mf.larger(index + extent, 0) if example(index) < 0 else mf.smaller(index, extent)
+    extent = x.shape[dim].constant
+    if isinstance(index, int) and extent is not None:
+        return len(range(extent)[:index])
+    # Asking `slice` makes the fusion refuse the sizes at which the answer would take another form.
+    return mf.slice(x, dim, None, index).shape[dim]
 
 
 @rule(aten.slice.Tensor, kind=Kind.VIEW)
@@ -45,7 +49,7 @@ def slice_(
     end: Extent | None = None,
     step: Extent = 1,
 ) -> mf.Tensor:
-    first, count = _position(start, x.shape[dim]), result.shape[dim]
+    first, count = _position(x, dim, start), result.shape[dim]
     stride = constant(step, "step")
     stop = first + count if stride == 1 else first + mf.larger((count - 1) * stride + 1, 0)
     return mf.slice(x, dim, first, stop, stride)
@@ -53,7 +57,7 @@ def slice_(
 
 @rule(aten.select.int, kind=Kind.VIEW)
 def select(result: Result, x: mf.Tensor, dim: int, index: Extent) -> mf.Tensor:
-    first = index + x.shape[dim] if example(index) < 0 else index
+    first = _position(x, dim, index)
     return mf.squeeze(mf.slice(x, dim, first, first + 1), dim)
 
 
@@ -78,8 +82,8 @@ def slice_scatter(
     step: Extent = 1,
 ) -> mf.Tensor:
     dim %= x.rank
-    first, count, stride = _position(start, x.shape[dim]), source.shape[dim], constant(step, "step")
-    source = mf.cast(source, x.dtype)
+    first, count, stride = _position(x, dim, start), source.shape[dim], constant(step, "step")
+    source = result.cast(source)
     if stride == 1:
         return mf.cat([mf.slice(x, dim, 0, first), source, mf.slice(x, dim, first + count)], dim)
 
@@ -100,7 +104,7 @@ def cat(result: Result, tensors: Sequence[mf.Tensor], dim: int = 0) -> mf.Tensor
 @rule(aten.constant_pad_nd.default)
 def pad(result: Result, x: mf.Tensor, amounts: Sequence[Extent], value: Operand = 0) -> mf.Tensor:
     for i in range(len(amounts) // 2):
-        x = mf.pad(x, -1 - i, amounts[2 * i], amounts[2 * i + 1], value)
+        x = mf.pad(x, -1 - i, amounts[2 * i], amounts[2 * i + 1], result.element(value))
     return x
 
 

@@ -14,6 +14,7 @@ Dims = int | Sequence[int] | None
 def sum_(
     result: Result, x: mf.Tensor, dims: Dims, keepdim: bool = False, *, dtype: object = None
 ) -> mf.Tensor:
+    result.refuse_fp8()
     return mf.sum(mf.cast(x, result.dtype), dims, keepdim)
 
 
@@ -92,9 +93,9 @@ def var_mean(
 
 @rule(aten._softmax.default)
 def softmax(result: Result, x: mf.Tensor, dim: int, half_to_float: bool) -> mf.Tensor:
-    return mf.softmax(mf.cast(x, result.dtype), dim)
+    return mf.softmax(result.cast(x), dim)
 
 
 @rule(aten._log_softmax.default)
 def log_softmax(result: Result, x: mf.Tensor, dim: int, half_to_float: bool) -> mf.Tensor:
-    return mf.log_softmax(mf.cast(x, result.dtype), dim)
+    return mf.log_softmax(result.cast(x), dim)

@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
+
 import meshfuse as mf
+from meshfuse.torch.compiler.rules.rounding import FP8, cast_as_pytorch
 
 Extent = mf.Size | int
-Operand = mf.Tensor | mf.Size | float
+Operand = mf.Tensor | float
 Build = Callable[..., mf.Tensor | Sequence[mf.Tensor]]
 AnyBuild = TypeVar("AnyBuild", bound=Build)
 
@@ -28,15 +31,28 @@ class Result:
     """Of the op's first result. What a rule returns is cast to the expected dtype."""
 
     fusion: mf.Fusion
+    device: torch.device
     dtype: mf.DType
     shape: list[mf.Size]
+
+    def tensor(self, x: Operand) -> mf.Tensor:
+        return x if isinstance(x, mf.Tensor) else self.fusion.number(x)
+
+    def cast(self, x: mf.Tensor) -> mf.Tensor:
+        return cast_as_pytorch(x, self.dtype, self.device)
+
+    def element(self, value: Operand) -> Operand:
+        """A number to fill elements of this result with."""
+        return self.cast(self.tensor(value)) if self.dtype in FP8 else value
+
+    def refuse_fp8(self) -> None:
+        if self.dtype in FP8:
+            raise UnsupportedError("PyTorch rounds a sum in fp8 at each step")
 
     def wide(self, x: Operand) -> mf.Tensor:
         """`x` in the type that PyTorch computes this result in, for a rule of several steps."""
         narrow = mf.is_floating(self.dtype) and mf.size_of(self.dtype) < 4
-        return mf.cast(
-            x if isinstance(x, mf.Tensor) else self.fusion.number(x), mf.DType.F32 if narrow else self.dtype
-        )
+        return mf.cast(self.tensor(x), mf.DType.F32 if narrow else self.dtype)
 
 
 @dataclass(frozen=True)
@@ -56,9 +72,8 @@ def rule(*ops: Any, kind: Kind = Kind.COMPUTE) -> Callable[[AnyBuild], AnyBuild]
     return register
 
 
-def example(extent: Extent) -> int:
-    """The value while tracing. Branch on it only where PyTorch's own shape rule has put a guard."""
-    return extent.evaluate() if isinstance(extent, mf.Size) else extent
+def is_float(x: object) -> bool:
+    return mf.is_floating(x.dtype) if isinstance(x, mf.Tensor) else isinstance(x, float)
 
 
 def constant(extent: Extent, what: str) -> int:

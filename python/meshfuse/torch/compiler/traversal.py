@@ -1,0 +1,23 @@
+"""Walks a graph without recursion, since a chain of ops may be longer than Python's stack is deep."""
+
+from collections.abc import Callable, Iterable
+
+from torch import fx
+
+
+def after_operands(
+    roots: Iterable[fx.Node], operands: Callable[[fx.Node], Iterable[fx.Node]]
+) -> list[fx.Node]:
+    """The roots and all that `operands` leads to from them, each once and after its own operands."""
+    ordered: dict[fx.Node, None] = {}
+    for root in roots:
+        path = [] if root in ordered else [(root, iter(operands(root)))]
+        while path:
+            node, remaining = path[-1]
+            operand = next((x for x in remaining if x not in ordered), None)
+            if operand is None:
+                ordered[node] = None
+                path.pop()
+            else:
+                path.append((operand, iter(operands(operand))))
+    return list(ordered)
