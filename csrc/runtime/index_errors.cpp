@@ -7,19 +7,13 @@
 
 #include "runtime/step_queries.h"
 #include "support/check.h"
+#include "support/thread_number.h"
 
 namespace meshfuse {
 namespace {
 
 // A thread's kernels may still be running after it has ended, so its flag does not pass to the very next one.
 constexpr int kMostFlagsOfEndedThreads = 64;
-
-/// Never 0, and unlike std::thread::id never that of an earlier thread.
-std::uint64_t this_thread_number() {
-  static std::atomic<std::uint64_t> threads = 0;
-  thread_local const std::uint64_t number = ++threads;
-  return number;
-}
 
 std::weak_ptr<void> this_thread_lives() {
   thread_local const auto life = std::make_shared<char>();

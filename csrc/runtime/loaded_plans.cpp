@@ -43,18 +43,20 @@ LoadedPlans::PlanPointer LoadedPlans::keep(const PlanPointer& plan) {
   return evicted.key();
 }
 
-std::optional<LoadedPlans::Kernels> LoadedPlans::kernels_for(const PlanPointer& plan) {
+const LoadedPlans::Kernels& LoadedPlans::kernels_for(const PlanPointer& plan,
+                                                     const std::function<Kernels()>& compile) {
+  std::optional<Kernels>& kernels = plans_.at(plan).kernels;
+  if (kernels) return *kernels;
+  Kernels compiled = compile();
   const std::scoped_lock lock(mutex_);
-  return plans_.at(plan).kernels;
+  return kernels.emplace(std::move(compiled));
 }
 
-void LoadedPlans::add_call(const std::shared_ptr<const LoadedPlan>& loaded, const Kernels& kernels) {
+void LoadedPlans::add_call(const std::shared_ptr<const LoadedPlan>& loaded) {
   Calls forgotten;
   const std::scoped_lock lock(mutex_);
   if (calls_.size() >= kMostKeptCalls) forgotten.swap(calls_);
-  KeptPlan& plan = plans_.at(loaded->call.reusable);
-  plan.kernels = kernels;
-  calls_.emplace(loaded->call.signature, KeptCall{loaded, &plan});
+  calls_.emplace(loaded->call.signature, KeptCall{loaded, &plans_.at(loaded->call.reusable)});
 }
 
 void LoadedPlans::forget_calls() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <unordered_map>
 
@@ -36,10 +37,10 @@ class LoadedPlans {
   std::shared_ptr<const LoadedPlan> find(const Signature& signature);
   /// Counts a use of `plan`. If that makes one plan too many, forgets and returns the least recently used.
   PlanPointer keep(const PlanPointer& plan);
-  /// Those of the last call that was added for `plan`, if any.
-  std::optional<Kernels> kernels_for(const PlanPointer& plan);
+  /// Those of a kept plan, which come from `compile` the first time.
+  const Kernels& kernels_for(const PlanPointer& plan, const std::function<Kernels()>& compile);
   /// The call's plan must be a kept one.
-  void add_call(const std::shared_ptr<const LoadedPlan>& loaded, const Kernels& kernels);
+  void add_call(const std::shared_ptr<const LoadedPlan>& loaded);
   void forget_calls();
 
  private:

@@ -93,11 +93,10 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load(const Signature& signature) 
   if (auto found = find(signature)) return found;  // another thread has just loaded it
   CallPlan call = plans_.plan_call(signature);
   keep_plan_of(call);
-  std::optional<LoadedPlans::Kernels> kernels = loaded_.kernels_for(call.reusable);
-  if (!kernels) kernels = compile(*call.reusable);
-  auto loaded = load_call(std::move(call), *kernels);
+  const auto& kernels = loaded_.kernels_for(call.reusable, [&] { return compile(*call.reusable); });
+  auto loaded = load_call(std::move(call), kernels);
   ++call_count_;
-  loaded_.add_call(loaded, *kernels);
+  loaded_.add_call(loaded);
   return loaded;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 
 namespace meshfuse {
 
@@ -14,8 +15,10 @@ class WorkLock {
   void unlock();
 
  private:
-  std::atomic<int> process_ = 0;  ///< that holds it. In a child this names the parent, which counts as free.
-  std::atomic<int> thread_ = 0;
+  /// 0 if free; else it names the process that holds it, and its lowest bit says that a thread may be
+  /// waiting. In a forked child it names the parent, which counts as free.
+  std::atomic<int> state_ = 0;
+  std::atomic<std::uint64_t> thread_ = 0;  ///< that holds it
 };
 
 }  // namespace meshfuse
