@@ -6,10 +6,7 @@
 #include <string_view>
 
 #include "device/kernel.h"
-#include "stand_ins/counts.h"
 #include "stand_ins/gpu.h"
-
-extern "C" __attribute__((visibility("default"))) stand_in::Counts stand_in_counts;
 
 // What the files of the stand-in driver share.
 namespace stand_in {

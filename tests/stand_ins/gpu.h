@@ -7,6 +7,10 @@
 #include <functional>
 #include <string>
 
+#include "stand_ins/counts.h"
+
+extern "C" __attribute__((visibility("default"))) stand_in::Counts stand_in_counts;
+
 // The pretend GPUs behind the stand-in libraries. As on real ones, streams run on their own, the host
 // cannot read device memory, and a fault is sticky.
 #pragma GCC visibility push(default)

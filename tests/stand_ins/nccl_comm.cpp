@@ -68,6 +68,13 @@ ncclResult_t ncclComm::ready() {
 
 namespace {
 
+/// This thread's background calls that no later call on their communicator has joined.
+std::vector<ncclComm_t>& unjoined() {
+  thread_local std::vector<ncclComm_t> comms;
+  std::erase_if(comms, [](ncclComm_t comm) { return comm->joined || comm->freed; });
+  return comms;
+}
+
 std::string marker_of(const ncclComm& comm) {
   return comm.folder + "/" + comm.name + "member" + std::to_string(comm.rank);
 }
@@ -85,13 +92,9 @@ ncclComm_t new_comm(std::string folder, std::string name, int rank, int size, in
 
 /// Runs `work` at once on a blocking communicator, and otherwise in the background.
 ncclResult_t start(ncclComm_t comm, const std::function<ncclResult_t()>& work) {
-  thread_local std::vector<ncclComm_t> unjoined;
-  std::erase_if(unjoined, [](ncclComm_t other) { return other->joined || other->freed; });
-  if (comm->blocking && !unjoined.empty())
-    return broken("a blocking call meets this thread's last nonblocking group", ncclInvalidArgument);
   comm->state = ncclInProgress;
-  if (comm->blocking) return comm->state = work();
-  unjoined.emplace_back(comm)->joined = false;
+  if (comm->blocking) return comm->state = comm->block_on(work);
+  unjoined().emplace_back(comm)->joined = false;
   std::thread([=] { comm->state = work(); }).detach();
   return ncclInProgress;
 }
@@ -103,6 +106,7 @@ void wait_until_unused(const ncclComm& comm) {
 /// As in NCCL 2.20, it waits even inside a group.
 ncclResult_t release(ncclComm_t comm) {
   comm->require_alive();
+  if (comm->blocked_calls > 0) ++stand_in_counts.nccl_frees_under_a_call;
   comm->stopped = comm->freed = true;
   wait_until_unused(*comm);
   unlink(marker_of(*comm).c_str());
@@ -116,6 +120,15 @@ ncclResult_t tell(ncclComm_t comm, int value, int* answer) {
 }
 
 }  // namespace
+
+ncclResult_t ncclComm::block_on(const std::function<ncclResult_t()>& work) {
+  if (!unjoined().empty())
+    return broken("a blocking call meets this thread's last nonblocking group", ncclInvalidArgument);
+  ++blocked_calls;
+  const ncclResult_t result = work();
+  --blocked_calls;
+  return result;
+}
 
 ncclResult_t ncclGetVersion(int* version) {
   *version = meshfuse::environment("MESHFUSE_STAND_IN") == "old" ? NCCL_VERSION(2, 18, 5) : NCCL_VERSION_CODE;
@@ -203,6 +216,6 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) { return release(comm); }
 
 extern "C" __attribute__((visibility("default"))) ncclResult_t ncclCommRevoke(ncclComm_t comm, int flags) {
   comm->require_alive();
-  comm->stopped = true;
+  if (comm->stopped.exchange(true)) return ncclInvalidArgument;
   return flags == 0 ? ncclSuccess : ncclInvalidArgument;
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,10 @@ struct ncclComm {
   const std::shared_ptr<const int> in_use = std::make_shared<int>();
   /// As in NCCL 2.20, a background call is over only when the next call on its communicator joins it.
   std::atomic<bool> joined = true;
+  std::atomic<int> blocked_calls = 0;
+  /// What earlier steps have connected.
+  bool collectives_connected = false;
+  std::set<int> sends_connected, receives_connected;
 
   std::mutex mutex;
   std::map<std::string, long> sequence;  ///< by channel, sender and receiver
@@ -46,6 +51,8 @@ struct ncclComm {
 
   /// Whether a call may start now.
   ncclResult_t ready();
+  /// Runs `work` as a call on a blocking communicator.
+  ncclResult_t block_on(const std::function<ncclResult_t()>& work);
   /// Ends the process if the communicator has been freed.
   void require_alive() const;
 };

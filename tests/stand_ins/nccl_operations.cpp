@@ -102,6 +102,23 @@ void run_group(const std::vector<Operation>& operations) {
   }
 }
 
+/// As in NCCL, the first step that needs a connection makes it on the host, and waits there for the peer.
+bool connect_peers(const std::vector<Operation>& operations) {
+  ncclComm& comm = *operations[0].comm;
+  std::vector<ncclComm::Letter> letters;
+  std::vector<int> senders;
+  for (const Operation& operation : operations) {
+    if (operation.is_collective() && !std::exchange(comm.collectives_connected, true))
+      comm.all_gather('k', "connect");
+    if (operation.kind == Operation::Kind::Send && comm.sends_connected.insert(operation.peer).second)
+      letters.push_back({operation.peer, "connect"});
+    if (operation.kind == Operation::Kind::Receive && comm.receives_connected.insert(operation.peer).second)
+      senders.push_back(operation.peer);
+  }
+  comm.trade('l', letters, senders);
+  return !comm.stopped;
+}
+
 thread_local int group_depth = 0;
 thread_local std::vector<Operation> group;
 
@@ -132,11 +149,13 @@ ncclResult_t ncclGroupEnd() {
   if (--group_depth > 0 || group.empty()) return ncclSuccess;
   ncclComm& comm = *group[0].comm;
   const auto launch = [&comm, operations = std::exchange(group, {})] {
+    if (!connect_peers(operations)) return ncclInternalError;
     const CUresult result = stand_in::enqueue(comm.gpu, operations[0].stream,
                                               [operations, use = comm.in_use] { run_group(operations); });
     return result == CUDA_SUCCESS ? ncclSuccess : ncclUnhandledCudaError;
   };
-  if (comm.blocking) return launch();
+  if (comm.blocking) return comm.block_on(launch);
+  ++stand_in_counts.nccl_threads;
   const std::scoped_lock lock(comm.mutex);
   comm.deferred = launch;
   return comm.state = ncclInProgress;

@@ -26,8 +26,8 @@ Communicator connect_over(const std::shared_ptr<HostLink>& link, const Device& d
   auto session = std::make_unique<Session>(device, link->rank(), timeout);
   ncclUniqueId id = link->rank() == 0 ? session->create_id() : ncclUniqueId{};
   link->all_gather(bytes_of(id), "connecting")[0].copy(id.internal, sizeof id.internal);
-  ncclComm_t world = session->create(id, link->rank(), link->size());
-  return make_communicator(std::move(session), world, {}, link);
+  ncclComm_t root = session->create(id, link->rank(), link->size());
+  return make_communicator(std::move(session), root, {}, link);
 }
 
 Communicator connect(int rank, int size, const std::function<void(std::span<std::byte>)>& broadcast,
@@ -36,8 +36,8 @@ Communicator connect(int rank, int size, const std::function<void(std::span<std:
   auto session = std::make_unique<Session>(gpu_for(options, -1), rank, options.effective_timeout());
   ncclUniqueId id = rank == 0 ? session->create_id() : ncclUniqueId{};
   broadcast(std::as_writable_bytes(std::span(id.internal)));
-  ncclComm_t world = session->create(id, rank, size);
-  return make_communicator(std::move(session), world, {}, nullptr);
+  ncclComm_t root = session->create(id, rank, size);
+  return make_communicator(std::move(session), root, {}, nullptr);
 }
 
 Communicator adopt(Comm world, const ConnectOptions& options) { return adopt_axes({&world, 1}, options); }
@@ -68,8 +68,8 @@ Communicator adopt_axes(std::span<const Comm> axes, const ConnectOptions& option
     session->run_on_host_data(comm, bytes_of(id), sizeof id, "connecting", spread)
         .copy(id.internal, sizeof id.internal);
   }
-  ncclComm_t world = session->create(id, rank, size);
-  return make_communicator(std::move(session), world, comms, nullptr);
+  ncclComm_t root = session->create(id, rank, size);
+  return make_communicator(std::move(session), root, comms, nullptr);
 }
 
 }  // namespace meshfuse::nccl

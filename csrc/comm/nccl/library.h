@@ -50,7 +50,7 @@ struct Library {
   MESHFUSE_IMPORT(ncclBroadcast);
   MESHFUSE_IMPORT(ncclSend);
   MESHFUSE_IMPORT(ncclRecv);
-  /// Null in older versions; 2.28.9 has it.
+  /// Null before 2.28.7.
   ncclResult_t (*revoke)(ncclComm_t,
                          int) = reinterpret_cast<decltype(revoke)>(library.find("ncclCommRevoke"));
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 #include "comm/groups.h"
 #include "comm/host_sum.h"
@@ -36,17 +37,19 @@ Partition lines_along(int extent, int stride, int world_size) {
 
 class NcclCommunicator final : public CommunicatorImpl {
  public:
-  NcclCommunicator(std::unique_ptr<Session> session, ncclComm_t world, std::span<const ncclComm_t> axes,
+  NcclCommunicator(std::unique_ptr<Session> session, ncclComm_t root, std::span<const ncclComm_t> axes,
                    std::shared_ptr<HostLink> link)
-      : link_(std::move(link)), session_(std::move(session)), world_(world), place_(Place::in(world)) {
+      : link_(std::move(link)), session_(std::move(session)), root_(root), place_(Place::in(root)) {
+    // Steps go on the caller's communicator if there is one, and never on the nonblocking root.
+    ncclComm_t twin = session_->split(root, 0, place_.rank, "connecting");
+    std::tie(world_, side_) = session_->has_borrowed(root) ? std::pair(root, twin) : std::pair(twin, root);
     int stride = place_.size;
     for (ncclComm_t axis : axes) {
       const int extent = Place::in(axis).size;
       stride /= extent;
       remember(lines_along(extent, stride, place_.size), axis);
     }
-    remember(lines_along(place_.size, 1, place_.size), world);
-    if (!link_) side_ = session_->split(world, 0, place_.rank, "connecting");
+    remember(lines_along(place_.size, 1, place_.size), world_);
     nodes_ = nodes_of(all_gather_host(greeting(device()), "connecting"));
   }
 
@@ -63,7 +66,7 @@ class NcclCommunicator final : public CommunicatorImpl {
     if (std::ranges::all_of(sorted, [](const auto& members) { return members.size() < 2; }))
       return remember(sorted, nullptr);
     const RankGroup own = RankGroup::of(sorted, rank(), size());
-    return remember(sorted, session_->split(world_, own.size() < 2 ? NCCL_SPLIT_NOCOLOR : own.members[0],
+    return remember(sorted, session_->split(root_, own.size() < 2 ? NCCL_SPLIT_NOCOLOR : own.members[0],
                                             own.position, step));
   }
 
@@ -185,8 +188,9 @@ class NcclCommunicator final : public CommunicatorImpl {
   const Library& nccl_ = Library::get();
   std::shared_ptr<HostLink> link_;
   std::unique_ptr<Session> session_;
-  ncclComm_t world_;
-  ncclComm_t side_ = nullptr;
+  ncclComm_t root_;             ///< which the groups are split from
+  ncclComm_t world_ = nullptr;  ///< for steps
+  ncclComm_t side_ = nullptr;   ///< for the side channel, where there is no link
   Place place_;
   std::vector<int> nodes_;
   std::map<Partition, GroupId> ids_;
@@ -207,9 +211,9 @@ Place Place::in(ncclComm_t comm) {
   return place;
 }
 
-Communicator make_communicator(std::unique_ptr<Session> session, ncclComm_t world,
+Communicator make_communicator(std::unique_ptr<Session> session, ncclComm_t root,
                                std::span<const ncclComm_t> axes, std::shared_ptr<HostLink> link) {
-  return Communicator(std::make_shared<NcclCommunicator>(std::move(session), world, axes, std::move(link)));
+  return Communicator(std::make_shared<NcclCommunicator>(std::move(session), root, axes, std::move(link)));
 }
 
 }  // namespace meshfuse::nccl

@@ -8,9 +8,9 @@
 
 namespace meshfuse::nccl {
 
-/// `world` and `axes` belong to `session`; `axes` may be empty. Without a `link`, NCCL itself is the side
-/// channel.
-Communicator make_communicator(std::unique_ptr<Session> session, ncclComm_t world,
+/// `root` spans all ranks. It and `axes` are members of `session`; `axes` may be empty. Without a `link`,
+/// NCCL itself is the side channel.
+Communicator make_communicator(std::unique_ptr<Session> session, ncclComm_t root,
                                std::span<const ncclComm_t> axes, std::shared_ptr<HostLink> link);
 
 /// Where this rank is in one NCCL communicator.

@@ -12,49 +12,37 @@
 namespace meshfuse::nccl {
 namespace {
 
-/// Only a nonblocking communicator can be aborted safely at any moment.
-ncclConfig_t nonblocking_config() {
+ncclConfig_t config_with(bool blocking) {
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-  config.blocking = 0;
+  config.blocking = blocking ? 1 : 0;
   return config;
 }
+
+/// How long NCCL gets to carry out a revoke or an abort.
+Seconds time_to_stop(Seconds timeout) { return std::clamp(timeout, Seconds(2), Seconds(30)); }
 
 }  // namespace
 
 Session::Session(const Device& device, int rank, Seconds timeout)
     : device_(device),
       context_(device.ordinal()),
+      rank_(rank),
       timeout_(timeout),
       private_stream_(device.create_stream()) {
   captured_step_.reserve(256);
   watchdog_.emplace(device, rank, timeout,
-                    Watchdog::Hooks{[this] { return find_error(); }, [this] { stop_work(); }});
+                    Watchdog::Hooks{.find_error = [this](bool during_call) { return find_error(during_call); },
+                                    .interrupt_call = [this] { interrupt_call(); },
+                                    .stop_work = [this] { stop_work(); }});
 }
 
 Session::~Session() {
-  const auto owned = [&] {
-    const std::scoped_lock lock(mutex_);
-    std::vector<Member> newest_first(members_.rbegin(), members_.rend());
-    std::erase_if(newest_first, [](const Member& member) { return !member.owned; });
-    return newest_first;
-  };
-  try {
-    const cuda::ContextScope scope(context_);
-    watchdog_->drain();
-    // The other ranks may never join a rank that is leaving by an exception.
-    const bool orderly = std::uncaught_exceptions() == 0 && !watchdog_->failure().happened();
-    if (orderly) {
-      const Watchdog::Call call(*watchdog_, "disconnecting");
-      for (const Member& member : owned())
-        settle(member.comm, nccl_.ncclCommFinalize(member.comm), "disconnecting");
-    }
-    watchdog_.reset();  // after a failure, that leaves no members
-    members_ = owned();
-    if (!orderly) stop_work();
-    for (const Member& member : members_) nccl_.ncclCommDestroy(member.comm);
-  } catch (const Error& error) {
-    std::fprintf(stderr, "meshfuse: %s\n", error.what());
-  }
+  watchdog_->drain();
+  // The other ranks may never join a rank that is leaving by an exception.
+  const bool orderly = std::uncaught_exceptions() == 0 && !watchdog_->failure().happened();
+  watchdog_.reset();  // after a failure, that leaves no members
+  std::erase_if(members_, [](const Member& member) { return member.kind == Kind::Borrowed; });
+  orderly ? disconnect() : stop_work();
 }
 
 void Session::require(ncclResult_t result, std::string_view step) {
@@ -74,10 +62,10 @@ void Session::settle(ncclComm_t comm, ncclResult_t result, std::string_view step
   require(nccl_.ncclCommCount(comm, &size), step);
 }
 
-ncclComm_t Session::admit(ncclComm_t comm, bool owned) {
+ncclComm_t Session::admit(ncclComm_t comm, Kind kind) {
   const std::scoped_lock lock(mutex_);
   if (comm != nullptr && std::ranges::count(members_, comm, &Member::comm) == 0)
-    members_.push_back({comm, owned});
+    members_.push_back({comm, kind});
   return comm;
 }
 
@@ -90,30 +78,36 @@ ncclUniqueId Session::create_id() {
 ncclComm_t Session::create(const ncclUniqueId& id, int rank, int size) {
   const cuda::ContextScope scope(context_);
   const Watchdog::Call call(*watchdog_, "connecting");
-  ncclConfig_t config = nonblocking_config();
+  ncclConfig_t config = config_with(/*blocking=*/false);
   ncclComm_t comm = nullptr;
   const ncclResult_t result = nccl_.ncclCommInitRankConfig(&comm, size, id, rank, &config);
-  settle(admit(comm, true), result == ncclSuccess ? ncclInProgress : result, "connecting");
+  settle(admit(comm, Kind::Root), result == ncclSuccess ? ncclInProgress : result, "connecting");
   return comm;
 }
 
 ncclComm_t Session::split(ncclComm_t parent, int color, int key, std::string_view step) {
   const cuda::ContextScope scope(context_);
   const Watchdog::Call call(*watchdog_, step);
-  ncclConfig_t config = nonblocking_config();
+  ncclConfig_t config = config_with(/*blocking=*/true);
   ncclComm_t& child = split_results_->emplace_back(nullptr);
   require(nccl_.ncclCommSplit(parent, color, key, &child, &config), step);
   settle(parent, ncclInProgress, step);
   if (color == NCCL_SPLIT_NOCOLOR) return nullptr;
   while (std::atomic_ref(child).load() == nullptr) settle(parent, ncclInProgress, step);
-  settle(admit(child, true), ncclInProgress, step);
+  settle(admit(child, Kind::Child), ncclInProgress, step);
   return child;
 }
 
 ncclComm_t Session::borrow(ncclComm_t comm) {
   const Watchdog::Call call(*watchdog_, "connecting");
-  settle(admit(comm, false), ncclInProgress, "connecting");
+  settle(admit(comm, Kind::Borrowed), ncclInProgress, "connecting");
   return comm;
+}
+
+bool Session::has_borrowed(ncclComm_t comm) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(
+      members_, [&](const Member& member) { return member.comm == comm && member.kind == Kind::Borrowed; });
 }
 
 // An event that is recorded during capture cannot be polled.
@@ -154,10 +148,11 @@ std::string Session::run_on_host_data(ncclComm_t comm, std::string_view source, 
   return target;
 }
 
-std::optional<std::string> Session::find_error() {
+std::optional<std::string> Session::find_error(bool during_call) {
   const std::scoped_lock lock(mutex_);
   for (const Member& member : members_) {
-    if (!member.owned) continue;  // its owner may be using it on another thread
+    // Polling a nonblocking communicator joins its background thread, which its user may be doing too.
+    if (member.kind == Kind::Borrowed || (member.kind == Kind::Root && during_call)) continue;
     ncclResult_t state = ncclSuccess;
     nccl_.ncclCommGetAsyncError(member.comm, &state);
     if (state != ncclSuccess && state != ncclInProgress) return "NCCL failed: " + nccl_.describe(state);
@@ -165,32 +160,77 @@ std::optional<std::string> Session::find_error() {
   return std::nullopt;
 }
 
+// The call may be waiting for any communicator's kernel. The root is left out, since no call blocks on it.
+void Session::interrupt_call() {
+  if (nccl_.revoke == nullptr) return;
+  std::vector<std::function<void()>> revokes;
+  std::unique_lock lock(mutex_);
+  for (const Member& member : members_) {
+    if (member.kind != Kind::Root) revokes.emplace_back([member] { Library::get().revoke(member.comm, 0); });
+  }
+  lock.unlock();
+  run_together(std::move(revokes), time_to_stop(timeout_));
+}
+
 // A thread for each, since stopping one communicator may wait for a kernel of another. A group would not do:
 // NCCL 2.20 aborts its members in turn, and a revoke may not mix blocking with nonblocking ones.
 void Session::stop_work() {
-  std::vector<std::pair<std::future<void>, std::thread>> stops;
+  std::vector<std::function<void()>> stops;
   std::unique_lock lock(mutex_);
   for (const Member& member : std::exchange(members_, {})) {
-    std::packaged_task<void()> stop([member, context = context_, still_written = split_results_] {
+    stops.emplace_back([member, still_written = split_results_] {
       const Library& nccl = Library::get();
-      context.driver.CtxPushCurrent.unchecked(context.handle);  // the thread ends here
-      member.owned || nccl.revoke == nullptr ? nccl.ncclCommAbort(member.comm) : nccl.revoke(member.comm, 0);
+      const bool caller_frees_it = member.kind == Kind::Borrowed && nccl.revoke != nullptr;
+      caller_frees_it ? nccl.revoke(member.comm, 0) : nccl.ncclCommAbort(member.comm);
     });
-    std::future<void> stopped = stop.get_future();
-    stops.emplace_back(std::move(stopped), std::thread(std::move(stop)));
   }
   lock.unlock();
   // An abort frees the streams at once, but returns only when no CUDA graph holds the communicator.
-  const auto deadline = std::chrono::steady_clock::now() + std::clamp(timeout_, Seconds(2), Seconds(30));
-  for (auto& [stopped, thread] : stops) {
-    if (stopped.wait_until(deadline) == std::future_status::ready) {
-      thread.join();
-      continue;
+  if (run_together(std::move(stops), time_to_stop(timeout_))) return;
+  std::fputs("meshfuse: NCCL has not freed a communicator. Destroy CUDA graphs before their communicator\n",
+             stderr);
+}
+
+// Finalizing blocks, and nothing interrupts it: NCCL refuses a revoke, and an abort would free the
+// communicator under the call. All steps have ended by now, so a late one is left to finish by itself.
+void Session::disconnect() {
+  const auto release_all = [rank = rank_, newest_first = std::vector(members_.rbegin(), members_.rend())] {
+    const Library& nccl = Library::get();
+    ncclResult_t result = ncclSuccess;
+    for (const Member& member : newest_first) {
+      if (result == ncclSuccess) result = nccl.ncclCommFinalize(member.comm);
+      for (; result == ncclInProgress; std::this_thread::sleep_for(std::chrono::milliseconds(1)))
+        nccl.ncclCommGetAsyncError(member.comm, &result);
+      result == ncclSuccess ? nccl.ncclCommDestroy(member.comm) : nccl.ncclCommAbort(member.comm);
     }
-    thread.detach();
-    std::fputs("meshfuse: NCCL has not freed a communicator. Destroy CUDA graphs before their communicator\n",
-               stderr);
+    if (result == ncclSuccess) return;
+    std::fprintf(stderr, "meshfuse: rank %d, disconnecting: NCCL failed: %s\n", rank,
+                 nccl.describe(result).c_str());
+  };
+  if (run_together({release_all}, timeout_)) return;
+  std::fprintf(stderr,
+               "meshfuse: rank %d, disconnecting: timed out after %g s. Destroy CUDA graphs before their "
+               "communicator, and the communicator on every rank\n",
+               rank_, timeout_.count());
+}
+
+bool Session::run_together(std::vector<std::function<void()>> jobs, Seconds patience) const {
+  std::vector<std::pair<std::future<void>, std::thread>> running;
+  for (std::function<void()>& job : jobs) {
+    std::packaged_task<void()> task([job = std::move(job), context = context_] {
+      context.driver.CtxPushCurrent.unchecked(context.handle);  // never popped: the thread ends here
+      job();
+    });
+    std::future<void> ended = task.get_future();
+    running.emplace_back(std::move(ended), std::thread(std::move(task)));
   }
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  bool all_ended = true;
+  for (auto& [ended, thread] : running) {
+    all_ended = ended.wait_until(deadline) == std::future_status::ready && all_ended;
+    all_ended ? thread.join() : thread.detach();
+  }
+  return all_ended;
 }
 
 }  // namespace meshfuse::nccl

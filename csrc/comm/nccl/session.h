@@ -1,10 +1,12 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "comm/nccl/library.h"
 #include "comm/nccl/watchdog.h"
@@ -14,6 +16,12 @@ namespace meshfuse::nccl {
 
 /// All the NCCL communicators of one rank. They live and fail together, and every call on them has a
 /// deadline.
+///
+/// NCCL can be interrupted safely only on a nonblocking communicator, but it starts a thread for each step
+/// on one. So a session connects through one nonblocking root, and runs its steps on blocking children: a
+/// split is as nonblocking as its parent, whatever the child will be. A step on a child can still block,
+/// while it first connects to a peer or while the stream's queue is full. The watchdog then revokes the
+/// children, which ends the call, and only afterwards aborts them, which frees their memory.
 class Session {
  public:
   Session(const Device& device, int rank, Seconds timeout);
@@ -23,17 +31,19 @@ class Session {
   const Device& device() const { return device_; }
 
   ncclUniqueId create_id();
+  /// Makes the root.
   ncclComm_t create(const ncclUniqueId& id, int rank, int size);
   /// Every rank of `parent` calls it. The result is null for NCCL_SPLIT_NOCOLOR.
   ncclComm_t split(ncclComm_t parent, int color, int key, std::string_view step);
   /// The caller keeps owning it.
   ncclComm_t borrow(ncclComm_t comm);
+  bool has_borrowed(ncclComm_t comm);
 
   /// Runs `calls`, which return NCCL's result, as one group on `comm`, and returns once the work is on
   /// the stream.
   template <typename Calls>
   void enqueue(ncclComm_t comm, const CommunicationSite& site, const Calls& calls) {
-    // A nonblocking communicator launches from a thread of its own, where that handle is another stream.
+    // A borrowed communicator may be nonblocking, and on its thread that handle is another stream.
     if (site.stream == CU_STREAM_PER_THREAD)
       fail("{}: NCCL cannot use cudaStreamPerThread; give another stream", site.step);
     const cuda::ContextScope scope(context_);
@@ -58,22 +68,29 @@ class Session {
   void abort(std::string_view reason) { watchdog_->report("aborted", reason); }
 
  private:
+  enum class Kind { Root, Child, Borrowed };
   struct Member {
     ncclComm_t comm;
-    bool owned;
+    Kind kind;
   };
 
-  ncclComm_t admit(ncclComm_t comm, bool owned);
+  ncclComm_t admit(ncclComm_t comm, Kind kind);
   void require(ncclResult_t result, std::string_view step);
   /// Waits out a call on `comm` that returned `result`, which may be ncclInProgress.
   void settle(ncclComm_t comm, ncclResult_t result, std::string_view step);
   void watch(const CommunicationSite& site);
-  std::optional<std::string> find_error();
+  std::optional<std::string> find_error(bool during_call);
+  void interrupt_call();
   void stop_work();
+  void disconnect();
+  /// Gives each job a thread with the GPU current. Returns whether all ended within `patience`; those that
+  /// did not are left running.
+  bool run_together(std::vector<std::function<void()>> jobs, Seconds patience) const;
 
   const Library& nccl_ = Library::get();
   Device device_;
   cuda::Context context_;
+  int rank_;
   Seconds timeout_;
   std::shared_ptr<void> private_stream_;
   std::mutex mutex_;  ///< guards `members_`, which the watchdog reads

@@ -9,6 +9,7 @@ namespace {
 
 constexpr size_t kMostWatched = 256;
 constexpr std::chrono::milliseconds kPollPeriod{20};
+constexpr std::chrono::seconds kTimeToReturn{1};
 
 }  // namespace
 
@@ -86,8 +87,7 @@ void Watchdog::poll() {
       ring_[oldest_].since = Clock::now();
       if (--pending_ == 0) changed_.notify_all();
     }
-    // A communicator takes one thread at a time, and a call polls its own.
-    if (!call_) problem = hooks_.find_error();
+    problem = hooks_.find_error(call_.has_value());
   } catch (const Error& error) {
     problem = error.what();
   }
@@ -115,8 +115,14 @@ void Watchdog::run() {
   }
   if (!failure_.happened()) return;
   changed_.notify_all();
-  // Our own communicators never block. A call on one of the caller's may, and only stopping it ends that.
-  changed_.wait_for(lock, std::chrono::seconds(1), [&] { return !call_; });
+  // Stopping frees the communicators, so a thread that is inside NCCL should be out first.
+  const auto call_returns = [&] { return changed_.wait_for(lock, kTimeToReturn, [&] { return !call_; }); };
+  if (!call_returns()) {
+    lock.unlock();
+    hooks_.interrupt_call();
+    lock.lock();
+    call_returns();
+  }
   lock.unlock();
   hooks_.stop_work();
 }

@@ -22,8 +22,9 @@ namespace meshfuse::nccl {
 class Watchdog {
  public:
   struct Hooks {
-    std::function<std::optional<std::string>()> find_error;  ///< polled
-    std::function<void()> stop_work;                         ///< called once, after a failure
+    std::function<std::optional<std::string>(bool during_call)> find_error;  ///< polled
+    std::function<void()> interrupt_call;  ///< after a failure, if a call into NCCL does not return
+    std::function<void()> stop_work;       ///< called once, after a failure
   };
 
   Watchdog(Device device, int rank, Seconds timeout, Hooks hooks);

@@ -4,6 +4,7 @@
 #include <latch>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "comm/collective_checks.h"
 #include "comm/nccl/library.h"
@@ -18,7 +19,14 @@ class NcclOnCuda : public ::testing::Test {
   void SetUp() override {
     if (Device::gpu_count() < 4) GTEST_SKIP() << "needs 4 GPUs";
     setenv("NCCL_SOCKET_IFNAME", "lo", 1);
+    frees_before_ = frees_under_a_call();
   }
+  void TearDown() override {
+    if (!IsSkipped()) {
+      EXPECT_EQ(frees_under_a_call() - frees_before_, expected_frees_under_a_call);
+    }
+  }
+  long expected_frees_under_a_call = 0;
 
   static void on_ranks(int size, const std::function<void(int)>& body) {
     std::vector<std::jthread> threads;
@@ -55,10 +63,34 @@ class NcclOnCuda : public ::testing::Test {
     return comm;
   }
 
+  /// Rank 0 runs `step` on a new communicator, while rank 1 does nothing.
+  static void expect_timeout_alone(const std::function<void(TestRank&, float*)>& step) {
+    std::latch done(1);
+    connected(2, short_timeout(), [&](const Communicator& communicator) {
+      TestRank self(communicator);
+      float* value = self.upload(std::vector{1.0F});
+      if (communicator.rank() == 1) {
+        done.wait();
+        return communicator.abort("the test is over");
+      }
+      const auto step_and_wait = [&] {
+        step(self, value);
+        self.comm.synchronize(self.site.stream);
+      };
+      EXPECT_THAT(step_and_wait, FailsMatching("rank 0, step 7 .test.: timed out"));
+      done.count_down();
+    });
+  }
+
   /// Long enough for connecting to fit in it.
   static double short_timeout() { return stand_in::counts() != nullptr ? 1.5 : 20; }
 
  private:
+  static long frees_under_a_call() {
+    return stand_in::counts() != nullptr ? stand_in::counts()->nccl_frees_under_a_call.load() : 0;
+  }
+
+  long frees_before_ = 0;
   std::once_flag once_;
   ncclUniqueId id_{};
 };
@@ -104,6 +136,71 @@ TEST_F(NcclOnCuda, WarmCallsDoNotWaitEvenFarAheadOfAPeer) {
   });
 }
 
+TEST_F(NcclOnCuda, NoStepCostsAThread) {
+  const stand_in::Counts* counts = stand_in::counts();
+  if (counts == nullptr) GTEST_SKIP() << "only the stand-in counts its threads";
+  std::barrier turn(2);
+  connected(2, 60, [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* values = self.upload(std::vector{1.0F, 0.0F});
+    const int peer = 1 - communicator.rank();
+    const std::array groups{self.world(), self.comm.prepare({{1, 0}}, "test")};
+    turn.arrive_and_wait();
+    const long before = counts->nccl_threads;
+    for (const GroupId group : groups) self.comm.all_reduce(group, values, values, 1, DType::F32, self.site);
+    self.comm.exchange({{{peer, values, 4}}}, {{{peer, values + 1, 4}}}, self.site);
+    EXPECT_THAT(self.download(values, 2), ::testing::ElementsAre(4, 4));
+    EXPECT_EQ(counts->nccl_threads, before);
+  });
+}
+
+TEST_F(NcclOnCuda, TimesOutInAFirstStepThatWaitsToConnect) {
+  expect_timeout_alone([](TestRank& self, float* value) {
+    self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site);
+  });
+  expect_timeout_alone(
+      [](TestRank& self, float* value) { self.comm.exchange({}, {{{1, value, 4}}}, self.site); });
+}
+
+TEST_F(NcclOnCuda, TimesOutInASplit) {
+  expect_timeout_alone([](TestRank& self, float* /*value*/) { self.comm.prepare({{1, 0}}, self.site.step); });
+}
+
+TEST_F(NcclOnCuda, AbortsUnderABlockedStepWhereNcclCannotRevoke) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "real NCCL need not survive it";
+  auto& library = const_cast<nccl::Library&>(nccl::Library::get());
+  auto* const revoke = std::exchange(library.revoke, nullptr);
+  expected_frees_under_a_call = 1;
+  expect_timeout_alone([](TestRank& self, float* value) {
+    self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site);
+  });
+  library.revoke = revoke;
+}
+
+TEST_F(NcclOnCuda, NoticesAnErrorWhileTheHostIsBlockedOnAFullQueue) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "real NCCL does not notice mismatched counts";
+  std::latch done(1);
+  connected(2, 60, [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* values = self.upload(std::vector{1.0F, 2.0F});
+    const auto reduce = [&](size_t count) {
+      self.comm.all_reduce(self.world(), values, values, count, DType::F32, self.site);
+    };
+    reduce(1);
+    if (communicator.rank() == 1) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(300));  // for rank 0 to fill its queue
+      reduce(2);
+      done.wait();
+      return communicator.abort("the test is over");
+    }
+    const auto run_on = [&] {
+      while (true) reduce(1);
+    };
+    EXPECT_THAT(run_on, FailsMatching("rank 0, step 7 .test.: NCCL failed: invalid usage"));
+    done.count_down();
+  });
+}
+
 TEST_F(NcclOnCuda, ReplaysACapturedGraphAndTimesOutOnOne) {
   std::barrier turn(2);
   connected(2, short_timeout(), [&](const Communicator& communicator) {
@@ -134,6 +231,7 @@ TEST_F(NcclOnCuda, AStalledPeerEndsAHostThatIsBlockedOnAFullQueue) {
   connected(2, short_timeout(), [&](const Communicator& communicator) {
     TestRank self(communicator);
     float* value = self.upload(std::vector{1.0F});
+    reduce_over_world(self);  // connects
     if (communicator.rank() == 1) {
       done.wait();
       return communicator.abort("the test is over");
