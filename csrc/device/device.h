@@ -61,6 +61,8 @@ class DeviceImpl {
   virtual void copy(void* target, const void* source, std::size_t bytes, Stream stream) = 0;
   /// Says that the memory's contents are dead, as reused workspace is. The emulator poisons it.
   virtual void discard(void* memory, std::size_t bytes) = 0;
+  /// Enqueues work that pushes every tensor out of a GPU's L2. Each pass takes some tens of microseconds.
+  virtual void evict_cache(int passes, Stream stream) = 0;
   virtual ErrorFlag create_error_flag() = 0;
 
   virtual std::shared_ptr<void> create_stream() = 0;

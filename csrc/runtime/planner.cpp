@@ -18,7 +18,7 @@ CallPlan plan_as_declared(const Program& program, const PlanOptions& options) {
     fail("there is no rank {}: the program runs on ranks 0 to {}", options.rank, world - 1);
   }
   check_link_model(options.links);
-  PlanCache plans(program, Target::named(options.arch), options.rank,
+  PlanCache plans(program, fit_to_nvrtc(Target::named(options.arch)), options.rank,
                   [&](int rank) { return rank / options.links.ranks_per_node; });
   plans.dumps().write(Dump::Repro,
                       [&] { return text::write_repro(program.fusion(), {.sizes = options.sizes}); });

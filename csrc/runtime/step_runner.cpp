@@ -1,5 +1,7 @@
 #include "runtime/step_runner.h"
 
+#include <algorithm>
+
 #include "support/check.h"
 
 namespace meshfuse {
@@ -35,9 +37,12 @@ void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace
   for (const CallPlan::LateArgument& pointer : plan_->call.pointer_arguments) {
     kernel_arguments_[pointer.index] = reinterpret_cast<std::uintptr_t>(address_of(pointer.source));
   }
-  if (measurements != nullptr) measurements->events[0]->record(stream);
+  std::unique_lock<std::mutex> turn;
+  if (measurements != nullptr) turn = start_timing(*measurements);
   for (size_t position = 0; position < plan_->steps.size(); ++position) {
     const std::string& label = plan_->call.reusable->step_labels[position];
+    // A communication may wait for a rank that is itself waiting for its turn.
+    if (turn && std::holds_alternative<CommunicationCall>(plan_->call.steps[position])) turn.unlock();
     try {
       const ProfilerRange range(label.c_str());
       run_step(position, measurements != nullptr ? &measurements->counts[position] : nullptr);
@@ -47,6 +52,19 @@ void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace
     }
     if (measurements != nullptr) measurements->events[position + 1]->record(stream);
   }
+}
+
+// On an idle stream, the time between two events is the host's time to launch. A pass over the cache lasts
+// longer than the host needs to enqueue a step, so one for each step keeps the host ahead.
+std::unique_lock<std::mutex> StepRunner::start_timing(RunMeasurements& measurements) {
+  constexpr size_t kSparePasses = 2, kMostPasses = 256;
+  // Ranks that are threads may share a GPU, and one's passes must not land among another's timed kernels.
+  static std::mutex turns;
+  std::unique_lock turn(turns, std::defer_lock);
+  if (device_.kind() == DeviceKind::Cuda) turn.lock();
+  device_.evict_cache(static_cast<int>(std::min(kSparePasses + plan_->steps.size(), kMostPasses)), stream_);
+  measurements.events[0]->record(stream_);
+  return turn;
 }
 
 std::byte* StepRunner::address_of(BufferId buffer) const {

@@ -24,6 +24,8 @@ class StepRunner {
            RunMeasurements* measurements);
 
  private:
+  /// Empties the L2 and records the first event. No other thread starts timing while the result is held.
+  std::unique_lock<std::mutex> start_timing(RunMeasurements& measurements);
   std::byte* address_of(BufferId buffer) const;
   std::byte* address_of(const std::optional<BufferOffset>& place) const;
   void run_step(size_t position, KernelCounts* counts);

@@ -78,7 +78,8 @@ class MESHFUSE_API BoundCall {
   DeviceTensors outputs() const;
 
   PlanDescription describe(const LinkModel& links = {});
-  /// Runs once and waits. The result has each step's time and, from the emulator, its counts.
+  /// Runs once and waits. The result has each step's time, from a cold L2 on a GPU, and the emulator's
+  /// counts.
   PlanDescription profile(const LinkModel& links = {});
   /// Runs each launch configuration `repeats` times, keeps the fastest, and records it in the disk
   /// cache for later processes. All ranks call it together. Returns the trial that won.

@@ -45,13 +45,26 @@ TEST_F(Nvrtc, VectorsReachThePtxOnEachArchitecture) {
   for (const std::string& program : programs) {
     for (const std::string arch : {"sm_80", "sm_90", "sm_100"}) {
       const std::string ptx = compile(program, arch);
-      EXPECT_THAT(ptx, ContainsRegex(arch == "sm_100" ? R"(ld\.global(\.nc)?\.(v8\..32|v4\..64))"
-                                                      : R"(ld\.global(\.nc)?\.(v4\..32|v2\..64))"))
+      const bool wide = fit_to_nvrtc(Target::named(arch)).max_vector_bytes == 32;
+      EXPECT_THAT(ptx, ContainsRegex(wide ? R"(ld\.global(\.nc)?\.(v8\..32|v4\..64))"
+                                          : R"(ld\.global(\.nc)?\.(v4\..32|v2\..64))"))
           << arch << program;
       EXPECT_THAT(ptx, ContainsRegex(R"(st\.global\.v)")) << arch << program;
       EXPECT_THAT(ptx, Not(ContainsRegex(R"((ld|st)\.global(\.nc)?\.[buf](8|16|32)\s)"))) << arch << program;
     }
   }
+}
+
+TEST_F(Nvrtc, PlansFor32BytesExactlyWhereTheyStayOneInstruction) {
+  const Target target = Target::named("sm_100");
+  const std::string ptx = compile_with_nvrtc(R"(struct alignas(32) Words { u32 at[8]; };
+KERNEL(32) void copy(Global<const Words> x, Global<Words> y) {
+  store_global(y, threadIdx.x, load_global<Words>(x, threadIdx.x));
+})",
+                                             target)
+                              .ptx;
+  const bool whole = ptx.find("ld.global") == ptx.rfind("ld.global");
+  EXPECT_EQ(fit_to_nvrtc(target).max_vector_bytes, whole ? 32 : 16);
 }
 
 TEST_F(Nvrtc, TheMotivatingCopyLoadsScalarsAndStoresVectors) {

@@ -78,8 +78,7 @@ TEST(Vectorization, EachRankHasItsOwnShardStart) {
 
 TEST(Vectorization, TheCapIs32BytesFromSm100) {
   const std::string program = "x = input(f32, [4096])\ny = -x\noutput(y)";
-  EXPECT_EQ(first_access(program, "x", {.arch = "sm_100"}).width, 8);
-  run_and_check(program, {.arch = "sm_100"});
+  EXPECT_EQ(run_and_check(program, {.arch = "sm_100"}).width("x"), 8);
 }
 
 TEST(Vectorization, AHeadAlignsAViewThatIsUpdatedInPlace) {

@@ -22,7 +22,7 @@ function(meshfuse_stand_in name version)
 endfunction()
 
 meshfuse_stand_in(cuda 1 SOURCES driver.cpp driver_memory.cpp driver_modules.cpp driver_streams.cpp
-                  USES meshfuse_device)
+                  driver_timing.cpp USES meshfuse_device)
 # The benchmarks time launches through these two.
 set_property(SOURCE stand_ins/driver.cpp stand_ins/driver_modules.cpp APPEND PROPERTY COMPILE_OPTIONS -O1)
 meshfuse_stand_in(nvrtc ${CUDAToolkit_VERSION_MAJOR} SOURCES nvrtc.cpp)

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "stand_ins/driver_state.h"
+#include "stand_ins/settings.h"
 
 stand_in::Counts stand_in_counts;
 
@@ -17,17 +18,20 @@ thread_local int context_depth = 0;
 std::atomic<bool> initialized = false;
 std::atomic<CUresult> sticky_error = CUDA_SUCCESS;
 
+int gpu_count() { return is_set("one_gpu") ? 1 : static_cast<int>(contexts.size()); }
+
 CUresult check_device(CUdevice device) {
   if (!initialized) return broken("cuInit comes first", CUDA_ERROR_NOT_INITIALIZED);
-  return device >= 0 && device < std::ssize(contexts) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+  return device >= 0 && device < gpu_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult get_attribute(int* value, CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
-    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = 9; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = is_set("sm_100") ? 10 : 9; break;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: *value = 227 * 1024; break;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = kCacheBytes; break;
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: *value = 1; break;
     default: return broken("an attribute that the stand-in does not know", CUDA_ERROR_INVALID_VALUE);
   }
@@ -50,7 +54,7 @@ Exports all_exports() {
       STAND_IN_EXPORT(cuGetErrorString, 6000, describe_error),
       STAND_IN_EXPORT(cuDeviceGetCount, 2000,
                       [](int* count) {
-                        *count = contexts.size();
+                        *count = gpu_count();
                         return check_device(0);
                       }),
       STAND_IN_EXPORT(cuDeviceGet, 2000,

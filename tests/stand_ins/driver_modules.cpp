@@ -6,7 +6,7 @@
 
 #include "device/emulator/emulator_device.h"
 #include "stand_ins/driver_state.h"
-#include "support/environment.h"
+#include "stand_ins/settings.h"
 
 namespace meshfuse::embedded {
 std::string_view cuda_intrinsics();
@@ -30,7 +30,7 @@ struct CUmod_st {
 namespace stand_in {
 namespace {
 
-const bool skip_launches = meshfuse::environment("MESHFUSE_STAND_IN") == "noop";
+const bool skip_launches = is_set("noop");
 std::mutex modules_mutex;
 
 CUresult load_module(CUmodule* module, const void* image) {
@@ -88,11 +88,13 @@ CUresult launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, un
   meshfuse::KernelSource source = function->source;
   source.block = {static_cast<int>(x), static_cast<int>(y), static_cast<int>(z)};
   source.shared_bytes = static_cast<int>(shared_bytes);
-  const auto kernel = meshfuse::open_emulator(meshfuse::Target::named("sm_90"))->compile({&source, 1})[0];
+  const meshfuse::Target target = meshfuse::Target::named(is_set("sm_100") ? "sm_100" : "sm_90");
+  const auto kernel = meshfuse::open_emulator(target)->compile({&source, 1})[0];
   std::vector<void*> values(function->parameters.size());  // the caller's may be gone when it runs
   for (size_t i = 0; i < values.size(); ++i) {
     std::memcpy(static_cast<void*>(&values[i]), arguments[i], function->parameters[i].bytes);
   }
+  note_launch(values);
   return enqueue(current_gpu(), stream, [=] {
     std::vector<void*> translated = values, pointers;
     std::vector<meshfuse::ParameterBounds> bounds;

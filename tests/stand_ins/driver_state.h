@@ -20,6 +20,12 @@ void fault(CUresult result);
 /// Replaces a device pointer with the host's, and gives its allocation; nothing for any other pointer.
 meshfuse::ParameterBounds translate(void*& pointer);
 
+/// Far smaller than any GPU's L2, so that the emulator sweeps it quickly.
+inline constexpr int kCacheBytes = 4096;
+void note_launch(std::span<void* const> arguments);
+void note_timed_event();
+void note_wait();
+
 /// Functions by name and by the version of their signature.
 using Exports = std::map<std::pair<std::string_view, int>, void*>;
 Exports stream_exports();

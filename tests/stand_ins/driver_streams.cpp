@@ -130,6 +130,7 @@ CUresult wait_for(CUstream stream) {
   STAND_IN_TRY(obstacle());
   STAND_IN_TRY(forbid_during_capture("synchronizing"));
   ++stand_in_counts.synchronizations;
+  note_wait();
   CUevent_st event;
   STAND_IN_TRY(record_event(&event, stream));
   if (event.last->captured)
@@ -174,11 +175,16 @@ Exports stream_exports() {
                         delete event;
                         return CUDA_SUCCESS;
                       }),
-      STAND_IN_EXPORT(cuEventRecord, 2000, record_event),
+      STAND_IN_EXPORT(cuEventRecord, 2000,
+                      [](CUevent event, CUstream stream) {
+                        if (event->timed) note_timed_event();
+                        return record_event(event, stream);
+                      }),
       STAND_IN_EXPORT(cuEventQuery, 2000, query_event),
       STAND_IN_EXPORT(cuEventSynchronize, 2000,
                       [](CUevent event) {
                         ++stand_in_counts.synchronizations;
+                        note_wait();
                         if (query_event(event) == CUDA_ERROR_NOT_READY) wait_until_reached(*event->last);
                         return query_event(event);
                       }),

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "device/files.h"
+#include "stand_ins/settings.h"
 #include "support/environment.h"
 
 using stand_in::broken;
@@ -131,7 +132,7 @@ ncclResult_t ncclComm::block_on(const std::function<ncclResult_t()>& work) {
 }
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = meshfuse::environment("MESHFUSE_STAND_IN") == "old" ? NCCL_VERSION(2, 18, 5) : NCCL_VERSION_CODE;
+  *version = stand_in::is_set("old") ? NCCL_VERSION(2, 18, 5) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 const char* ncclGetErrorString(ncclResult_t result) {

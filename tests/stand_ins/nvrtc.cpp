@@ -4,6 +4,7 @@
 #include <string>
 
 #include "stand_ins/counts.h"
+#include "stand_ins/settings.h"
 
 #pragma GCC visibility push(default)
 #include <nvrtc.h>
@@ -24,7 +25,12 @@ void* real_function(const char* name) {
 
 }  // namespace
 
-nvrtcResult nvrtcVersion(int* major, int* minor) { return REAL(nvrtcVersion)(major, minor); }
+nvrtcResult nvrtcVersion(int* major, int* minor) {
+  if (!stand_in::is_set("old")) return REAL(nvrtcVersion)(major, minor);
+  *major = 12;
+  *minor = 8;
+  return NVRTC_SUCCESS;
+}
 const char* nvrtcGetErrorString(nvrtcResult result) { return REAL(nvrtcGetErrorString)(result); }
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* prog, const char* src, const char* name, int numHeaders,

@@ -36,6 +36,8 @@ void print_timings(const std::vector<PlanDescription>& runs, const Communicator&
   fmt::print("device: {}\nrank 0, median of {} runs\n", describe_ranks(communicator), runs.size());
   if (communicator.device().kind() == DeviceKind::Emulator)
     fmt::print("These are the emulator's times, and say nothing of a GPU's.\n");
+  else
+    fmt::print("Each run starts from a cold L2, on a stream that is kept busy.\n");
   fmt::print("{:>12} {:>14} {:>10}\n", "microseconds", "bytes", "GB/s");
   double total_seconds = 0;
   std::int64_t total_bytes = 0;

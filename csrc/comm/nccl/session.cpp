@@ -30,10 +30,11 @@ Session::Session(const Device& device, int rank, Seconds timeout)
       timeout_(timeout),
       private_stream_(device.create_stream()) {
   captured_step_.reserve(256);
-  watchdog_.emplace(device, rank, timeout,
-                    Watchdog::Hooks{.find_error = [this](bool during_call) { return find_error(during_call); },
-                                    .interrupt_call = [this] { interrupt_call(); },
-                                    .stop_work = [this] { stop_work(); }});
+  watchdog_.emplace(
+      device, rank, timeout,
+      Watchdog::Hooks{.find_error = [this](bool during_call) { return find_error(during_call); },
+                      .interrupt_call = [this] { interrupt_call(); },
+                      .stop_work = [this] { stop_work(); }});
 }
 
 Session::~Session() {

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "device/compile_in_parallel.h"
+#include "device/cuda/cache_sweep.h"
 #include "device/cuda/cublaslt.h"
 #include "device/cuda/driver.h"
 #include "device/cuda/nvrtc.h"
@@ -33,10 +34,11 @@ int attribute_of(const Context& context, CUdevice_attribute attribute) {
 Target target_of(const Context& context) {
   const int capability = 10 * attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) +
                          attribute_of(context, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-  return {.compute_capability = capability,
-          .multiprocessors = attribute_of(context, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
-          .max_shared_bytes = attribute_of(context, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
-          .max_vector_bytes = capability >= 100 ? 32 : 16};
+  return fit_to_nvrtc(
+      {.compute_capability = capability,
+       .multiprocessors = attribute_of(context, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
+       .max_shared_bytes = attribute_of(context, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN),
+       .max_vector_bytes = capability >= 100 ? 32 : 16});
 }
 
 class CudaKernel final : public Kernel {
@@ -183,6 +185,10 @@ class CudaDevice final : public DeviceImpl {
     driver_.MemcpyDtoDAsync(as_address(target), as_address(source), bytes, as_stream(stream));
   }
   void discard(void* /*memory*/, std::size_t /*bytes*/) override {}
+  void evict_cache(int passes, Stream stream) override {
+    if (pool_ == nullptr) return;  // there is nowhere to take the scratch memory from
+    cuda::sweep_cache(*this, attribute_of(context_, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), passes, stream);
+  }
 
   // Flags are never freed, which would wait for the whole GPU. With unified addressing, kernels use the
   // host's pointer.

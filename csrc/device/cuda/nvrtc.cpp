@@ -46,6 +46,10 @@ struct Nvrtc {
     dlopen(fmt::format("{}libnvrtc-builtins.so.{}.{}", folder, version.first, version.second).c_str(),
            RTLD_LAZY);
   }
+  static const Nvrtc& get() {
+    static const Nvrtc nvrtc;
+    return nvrtc;
+  }
   void check(nvrtcResult result) const {
     if (result != NVRTC_SUCCESS) fail("NVRTC failed: {}", nvrtcGetErrorString(result));
   }
@@ -58,7 +62,7 @@ std::vector<std::string> nvrtc_options(const Target& target) {
 
 NvrtcOutput run_nvrtc(const std::string& text, const Target& target) {
   const ForkDelay delay;  // NVRTC has locks of its own
-  static const Nvrtc nvrtc;
+  const Nvrtc& nvrtc = Nvrtc::get();
   std::vector<std::string> options = nvrtc_options(target);
   options.emplace_back("--modify-stack-limit=false");  // the limit is the whole process's
   if (nvrtc.version >= std::pair(12, 4)) options.emplace_back("--minimal");
@@ -127,6 +131,15 @@ NvrtcOutput compile_with_nvrtc(std::string_view text, const Target& target) {
     disk.store(key, pack_output(output));
     return output;
   });
+}
+
+// NVRTC 12.8 makes two 16-byte instructions of a 32-byte access. Each then uses half of every sector that its
+// warp touches, which is worse than planning for 16 bytes.
+Target fit_to_nvrtc(Target target) {
+  const ForkDelay delay;
+  if (target.max_vector_bytes > 16 && nvrtc_available() && Nvrtc::get().version < std::pair(12, 9))
+    target.max_vector_bytes = 16;
+  return target;
 }
 
 bool nvrtc_available() {

@@ -101,6 +101,7 @@ class EmulatorDevice final : public DeviceImpl {
   void discard(void* memory, std::size_t bytes) override {
     if (bytes > 0) std::memset(memory, emulator::kPoison, bytes);
   }
+  void evict_cache(int /*passes*/, Stream /*stream*/) override {}
   ErrorFlag create_error_flag() override { return ErrorFlag(std::make_shared<std::int32_t>(0)); }
 
   std::shared_ptr<void> create_stream() override { return std::make_shared<char>(); }

@@ -174,6 +174,49 @@ TEST(Guest, AGraphIsNotLeftToOwnAnOutput) {
   });
 }
 
+TEST(Guest, ProfilingAndTuningTimeAColdCacheOnABusyStream) {
+  const stand_in::Counts* driver = stand_in::counts();
+  if (driver == nullptr) GTEST_SKIP() << "only the stand-in judges a timing";
+  const Device device = Device::open({.kind = DeviceKind::Cuda});
+  const ScratchFolder cache;
+  const ScopedVariable records("MESHFUSE_CACHE_DIR", cache.path);
+  const Executor executor(read_program("x = input(f32, [4])\ny = x + 1\noutput(y, into=x)"), device);
+  const DeviceTensor x = upload(device, counting({4}));
+  BoundCall call = executor.bind({{"x", x}}, {});
+  const auto unfair = [&] {
+    return std::array{driver->timings_on_an_idle_stream.load(), driver->timings_with_a_warm_cache.load()};
+  };
+  const auto before = unfair();
+  call.run();
+  executor.synchronize();
+  call.profile();
+  EXPECT_THAT(values_of(device, x), ElementsAre(2, 3, 4, 5));
+  call.tune(2);
+  EXPECT_EQ(unfair(), before);
+
+  // The stand-in does object to a plain timing.
+  device.impl().create_event()->record(nullptr);
+  call.run();
+  executor.synchronize();
+  EXPECT_THAT(unfair(), ElementsAre(before[0] + 1, before[1] + 1));
+}
+
+TEST(Guest, AccessesHave32BytesOnlyWhereNvrtcKeepsThemWhole) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "only the stand-ins can change their versions";
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // a process asks for the versions only once
+  const auto print_widths = [](const char* settings) {
+    setenv("MESHFUSE_STAND_IN", settings, 1);
+    setenv("MESHFUSE_TEST_DEVICE", "cuda", 1);
+    const char* program = "x = input(f32, [1048576])\ny = -x\noutput(y)";
+    const PlanDescription plan = Planner(read_program(program)).describe({.arch = "sm_100"});
+    std::fprintf(stderr, "planned %d, ran %d", plan.steps.at(0).tensors.at(0).vector_width,
+                 harness::run_and_check(program).width("x"));
+    std::_Exit(::testing::Test::HasFailure() ? 1 : 0);
+  };
+  EXPECT_EXIT(print_widths("sm_100"), ::testing::ExitedWithCode(0), "planned 8, ran 8");
+  EXPECT_EXIT(print_widths("sm_100,old"), ::testing::ExitedWithCode(0), "planned 4, ran 4");
+}
+
 TEST(Guest, RanksOnTheirOwnGpusCommunicateByNcclOnTheCallersStream) {
   if (Device::gpu_count() < 2) GTEST_SKIP() << "needs 2 GPUs";
   const Fusion fusion = read_program(R"(
