@@ -1,12 +1,17 @@
 #include "runtime/step_runner.h"
 
 #include <algorithm>
+#include <cstdio>
 
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse {
 
-StepRunner::StepRunner(const RankRuntime& runtime) : runtime_(runtime), device_(runtime.device().impl()) {}
+StepRunner::StepRunner(const RankRuntime& runtime)
+    : runtime_(runtime),
+      device_(runtime.device().impl()),
+      traces_steps_(environment("MESHFUSE_TRACE_STEPS") == "1") {}
 
 void StepRunner::use(const LoadedPlan& plan) {
   plan_ = &plan;
@@ -45,7 +50,9 @@ void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace
     if (turn && std::holds_alternative<CommunicationCall>(plan_->call.steps[position])) turn.unlock();
     try {
       const ProfilerRange range(label.c_str());
+      if (traces_steps_) trace("starts", label);
       run_step(position, measurements != nullptr ? &measurements->counts[position] : nullptr);
+      if (traces_steps_) trace("has ended", label);
     } catch (const Error& error) {
       if (std::string_view(error.what()).find(label) != std::string_view::npos) throw;
       fail("{} on rank {}: {}", label, runtime_.rank(), error.what());
@@ -65,6 +72,15 @@ std::unique_lock<std::mutex> StepRunner::start_timing(RunMeasurements& measureme
   device_.evict_cache(static_cast<int>(std::min(kSparePasses + plan_->steps.size(), kMostPasses)), stream_);
   measurements.events[0]->record(stream_);
   return turn;
+}
+
+// A GPU reports a fault at some later call, and a hang never. Waiting around each step pins either to its
+// step.
+void StepRunner::trace(std::string_view event, std::string_view label) const {
+  if (device_.is_capturing(stream_)) return;
+  device_.synchronize(stream_);
+  if (const CommunicatorImpl* communicator = runtime_.communicator()) communicator->check();
+  std::fputs(fmt::format("meshfuse: rank {} {} {}\n", runtime_.rank(), event, label).c_str(), stderr);
 }
 
 std::byte* StepRunner::address_of(BufferId buffer) const {

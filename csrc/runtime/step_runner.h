@@ -26,6 +26,7 @@ class StepRunner {
  private:
   /// Empties the L2 and records the first event. No other thread starts timing while the result is held.
   std::unique_lock<std::mutex> start_timing(RunMeasurements& measurements);
+  void trace(std::string_view event, std::string_view label) const;
   std::byte* address_of(BufferId buffer) const;
   std::byte* address_of(const std::optional<BufferOffset>& place) const;
   void run_step(size_t position, KernelCounts* counts);
@@ -34,6 +35,7 @@ class StepRunner {
 
   const RankRuntime& runtime_;
   DeviceImpl& device_;
+  bool traces_steps_;
   const LoadedPlan* plan_ = nullptr;
   std::span<std::byte* const> arguments_;
   std::byte* workspace_ = nullptr;

@@ -3,6 +3,7 @@
 #include <new>
 #include <thread>
 
+#include "device/device.h"
 #include "runtime/fixtures.h"
 #include "stand_ins/counts.h"
 #include "stand_ins/graph_capture.h"
@@ -215,6 +216,25 @@ TEST(Guest, AccessesHave32BytesOnlyWhereNvrtcKeepsThemWhole) {
   };
   EXPECT_EXIT(print_widths("sm_100"), ::testing::ExitedWithCode(0), "planned 8, ran 8");
   EXPECT_EXIT(print_widths("sm_100,old"), ::testing::ExitedWithCode(0), "planned 4, ran 4");
+}
+
+TEST(Guest, TracingPinsAFaultToItsStep) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "a real GPU need not notice a read past an allocation";
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto read_past_the_end = [] {
+    setenv("MESHFUSE_TRACE_STEPS", "1", 1);
+    const Device device = Device::open({.kind = DeviceKind::Cuda});
+    const Executor executor(read_program("x = input(f32, [2, 2])\nb = input(f32, [65536, 1, 1])\n"
+                                         "y = matmul(x, x) + b\noutput(y)"),
+                            device);
+    const DeviceTensor x = upload(device, counting({2, 2}));
+    DeviceTensor b = upload(device, counting({1, 1, 1}));
+    b.shape[0] = 65536;
+    std::fputs(error_of([&] { executor.run({{"x", x}, {"b", b}}); }).c_str(), stderr);
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(read_past_the_end(), ::testing::ExitedWithCode(0),
+              "rank 0 has ended step 0 .matmul.*rank 0 starts step 1 .kernel.*step 1 .*must restart");
 }
 
 TEST(Guest, RanksOnTheirOwnGpusCommunicateByNcclOnTheCallersStream) {
