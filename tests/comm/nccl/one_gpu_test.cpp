@@ -3,10 +3,13 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstring>
 
 #include "comm/collective_checks.h"
 #include "meshfuse/executor.h"
 #include "meshfuse/program_text.h"
+#include "stand_ins/counts.h"
+#include "stand_ins/graph_capture.h"
 
 namespace meshfuse::testing {
 namespace {
@@ -14,11 +17,61 @@ namespace {
 constexpr int kRanks = 4;
 using Pipes = std::array<std::array<int, 2>, kRanks>;  // from rank 0 to each
 
-std::optional<Communicator> four_processes;
+int own_rank = 0;
+Pipes pipes{};
 
-TEST(NcclOnOneGpu, DoesEveryCollective) { check_communicator(*four_processes); }
+Communicator connect_processes(std::optional<Seconds> timeout = {}) {
+  const auto broadcast = [](std::span<std::byte> bytes) {
+    ssize_t moved = own_rank == 0 ? 0 : read(pipes[own_rank][0], bytes.data(), bytes.size());
+    for (int other = 1; other < kRanks && own_rank == 0; ++other)
+      moved = write(pipes[other][1], bytes.data(), bytes.size());
+    if (moved != std::ssize(bytes)) throw Error("the pipe from rank 0 broke");
+  };
+  const Device device = Device::open({.kind = DeviceKind::Cuda, .ordinal = 0});
+  return nccl::connect(own_rank, kRanks, broadcast, {.device = device, .timeout = timeout});
+}
+
+/// Rank 0 runs one step more than the others, and must get its error and its stream back.
+void expect_timeout_after(int common_steps) {
+  const Communicator meeting = connect_processes();  // which also takes NCCL's first, slow start
+  const Communicator communicator = connect_processes(Seconds(stand_in::counts() != nullptr ? 3 : 20));
+  TestRank self(communicator);
+  for (int step = 0; step < common_steps; ++step) reduce_over_world(self);
+  if (own_rank == 0) {
+    EXPECT_THAT([&] { reduce_over_world(self); }, FailsMatching("rank 0, step 7 .test.: timed out"));
+    communicator.device().synchronize(self.site.stream);
+  }
+  // Not by NCCL, whose waiting kernels would take the one GPU from rank 0.
+  std::byte done{};
+  for (int other = 1; other < kRanks && own_rank == 0; ++other)
+    EXPECT_EQ(write(pipes[other][1], &done, 1), 1);
+  if (own_rank != 0) {
+    EXPECT_EQ(read(pipes[own_rank][0], &done, 1), 1);
+  }
+  communicator.abort("the test is over");
+  EXPECT_THAT(meeting.all_gather_host("alive", "meeting"), ::testing::Each("alive"));
+}
+
+TEST(NcclOnOneGpu, DoesEveryCollective) { check_communicator(connect_processes()); }
+
+TEST(NcclOnOneGpu, TimesOutWhileAFirstStepConnects) { expect_timeout_after(0); }
+
+TEST(NcclOnOneGpu, TimesOutInAWarmStep) { expect_timeout_after(1); }
+
+TEST(NcclOnOneGpu, ReplaysACapturedStep) {
+  const Communicator communicator = connect_processes();
+  TestRank self(communicator);
+  float* value = self.upload(std::vector{1.0F});
+  const auto step = [&] { self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site); };
+  step();
+  const CapturedGraph graph(communicator.device(), self.site.stream, step);
+  graph.replay();
+  graph.replay();
+  EXPECT_THAT(self.download(value, 1), ::testing::ElementsAre(kRanks * kRanks * kRanks));
+}
 
 TEST(NcclOnOneGpu, RunsShardedPrograms) {
+  const Communicator communicator = connect_processes();
   const std::string inputs = R"(
 m = mesh(dp=2, tp=2)
 x = input(bf16, [64, 256], shard=[dp, tp])
@@ -31,7 +84,7 @@ uneven = input(f32, [5, 37], shard=[[dp, tp], None])
         "y = uneven + 1\noutput(y, shard=[tp, cyclic(dp, 4)])"}) {
     const Fusion fusion = read_program(inputs + body);
     const HostTensors whole = random_inputs(fusion);
-    const Executor executor(fusion, *four_processes);
+    const Executor executor(fusion, communicator);
     const DeviceTensors pieces = executor.scatter(whole);
     const Executor::Gathered outputs = executor.gather(executor.run(pieces));
     if (executor.rank() != 0) continue;
@@ -40,7 +93,8 @@ uneven = input(f32, [5, 37], shard=[[dp, tp], None])
   }
 }
 
-int run_as_rank(int rank, const Pipes& pipes) {
+int run_as_rank(int rank) {
+  own_rank = rank;
   // NCCL takes ranks on one GPU only if they seem to be on different machines.
   setenv("NCCL_HOSTID", ("rank" + std::to_string(rank)).c_str(), 1);
   setenv("NCCL_SOCKET_IFNAME", "lo", 1);
@@ -48,22 +102,7 @@ int run_as_rank(int rank, const Pipes& pipes) {
   setenv("NCCL_IB_DISABLE", "1", 1);
   // Then the others see the end of their pipe if rank 0 dies.
   for (int other = 0; other < kRanks && rank != 0; ++other) close(pipes[other][1]);
-  const auto broadcast = [&](std::span<std::byte> bytes) {
-    ssize_t moved = rank == 0 ? 0 : read(pipes[rank][0], bytes.data(), bytes.size());
-    for (int other = 1; other < kRanks && rank == 0; ++other)
-      moved = write(pipes[other][1], bytes.data(), bytes.size());
-    if (moved != std::ssize(bytes)) throw Error("the pipe from rank 0 broke");
-  };
-  try {
-    const Device device = Device::open({.kind = DeviceKind::Cuda, .ordinal = 0});
-    four_processes = nccl::connect(rank, kRanks, broadcast, {.device = device});
-  } catch (const Error& error) {
-    std::fprintf(stderr, "error: %s\n", error.what());
-    return 1;
-  }
-  const int status = RUN_ALL_TESTS();
-  four_processes.reset();
-  return status;
+  return RUN_ALL_TESTS();
 }
 
 }  // namespace
@@ -72,15 +111,19 @@ int run_as_rank(int rank, const Pipes& pipes) {
 int main(int argc, char** argv) {
   using namespace meshfuse::testing;
   ::testing::InitGoogleTest(&argc, argv);
-  Pipes pipes{};
+  if (GTEST_FLAG_GET(list_tests)) return RUN_ALL_TESTS();
   for (auto& ends : pipes) {
     if (pipe(ends.data()) != 0) return 1;
   }
   for (int rank = 0; rank < kRanks; ++rank) {
-    if (fork() == 0) return run_as_rank(rank, pipes);
+    if (fork() == 0) return run_as_rank(rank);
   }
   for (const auto& ends : pipes) close(ends[1]);
   int passed = 0;
-  for (int status = 0; wait(&status) > 0;) passed += status == 0 ? 1 : 0;
+  for (int status = 0; wait(&status) > 0;) {
+    passed += status == 0 ? 1 : 0;
+    if (WIFSIGNALED(status))
+      std::fprintf(stderr, "error: a rank crashed (%s)\n", strsignal(WTERMSIG(status)));
+  }
   return passed == kRanks ? 0 : 1;
 }
