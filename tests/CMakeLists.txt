@@ -3,6 +3,8 @@ find_package(GTest REQUIRED)
 # Tests spend their time in the library, so optimizing them would only slow the build.
 add_compile_options(-O0)
 
+set(MESHFUSE_TEST_SOURCE ${PROJECT_SOURCE_DIR} CACHE STRING "Where tests find the README, docs/ and examples/")
+
 # The environment of tests that use MPI: on one machine, with more ranks than cores, and as root too.
 set(LOOPBACK_MPI OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader
     OMPI_MCA_oob_tcp_if_include=lo OMPI_MCA_plm=isolated OMPI_MCA_mpi_yield_when_idle=1

@@ -42,6 +42,7 @@ int ProgramRun::width(std::string_view tensor, int rank) const {
 }
 
 std::int64_t ProgramRun::counted_bytes(std::string_view tensor) const {
+  if (rerun_on_emulator) return rerun_on_emulator().counted_bytes(tensor);
   std::int64_t bytes = 0;
   for (const PlanDescription& rank : ranks) {
     for (const StepDescription& step : rank.steps) {
@@ -84,7 +85,13 @@ ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings) {
     compare_replicas(executor.planner(), gathered, sizes, run.mismatches);
     run.outputs = std::move(gathered.whole);
   };
-  run_in_process(fusion.world_size(), run_rank, {.device = test_device(settings.arch)});
+  const Device device = test_device(settings.arch);
+  run_in_process(fusion.world_size(), run_rank, {.device = device});
+  if (device.kind() == DeviceKind::Cuda) {
+    RunSettings emulated = settings;
+    emulated.arch = device.arch();
+    run.rerun_on_emulator = [fusion, emulated] { return run_fusion(fusion, emulated); };
+  }
   for (const Comparison& comparison : compare_with_reference(fusion, inputs, run.outputs, {.sizes = sizes})) {
     if (comparison.mismatches == 0) continue;
     run.mismatches.push_back(comparison.name + comparison.first_mismatch + " (" +

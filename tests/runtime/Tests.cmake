@@ -1,4 +1,4 @@
-target_compile_definitions(runtime_test PRIVATE MESHFUSE_SOURCE="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(runtime_test PRIVATE MESHFUSE_SOURCE="${MESHFUSE_TEST_SOURCE}")
 target_link_libraries(runtime_test PRIVATE nlohmann_json::nlohmann_json)
 
 if(TARGET meshfuse_mpi)

@@ -1,1 +1,1 @@
-target_compile_definitions(sharding_test PRIVATE MESHFUSE_EXAMPLES="${PROJECT_SOURCE_DIR}/examples")
+target_compile_definitions(sharding_test PRIVATE MESHFUSE_EXAMPLES="${MESHFUSE_TEST_SOURCE}/examples")

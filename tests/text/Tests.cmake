@@ -1,1 +1,1 @@
-target_compile_definitions(text_test PRIVATE MESHFUSE_SOURCE="${PROJECT_SOURCE_DIR}")
+target_compile_definitions(text_test PRIVATE MESHFUSE_SOURCE="${MESHFUSE_TEST_SOURCE}")
