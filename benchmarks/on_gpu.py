@@ -6,6 +6,7 @@ Without a GPU it rehearses at small sizes, on the emulator and the CPU, and show
 
 import argparse
 import contextlib
+import functools
 import importlib.metadata
 import itertools
 import json
@@ -23,9 +24,9 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-import on_gpu_tables
 import torch_peers
 from meshfuse_program import DTYPES, Program
+from on_gpu_tables import CONTENDERS, report
 from suite import Case, Record, host_calls, select
 from torch_peers import Outputs
 
@@ -141,29 +142,59 @@ def check(program: Program, outputs: Outputs, expected: Outputs) -> None:
             )
 
 
-def measure(case: Case) -> dict[str, float | None]:
-    """Seconds by contender; None for one that failed, so that the rest are still measured."""
+@dataclass(frozen=True)
+class Ledger:
+    """The figures so far. Each is saved as None before it is measured, so that after a crash or a hang
+    another process can go on from the next one."""
+
+    results: Record
+    files: list[Path]
+
+    def save(self) -> None:
+        for path in self.files:
+            unfinished = path.with_name(path.name + ".part")
+            unfinished.write_text(json.dumps(self.results, indent=1) + "\n")
+            unfinished.replace(path)
+
+    def enter(self, figures: Record, key: str, label: str, measure: Callable[[], object]) -> None:
+        """The lines in brackets are those that tools/gpu_check follows."""
+        if key in figures:
+            return
+        figures[key] = None
+        self.save()
+        print(f"[started] {label}", file=sys.stderr, flush=True)
+        try:
+            figures[key] = measure()
+        except Exception:
+            traceback.print_exc(limit=-3)
+            if ON_GPU:
+                torch.cuda.synchronize()  # raises after a fault, which would fail all that follows
+        self.save()
+        print(f"[{'failed' if figures[key] is None else 'passed'}] {label}", file=sys.stderr, flush=True)
+
+
+def measure(case: Case, contender_name: str) -> float:
     function = torch_peers.function_of(case.workload)
-    seconds: dict[str, float | None] = {}
     with contextlib.closing(Program(case, ON_GPU)) as program:
+        torch.manual_seed(0)  # the same for every contender, but afresh: an optimizer changes its inputs
         sets = [random_inputs(program) for _ in range(INPUT_SETS)]
+        expected = function(*(x.float() if x.is_floating_point() else x for x in sets[0]))
         contenders: dict[str, Callable[[], Contender]] = {
             "meshfuse": lambda: with_meshfuse(program, sets),
             "torch.compile": lambda: with_torch_compile(function, sets),
             "eager": lambda: with_torch(function, sets),
             "JAX": lambda: with_jax(case.workload, sets),
         }
-        for name, prepare in contenders.items():
-            try:
-                # Afresh for each, since an optimizer's step changes its inputs.
-                expected = function(*(x.float() if x.is_floating_point() else x for x in sets[0]))
-                contender = prepare()
-                check(program, contender.outputs(), expected)
-                seconds[name] = median_seconds(contender.enqueue)
-            except Exception:
-                print(f"{case.name} failed with {name}:\n{traceback.format_exc(limit=-3)}", file=sys.stderr)
-                seconds[name] = None
-    return seconds
+        contender = contenders[contender_name]()
+        check(program, contender.outputs(), expected)
+        return median_seconds(contender.enqueue)
+
+
+def empty_results() -> Record:
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = ", ".join(f"{name} {installed.get(name, 'missing')}" for name in ("torch", "triton", "jax"))
+    machine = f"{torch.cuda.get_device_name() if ON_GPU else 'no GPU'}; {versions}"
+    return {"machine": machine, "rehearsal": not ON_GPU, "copy_rate": copy_rate(), "cases": {}}
 
 
 def main() -> None:
@@ -171,34 +202,30 @@ def main() -> None:
     parser.add_argument(
         "--cases", nargs="+", default=[], help="such as softmax, softmax:256, workloads or sweep"
     )
+    parser.add_argument("--contenders", nargs="*", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
     parser.add_argument(
         "--json", type=Path, help="write the figures here after each case; not in a rehearsal"
     )
+    parser.add_argument("--progress", type=Path, help="keep the figures here, and skip those that it has")
     options = parser.parse_args()
     start, cases = time.monotonic(), select(options.cases)
     if ON_GPU:
         torch.cuda.set_stream(torch.cuda.Stream())
-    installed = {package.name: package.version for package in importlib.metadata.distributions()}
-    versions = ", ".join(f"{name} {installed.get(name, 'missing')}" for name in ("torch", "triton", "jax"))
-    results: Record = {
-        "machine": f"{torch.cuda.get_device_name() if ON_GPU else 'no GPU'}; {versions}",
-        "rehearsal": not ON_GPU,
-        "copy_rate": copy_rate(),
-        "calls": host_calls(ON_GPU),
-        "cases": {},
-    }
+    resumes = options.progress is not None and options.progress.exists()
+    results = json.loads(options.progress.read_text()) if resumes else empty_results()
+    ledger = Ledger(results, [path for path in (options.progress, options.json if ON_GPU else None) if path])
+    ledger.enter(results, "calls", "host time of a call", lambda: host_calls(ON_GPU))
     for case in cases:
         if time.monotonic() - start > options.seconds:
             break
-        results["cases"][case.name] = seconds = measure(case)
-        print(f"{case.name}: {seconds if ON_GPU else 'rehearsed'}", file=sys.stderr, flush=True)
-        if ON_GPU and options.json:
-            options.json.write_text(json.dumps(results, indent=1) + "\n")
-    print(on_gpu_tables.report(results))
+        seconds = results["cases"].setdefault(case.name, {})
+        for name in options.contenders:
+            ledger.enter(seconds, name, f"{case.name} with {name}", functools.partial(measure, case, name))
+    print(report(results))
     if unreached := [case.name for case in cases if case.name not in results["cases"]]:
         raise SystemExit(f"error: time ran out before {' '.join(unreached)}")
-    if any(None in seconds.values() for seconds in results["cases"].values()):
+    if results["calls"] is None or any(None in results["cases"][case.name].values() for case in cases):
         raise SystemExit("error: some runs failed or were wrong")
 
 

@@ -1,6 +1,9 @@
-"""The figures of on_gpu.py beside their targets."""
+"""The figures of on_gpu.py beside their targets. As a script, it prints those of a JSON file."""
 
+import json
 import statistics
+import sys
+from pathlib import Path
 
 from suite import Case, Record, select
 from tables import table, verdict
@@ -36,14 +39,15 @@ def _judge(results: Record) -> list[tuple[str, str]]:
     cases = [(case, share) for case, share in _measured_cases(results) if "meshfuse" in share]
     ours = [share["meshfuse"] for _, share in cases]
     pairs = [(share["meshfuse"], share["torch.compile"]) for _, share in cases if "torch.compile" in share]
-    extra = 1e6 * (results["calls"]["run_into"]["seconds"] - results["calls"]["raw"]["seconds"])
+    calls = results.get("calls")
+    extra = 1e6 * (calls["run_into"]["seconds"] - calls["raw"]["seconds"]) if calls else None
     return [
         lowest([statistics.geometric_mean(ours)] if ours else [], 0.92),
         lowest([share["meshfuse"] for case, share in cases if case.row_bytes <= _BLOCK_MEMORY], 0.80),
         lowest([share["meshfuse"] for case, share in cases if case.row_bytes > _BLOCK_MEMORY], 0.65),
         lowest([share / peer for share, peer in pairs], 0.97),
         lowest([share / peer for share, peer in pairs if peer < 0.85], 1.10),
-        (f"{extra:.2f} us", verdict(extra <= 2)),
+        (f"{extra:.2f} us", verdict(extra <= 2)) if extra is not None else ("not measured", ""),
     ]
 
 
@@ -61,10 +65,12 @@ def by_case(results: Record) -> str:
 
     rows = []
     for case, share in _measured_cases(results):
-        seconds, peer = results["cases"][case.name]["meshfuse"], share.get("torch.compile")
+        tried = results["cases"][case.name]
+        seconds, peer = tried.get("meshfuse"), share.get("torch.compile")
         speed_up = share["meshfuse"] / peer if seconds and peer else None
-        rates = [cell(share.get(name), ".2f") for name in CONTENDERS]
-        rows.append([case.name, cell(seconds and 1e6 * seconds, ".1f"), *rates, cell(speed_up, ".2f")])
+        rates = [cell(share.get(name), ".2f") if name in tried else "" for name in CONTENDERS]
+        time = cell(1e6 * seconds, ".1f") if seconds else ""
+        rows.append([case.name, time, *rates, cell(speed_up, ".2f") if speed_up else ""])
     return table(["Rate over the copy's", "meshfuse, us", *CONTENDERS, "Speed-up over torch.compile"], rows)
 
 
@@ -75,3 +81,7 @@ def report(results: Record) -> str:
         else f"A device copy moves {results['copy_rate'] / 1e9:.0f} GB/s, counting bytes read and written."
     )
     return "\n\n".join([f"{heading} ({results['machine']})", by_case(results), targets(results)])
+
+
+if __name__ == "__main__":
+    print(report(json.loads(Path(sys.argv[1]).read_text())))

@@ -1,6 +1,8 @@
 """The measuring tools give known answers, and their checks can fail."""
 
+import json
 import runpy
+import sys
 from collections import Counter
 from types import SimpleNamespace
 
@@ -108,3 +110,26 @@ def test_the_triton_kernels_compute_the_workloads(monkeypatch):
     compare("cross_entropy", (3,), [x, torch.tensor([5, -100, 255])], 256, 64)
     state = [torch.rand(100) for _ in range(4)]
     compare("adamw", (2,), state, 0.001, 100, 64, in_place=[state[0], *state[2:]])
+
+
+def test_a_failure_or_a_crash_costs_only_its_own_figure(tmp_path):
+    path = tmp_path / "figures.json"
+
+    def measure_all(results, **measures):
+        ledger = on_gpu.Ledger(results, [path])
+        for name, measure in measures.items():
+            ledger.enter(results["cases"]["softmax"], name, name, measure)
+
+    results = {
+        "machine": "none",
+        "rehearsal": False,
+        "copy_rate": 2**29,
+        "calls": None,
+        "cases": {"softmax": {}},
+    }
+    with pytest.raises(SystemExit):
+        measure_all(results, eager=lambda: 1 / 0, JAX=lambda: 4.0, meshfuse=sys.exit)
+    resumed = json.loads(path.read_text())
+    measure_all(resumed, JAX=sys.exit, meshfuse=sys.exit, **{"torch.compile": lambda: 2.0})
+    (row,) = [line for line in on_gpu_tables.report(resumed).splitlines() if "softmax" in line]
+    assert row.replace("|", " ").split() == ["softmax", "FAILED", "0.50", "FAILED", "0.25"]

@@ -1,0 +1,95 @@
+"""Runs parts one after another in an unpacked bundle, and keeps a summary that is complete after each."""
+
+import os
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from pathlib import Path
+
+from gpu_checker import machine
+from gpu_checker.bundle import Origin
+from gpu_checker.jobs import Result, Runner, State
+from gpu_checker.parts import NotAvailableError, Part, PartError, Setting
+
+_MOST_JOBS_AT_ONCE = 12  # each takes a context's worth of the GPU's memory
+_MOST_FAILURES_SHOWN = 10
+
+
+def _environment(root: Path, scratch: Path, on_gpu: bool) -> dict[str, str]:
+    stand_ins = [] if on_gpu else [root / "build/stand_ins"]
+    python_path = [root / "build/python", root, *filter(None, [os.environ.get("PYTHONPATH")])]
+    return os.environ | {
+        "LD_LIBRARY_PATH": machine.library_path(*stand_ins, root / "lib"),
+        "MESHFUSE_BUILD": str(root / "build"),
+        "MESHFUSE_CACHE_DIR": str(scratch / "cache"),
+        "MESHFUSE_STAND_IN": "one_gpu",
+        "MESHFUSE_TEST_DEVICE": "cuda",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": ":".join(map(str, python_path)),
+        "PYTHONUNBUFFERED": "1",
+        "TMPDIR": str(scratch),  # for what a killed job leaves behind
+    }
+
+
+def _verdict(results: list[Result], on_gpu: bool) -> str:
+    states = {result.state for result in results}
+    if not states or states & {State.FAILED, State.NOT_RUN}:
+        return "FAILED"
+    return "skipped" if State.PASSED not in states else "passed" if on_gpu else "rehearsed"
+
+
+def _run_part(part: Part, setting: Setting, runner: Runner) -> tuple[str, list[str]]:
+    """Its verdict, and the lines that explain it."""
+    try:
+        jobs = part.jobs(setting)
+    except NotAvailableError as reason:
+        return "skipped", [str(reason)]
+    except (PartError, OSError) as error:
+        return "FAILED", [str(error)]
+    at_once = 1 if part.figures else min(_MOST_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))
+    results = runner.run(jobs, at_once)
+    failures = [result for result in results if result.state == State.FAILED]
+    for result in failures[:_MOST_FAILURES_SHOWN]:
+        print(f"  {result.test}: {result.problem}", *result.output.strip().splitlines()[-12:], sep="\n    ")
+    counts = Counter(result.state for result in results)
+    lines = [", ".join(f"{counts[state]} {state.value}" for state in State if counts[state]) or "no jobs"]
+    lines += [f"{result.test}: {result.problem}" for result in failures]
+    try:
+        lines += part.figures(setting, results) if part.figures else []
+    except Exception:  # output that cannot be read must not cost the parts that follow
+        return "FAILED", [*lines, *traceback.format_exc(limit=-1).splitlines()]
+    return _verdict(results, setting.on_gpu), lines
+
+
+def run_parts(parts: list[Part], root: Path, logs: Path, seconds: float, slack: float | None) -> bool:
+    start, origin, on_gpu = time.monotonic(), Origin.read(root), machine.has_gpu()
+    slack = slack or (1 if on_gpu else 4)
+    heading = "On the GPU" if on_gpu else "REHEARSAL on stand-ins and the emulator, since there is no GPU"
+    summary = [f"{heading}; bundle of {origin.description}"]
+    passed = True
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name).resolve()
+        setting = Setting(root, logs, scratch, on_gpu, _environment(root, scratch, on_gpu))
+        launcher: list[str] | None = []
+        if not on_gpu:
+            needed = [root, logs, scratch, Path(sys.prefix).resolve()]
+            launcher = machine.launcher_hiding(Path(origin.checkout), needed)
+            hidden = "The checkout is hidden from every job"
+            summary.append(hidden if launcher is not None else "The checkout is NOT hidden: unshare failed")
+        print(*summary, sep="\n", flush=True)
+        for part in parts:
+            print(f"{part.name}...", flush=True)
+            began = time.monotonic()
+            deadline = min(began + part.seconds * slack, start + seconds)
+            runner = Runner(root, logs / part.name, setting.environment, deadline, slack, launcher or [])
+            verdict, (first, *details) = _run_part(part, setting, runner)
+            lines = [f"{part.name:12}{verdict:10}{time.monotonic() - began:4.0f} s  {first}"]
+            lines += [f"    {line}".rstrip() for line in details]
+            print(lines[0], flush=True)
+            summary += lines
+            (logs / "summary.txt").write_text("\n".join(summary) + "\n")
+            passed &= verdict != "FAILED"
+    print("", *summary, f"{time.monotonic() - start:.0f} s in all; logs are in {logs}", sep="\n")
+    return passed

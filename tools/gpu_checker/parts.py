@@ -1,0 +1,240 @@
+"""What the check runs, the most telling first."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpu_checker import machine
+from gpu_checker.bundle import SUITES, Origin
+from gpu_checker.jobs import Job, Result, State
+
+# These need a package index, or MPI and libtorch's build.
+_TESTS_OF_THE_CHECKOUT = {"test_install.py", "test_libtorch.py"}
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What a part's jobs are made from."""
+
+    root: Path  # the unpacked bundle
+    logs: Path
+    scratch: Path
+    on_gpu: bool
+    environment: dict[str, str]
+
+
+class PartError(Exception):
+    """A part cannot be run, and so has failed."""
+
+
+class NotAvailableError(Exception):
+    """A part needs something that a machine may well lack, and is skipped."""
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    seconds: float
+    jobs: Callable[[Setting], list[Job]]
+    # Lines for the summary. A part that has them takes times, and so runs one job at a time.
+    figures: Callable[[Setting, list[Result]], list[str]] | None = None
+    needs_packages: bool = False  # those of requirements.txt
+
+
+def _google_tests(setting: Setting, program: str, pattern: str = "*", **environment: str) -> list[Job]:
+    """A process for each test, so that a GPU fault takes only its own test with it."""
+    path = f"build/tests/{program}"
+    command = [path, "--gtest_list_tests", f"--gtest_filter={pattern}"]
+    listing = subprocess.run(
+        command, cwd=setting.root, env=setting.environment, capture_output=True, text=True
+    )
+    names, suite = [], ""
+    for indent, name in re.findall(r"^( *)(\S+)", listing.stdout, re.MULTILINE):
+        if not indent:
+            suite = name
+        elif suite.endswith("."):
+            names.append(suite + name)
+    if listing.returncode != 0 or not names:
+        raise PartError(f"{program} lists no tests that match {pattern}. {listing.stderr.strip()}")
+    return [Job(f"{program} {name}", [path, f"--gtest_filter={name}"], 100, environment) for name in names]
+
+
+def _workload_arguments(setting: Setting, small: bool) -> dict[str, list[str]]:
+    """What follows `meshfuse run` or `meshfuse bench`, for each of the twelve workloads."""
+    arguments = {}
+    for case in runpy.run_path(str(setting.root / "benchmarks/suite.py"))["WORKLOADS"]:
+        sizes = [f"--set={name}={value}" for name, value in case.small.items() if small]
+        arguments[case.name] = [str(case.path), *sizes, "--device", "cuda"]
+    return arguments
+
+
+def _without_stand_ins(setting: Setting) -> dict[str, str]:
+    """PyTorch needs far more of NVIDIA's libraries than the stand-ins have, so it rehearses on the CPU."""
+    device = "cuda" if setting.on_gpu else "emulator"
+    return {"LD_LIBRARY_PATH": machine.library_path(setting.root / "lib"), "MESHFUSE_TEST_DEVICE": device}
+
+
+def _bias_gelu(setting: Setting) -> list[Job]:
+    sizes = "" if setting.on_gpu else "rows 16"
+    return [
+        Job("bias_gelu", ["build/benchmarks/beside_copy", "benchmarks/workloads/bias_gelu.fusion", sizes], 30)
+    ]
+
+
+def _bias_gelu_figures(setting: Setting, results: list[Result]) -> list[str]:
+    if results[0].state != State.PASSED:
+        return []
+    record = json.loads(results[0].output.splitlines()[-1])
+    rate, copy = (record["bytes"] / record[key] / 1e9 for key in ("seconds", "copy_seconds"))
+    aim = "met" if rate >= 0.9 * copy else "MISSED"
+    figures = f"{rate:.0f} GB/s, {rate / copy:.2f} of a copy's {copy:.0f} (aim 0.9: {aim})"
+    return [f"{figures if setting.on_gpu else 'not measured'}, on {record['device']}"]
+
+
+def _examples(setting: Setting) -> list[Job]:
+    jobs = [
+        Job(path.name, ["build/meshfuse", "run", str(path), "--check", "--device", "cuda"], 40)
+        for path in sorted(setting.root.glob("examples/*.fusion"))
+    ]
+    jobs += [
+        Job(Path(name).name, [f"build/{name}"], 40) for name in ("examples/reordered_copy", "tests/api_page")
+    ]
+    return jobs + _google_tests(setting, "runtime_test", "Manual.*")
+
+
+def _workloads(setting: Setting) -> list[Job]:
+    return [
+        Job(name, ["build/meshfuse", "run", *arguments, "--check"], 30)
+        for name, arguments in _workload_arguments(setting, small=True).items()
+    ]
+
+
+def _tests(setting: Setting) -> list[Job]:
+    return [job for suite in SUITES for job in _google_tests(setting, f"{suite}_test", "-Manual.*")]
+
+
+def _graphs(setting: Setting) -> list[Job]:
+    return _google_tests(setting, "guest_test", "Guest.*")
+
+
+def _sharded(setting: Setting) -> list[Job]:
+    return _google_tests(setting, "sharding_test", "ShardedRun*")
+
+
+def _nccl(setting: Setting) -> list[Job]:
+    # A lost rank is then named by meshfuse, before the job counts as hung.
+    timeout = "60" if setting.on_gpu else "240"
+    return _google_tests(setting, "one_gpu_test", NCCL_DEBUG="WARN", MESHFUSE_TIMEOUT=timeout)
+
+
+def _python_tests(setting: Setting, with_torch: bool) -> list[Job]:
+    wanted, running = Origin.read(setting.root).python_version, sysconfig.get_python_version()
+    if wanted != running:
+        raise PartError(
+            f"the bundle's package is for Python {wanted}, and this is {running}. "
+            f"Build it with `tools/gpu_check --bundle --python python{running}`"
+        )
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
+    jobs = []
+    for path in sorted(setting.root.glob("python/tests/test_*.py")):
+        if path.name in _TESTS_OF_THE_CHECKOUT or ("torch" in path.read_text()) != with_torch:
+            continue
+        progress = ["-p", "gpu_checker.pytest_progress", f"--started-tests={setting.scratch / path.stem}"]
+        command = [*pytest, *progress, str(path.relative_to(setting.root))]
+        environment = _without_stand_ins(setting) if with_torch else {}
+        jobs.append(Job(path.name, command, 150, environment, lambda test: [*pytest, "-s", test]))
+    return jobs
+
+
+def _benchmark(setting: Setting, cases: str) -> list[Job]:
+    """Both parts that use it add to the same figures."""
+    script = [sys.executable, "benchmarks/on_gpu.py"]
+    command = [*script, "--cases", cases, "--json", str(setting.logs / "on_gpu.json")]
+    command += ["--progress", str(setting.scratch / "on_gpu.json")]
+
+    def command_for(test: str) -> list[str]:
+        case, _, contender = test.partition(" with ")
+        return (
+            [*script, "--cases", case, "--contenders", contender] if contender else [*script, "--contenders"]
+        )
+
+    return [Job(cases, command, 60, _without_stand_ins(setting), command_for)]
+
+
+def _benchmark_figures(setting: Setting, _: list[Result]) -> list[str]:
+    """From the file, which has them even if the job was killed."""
+    figures = setting.scratch / "on_gpu.json"
+    if not figures.exists():
+        return []
+    command = [sys.executable, "benchmarks/on_gpu_tables.py", str(figures)]
+    tables = subprocess.run(command, cwd=setting.root, capture_output=True, text=True, check=True).stdout
+    missed = tables.count("**missed**")
+    return [*tables.splitlines(), *([f"{missed} speed targets MISSED"] if missed else [])]
+
+
+def _sanitizer(setting: Setting) -> list[Job]:
+    program = machine.compute_sanitizer()
+    if program is None or not setting.on_gpu:
+        raise NotAvailableError("there is no compute-sanitizer" if setting.on_gpu else "it needs a real GPU")
+    programs = _workload_arguments(setting, small=True)
+    programs |= {
+        path.stem: [str(path), "--device", "cuda"] for path in setting.root.glob("examples/*copy.fusion")
+    }
+    # meshfuse asks for the thread's current GPU, and expects an error where there is none.
+    options = ["--error-exitcode", "1", "--report-api-errors", "no"]
+    return [
+        Job(
+            f"{tool} {name}",
+            [program, "--tool", tool, *options, "build/meshfuse", "run", *arguments, "--check"],
+            60,
+            skipped_if="Device not supported",
+        )
+        for tool in ("memcheck", "racecheck", "synccheck")
+        for name, arguments in programs.items()
+    ]
+
+
+def _tuning(setting: Setting) -> list[Job]:
+    # A cache of its own, or its records would change what the other parts run.
+    environment = {"MESHFUSE_CACHE_DIR": str(setting.scratch / "tuned")}
+    repeats = [] if setting.on_gpu else ["--repeats", "1"]
+    return [
+        Job(name, ["build/meshfuse", "bench", *arguments, "--tune", *repeats], 90, environment)
+        for name, arguments in _workload_arguments(setting, small=not setting.on_gpu).items()
+    ]
+
+
+def _tuning_figures(setting: Setting, results: list[Result]) -> list[str]:
+    lines = ["Microseconds from a cold L2, by launch variant; the first is the heuristics' choice"]
+    for result in results:
+        if times := re.findall(r"variant \d+ takes (\S+) microseconds", result.output):
+            lines.append(
+                f"{result.test:20}" + "".join(f"{time if setting.on_gpu else 'ran':>9}" for time in times)
+            )
+    return lines
+
+
+PARTS = {
+    part.name: part
+    for part in [
+        Part("bias_gelu", 70, _bias_gelu, _bias_gelu_figures),
+        Part("examples", 100, _examples),
+        Part("workloads", 100, _workloads),
+        Part("tests", 300, _tests),
+        Part("sharded", 220, _sharded),
+        Part("graphs", 220, _graphs),
+        Part("nccl", 300, _nccl),
+        Part("python", 320, lambda setting: _python_tests(setting, with_torch=False), needs_packages=True),
+        Part("backend", 450, lambda setting: _python_tests(setting, with_torch=True), needs_packages=True),
+        Part("benchmark", 450, lambda s: _benchmark(s, "workloads"), _benchmark_figures, needs_packages=True),
+        Part("sanitizer", 180, _sanitizer),
+        Part("tuning", 450, _tuning, _tuning_figures),
+        Part("sweep", 450, lambda s: _benchmark(s, "sweep"), _benchmark_figures, needs_packages=True),
+    ]
+}
