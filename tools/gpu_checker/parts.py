@@ -16,6 +16,7 @@ from gpu_checker.jobs import Job, Result, State
 
 # These need a package index, or MPI and libtorch's build.
 _TESTS_OF_THE_CHECKOUT = {"test_install.py", "test_libtorch.py"}
+_USES_TORCH = re.compile(r"import torch|from torch|meshfuse\.torch|from compiling|torchrun")
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ def _python_tests(setting: Setting, with_torch: bool) -> list[Job]:
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
     jobs = []
     for path in sorted(setting.root.glob("python/tests/test_*.py")):
-        if path.name in _TESTS_OF_THE_CHECKOUT or ("torch" in path.read_text()) != with_torch:
+        if path.name in _TESTS_OF_THE_CHECKOUT or bool(_USES_TORCH.search(path.read_text())) != with_torch:
             continue
         progress = ["-p", "gpu_checker.pytest_progress", f"--started-tests={setting.scratch / path.stem}"]
         command = [*pytest, *progress, str(path.relative_to(setting.root))]

@@ -7,6 +7,7 @@
 #include <future>
 #include <utility>
 
+#include "meshfuse/interrupt.h"
 #include "support/check.h"
 
 namespace meshfuse::nccl {
@@ -52,8 +53,29 @@ void Session::require(ncclResult_t result, std::string_view step) {
   check();
 }
 
+void Session::abort_if_interrupted(std::string_view step) {
+  try {
+    check_interrupt();
+  } catch (const Interrupted& interruption) {
+    watchdog_->report(step, interruption.what());  // the other ranks are somewhere in this step
+    throw;
+  }
+}
+
+// The driver's own wait cannot be interrupted. It also spins, so polling first adds next to nothing.
+void Session::wait_for(Stream stream, std::string_view step) {
+  if (!device_.impl().is_capturing(stream)) {
+    const std::unique_ptr<Event> end = device_.impl().create_event(/*timed=*/false);
+    for (end->record(stream); !end->reached(); std::this_thread::yield()) abort_if_interrupted(step);
+  }
+  device_.synchronize(stream);
+  watchdog_->look_now();
+  check();
+}
+
 void Session::settle(ncclComm_t comm, ncclResult_t result, std::string_view step) {
   for (require(result, step); result == ncclInProgress; require(result, step)) {
+    abort_if_interrupted(step);
     std::this_thread::yield();
     require(nccl_.ncclCommGetAsyncError(comm, &result), step);
   }
@@ -121,9 +143,7 @@ void Session::synchronize(Stream stream) {
   check();
   if (!captured_step_.empty() && !device_.impl().is_capturing(stream))
     watchdog_->watch({captured_step_, stream});
-  device_.synchronize(stream);
-  watchdog_->look_now();
-  check();
+  wait_for(stream, "synchronizing");
 }
 
 std::string Session::run_on_host_data(ncclComm_t comm, std::string_view source, size_t target_bytes,
@@ -142,9 +162,7 @@ std::string Session::run_on_host_data(ncclComm_t comm, std::string_view source, 
           [&] { return operation(input, memory.get(), static_cast<cudaStream_t>(stream)); });
   std::string target(target_bytes, '\0');
   // A copy to pageable memory would wait inside the driver, where it can hold up the watchdog's calls.
-  device_.synchronize(stream);
-  watchdog_->look_now();
-  check();
+  wait_for(stream, step);
   device_.copy_to_host(target.data(), memory.get(), target_bytes, stream);
   return target;
 }

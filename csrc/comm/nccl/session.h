@@ -76,6 +76,8 @@ class Session {
 
   ncclComm_t admit(ncclComm_t comm, Kind kind);
   void require(ncclResult_t result, std::string_view step);
+  void abort_if_interrupted(std::string_view step);
+  void wait_for(Stream stream, std::string_view step);
   /// Waits out a call on `comm` that returned `result`, which may be ncclInProgress.
   void settle(ncclComm_t comm, ncclResult_t result, std::string_view step);
   void watch(const CommunicationSite& site);

@@ -8,6 +8,7 @@
 
 #include "comm/collective_checks.h"
 #include "comm/nccl/library.h"
+#include "meshfuse/interrupt.h"
 #include "stand_ins/counts.h"
 #include "stand_ins/graph_capture.h"
 
@@ -160,6 +161,33 @@ TEST_F(NcclOnCuda, TimesOutInAFirstStepThatWaitsToConnect) {
   });
   expect_timeout_alone(
       [](TestRank& self, float* value) { self.comm.exchange({}, {{{1, value, 4}}}, self.site); });
+}
+
+TEST_F(NcclOnCuda, AWaitForARankCanBeInterrupted) {
+  static thread_local bool unwanted = false;
+  set_interrupt_check([] {
+    if (unwanted) throw Interrupted();
+  });
+  const auto expect_interrupted = [](const std::function<void()>& wait) {
+    unwanted = true;
+    EXPECT_THROW(wait(), Interrupted);
+    unwanted = false;
+  };
+  expect_interrupted([] { nccl::connect(0, 2, [](std::span<std::byte> /*id*/) {}, options(0, 60)); });
+  std::latch done(1);
+  connected(2, 60, [&](const Communicator& communicator) {
+    TestRank self(communicator);
+    reduce_over_world(self);
+    if (communicator.rank() == 1) {
+      done.wait();
+      return communicator.abort("the test is over");
+    }
+    expect_interrupted([&] { reduce_over_world(self); });
+    EXPECT_THAT([&] { self.comm.check(); }, FailsMatching("rank 0, synchronizing: interrupted"));
+    communicator.device().synchronize(self.site.stream);  // which the abort has released
+    done.count_down();
+  });
+  set_interrupt_check(nullptr);
 }
 
 TEST_F(NcclOnCuda, TimesOutInASplit) {
