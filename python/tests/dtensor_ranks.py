@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed._functional_collectives import AsyncCollectiveTensor, all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -122,6 +122,10 @@ def strided_shards_that_views_make(grid, line):
         piece = spread(whole, mesh, *before).to_local().flatten(0, -2)
         x = DTensor.from_local(piece.clone(), mesh, after, shape=flat.shape, stride=flat.stride())
         check(double(x), flat * 2)
+        if torch.__version__ >= "2.16":
+            viewed = spread(whole, mesh, *before).view(flat.shape)
+            assert viewed.placements == tuple(after)
+            check(double(viewed), flat * 2)
 
         back = fusion(placements=[after], dynamic=True)(lambda x: -x)(
             spread(flat, mesh, *[Replicate()] * mesh.ndim)
@@ -130,6 +134,9 @@ def strided_shards_that_views_make(grid, line):
         assert fusion(into=["x"])(lambda x: x + 1)(x) is x
         assert torch.equal(x.to_local(), piece + 1)
 
+    even = spread(torch.ones(24), line, strided(3))
+    steps = fusion(into=["x"])(lambda x: x + 1).executor(even).planner.describe().steps
+    assert [step.kind for step in steps] == ["kernel"]
     with pytest.raises(mf.Error, match="split factor does not cut dim 0 evenly"):
         fusion(placements=[[strided(3)]])(lambda x: x)(spread(torch.ones(8), line, Shard(0)))
 
@@ -140,6 +147,10 @@ def pieces_that_are_still_arriving(line):
     assert isinstance(gathered._local_tensor, AsyncCollectiveTensor)
     fusion(into=["x"])(lambda x: x + 1)(gathered)
     check(gathered, x + 1)
+
+    fast = torch.compile(lambda x: x * 2, backend="meshfuse", fullgraph=True)
+    for value in (torch.full((3,), 4.0), all_reduce(torch.ones(3), "sum", line)):
+        assert fast(value).tolist() == [8] * 3
 
 
 def refusals(grid, line):

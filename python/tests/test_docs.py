@@ -1,6 +1,7 @@
 """Runs the Python blocks of docs/pytorch.md."""
 
 import re
+import runpy
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ def blocks(root):
     return re.findall(r"```python\n(.*?)```", (root / "docs/pytorch.md").read_text(), re.DOTALL)
 
 
-def test_the_blocks_for_one_process(blocks, root, capsys):
+def test_the_blocks_for_one_process(blocks, root, capsys, tmp_path):
     local = [block for block in blocks if not block.startswith("# torchrun")]
     assert local
-    exec("\n".join(local), {"__name__": "pytorch_page"})
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(local))
+    runpy.run_path(str(script), run_name="pytorch_page")
     printed = capsys.readouterr().out
     assert printed and printed in (root / "docs/pytorch.md").read_text()
 

@@ -18,6 +18,7 @@ class LoggedStream(torch.Stream):
     """A stream of the CPU, whose `with` can be watched."""
 
     def __enter__(self):
+        assert not any(stream is self for stream in entered), "a stream keeps only one stream to go back to"
         entered.append(self)
 
     def __exit__(self, *exception):
@@ -51,6 +52,22 @@ def test_ops_in_a_with_block_run_on_its_stream(report):
         assert torch.equal(fast(x, outer, inner), expected)
         assert seen == [None, id(outer), id(inner), id(outer), None]
     assert report.unsupported["sin", "its graph uses streams"] == 1
+
+
+def test_the_body_of_a_condition_runs_on_its_streams(report):
+    def function(x, outer, inner):
+        def body(x):
+            x = observe(x)
+            with inner:
+                return observe(x)
+
+        with outer:
+            return torch.cond(x.sum() > 0, body, torch.neg, (x,))
+
+    outer, inner = LoggedStream(device="cpu"), LoggedStream(device="cpu")
+    seen.clear()
+    assert compiled(function, report)(torch.ones(2), outer, inner).tolist() == [3, 3]
+    assert seen == [id(outer), id(inner)]
 
 
 def test_a_tensor_that_another_stream_read_lasts_until_the_graph_ends(report):

@@ -15,29 +15,35 @@ from torch._dynamo.graph_bytecode_inputs import get_external_object_by_index
 
 
 def uses_streams(module: fx.GraphModule) -> bool:
-    return any(_names_a_stream(node) for part in _graphs_of(module) for node in part.graph.nodes)
+    return any(map(_names_a_stream, module.graph.nodes)) or any(
+        map(uses_streams, _bodies_of(module).values())
+    )
 
 
-def run_on_marked_streams(module: fx.GraphModule) -> Callable[..., Any]:
-    """Rewrites `module` so that each op runs on its stream, as it does without `torch.compile`."""
-    for part in _graphs_of(module):
-        graph = part.graph
-        # Once freed, memory is reused on the stream that allocated it, whatever another is still doing
-        # with it. A variable would have kept it until after the wait, but a graph frees at the last use.
-        crossing = [x for x in graph.nodes if any(_stream_of(user) != _stream_of(x) for user in x.users)]
-        with graph.inserting_before(graph.output_node()):
-            graph.call_function(_keep_until_here, tuple(crossing))
-        for node in graph.nodes:
-            index = _stream_of(node)
-            if index is not None and node.op.startswith("call_"):
-                node.op, node.target = "call_function", _on_stream(index, _function_of(node, part))
-        part.recompile()
+def run_on_marked_streams(module: fx.GraphModule, entered: int | None = None) -> Callable[..., Any]:
+    """Rewrites `module` so that each op runs on its stream. Its caller is on the stream `entered`."""
+    graph = module.graph
+    # Once freed, memory is reused on the stream that allocated it, whatever another is still doing with
+    # it. A variable would have kept it until after the wait, but a graph frees at the last use.
+    crossing = [x for x in graph.nodes if any(_stream_of(user) != _stream_of(x) for user in x.users)]
+    with graph.inserting_before(graph.output_node()):
+        graph.call_function(_keep_until_here, tuple(crossing))
+    bodies = _bodies_of(module)
+    for node in graph.nodes:
+        index = _stream_of(node)
+        for operand in node.all_input_nodes:
+            if operand in bodies:
+                run_on_marked_streams(bodies.pop(operand), index)
+        if index is not None and index != entered and node.op.startswith("call_"):
+            node.op, node.target = "call_function", _on_stream(index, _function_of(node, module))
+    module.recompile()
     return module.forward
 
 
-def _graphs_of(module: fx.GraphModule) -> list[fx.GraphModule]:
-    """With the bodies of checkpoints, conditions and the like."""
-    return [part for part in module.modules() if isinstance(part, fx.GraphModule)]
+def _bodies_of(module: fx.GraphModule) -> dict[fx.Node, fx.GraphModule]:
+    """The graphs of its checkpoints, conditions and the like."""
+    children = {name: child for name, child in module.named_children() if isinstance(child, fx.GraphModule)}
+    return {x: children[x.target] for x in module.graph.find_nodes(op="get_attr") if x.target in children}
 
 
 def _stream_of(node: fx.Node) -> int | None:
