@@ -21,8 +21,4 @@ inline const Counts* counts() {
   return driver != nullptr ? static_cast<const Counts*>(dlsym(driver, "stand_in_counts")) : nullptr;
 }
 
-/// The stand-in for NVRTC puts this, the source and a zero byte in front of each cubin, so that the
-/// stand-in driver can run the kernel on the emulator.
-inline constexpr const char* kSourceMark = "stand-in source:";
-
 }  // namespace stand_in

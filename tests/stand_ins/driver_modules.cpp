@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "device/emulator/emulator_device.h"
+#include "stand_ins/cubin.h"
 #include "stand_ins/driver_state.h"
 #include "stand_ins/settings.h"
 
@@ -36,7 +37,7 @@ std::mutex modules_mutex;
 CUresult load_module(CUmodule* module, const void* image) {
   STAND_IN_TRY(obstacle());
   ++stand_in_counts.module_loads;
-  std::string_view text = static_cast<const char*>(image);
+  std::string_view text = static_cast<const char*>(image) + cubin_bytes(image);
   const std::string heading = kSourceMark + std::string(meshfuse::embedded::cuda_intrinsics());
   if (!text.starts_with(heading))
     return broken("the cubin is not from the stand-in for NVRTC", CUDA_ERROR_INVALID_IMAGE);

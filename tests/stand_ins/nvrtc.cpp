@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "stand_ins/counts.h"
+#include "stand_ins/cubin.h"
 #include "stand_ins/settings.h"
 
 #pragma GCC visibility push(default)
@@ -12,7 +12,7 @@
 
 struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier): the header's name
   nvrtcProgram real;
-  std::string heading;
+  std::string trailer;
 };
 
 namespace {
@@ -60,9 +60,11 @@ nvrtcResult nvrtcGetPTX(nvrtcProgram prog, char* ptx) { return REAL(nvrtcGetPTX)
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t* cubinSizeRet) {
   const nvrtcResult result = REAL(nvrtcGetCUBINSize)(prog->real, cubinSizeRet);
-  *cubinSizeRet += prog->heading.size();
+  *cubinSizeRet += prog->trailer.size();
   return result;
 }
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram prog, char* cubin) {
-  return REAL(nvrtcGetCUBIN)(prog->real, cubin + prog->heading.copy(cubin, prog->heading.size()));
+  const nvrtcResult result = REAL(nvrtcGetCUBIN)(prog->real, cubin);
+  if (result == NVRTC_SUCCESS) prog->trailer.copy(cubin + stand_in::cubin_bytes(cubin), prog->trailer.size());
+  return result;
 }

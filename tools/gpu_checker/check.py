@@ -52,7 +52,8 @@ def _run_part(part: Part, setting: Setting, runner: Runner) -> tuple[str, list[s
     results = runner.run(jobs, at_once)
     failures = [result for result in results if result.state == State.FAILED]
     for result in failures[:_MOST_FAILURES_SHOWN]:
-        print(f"  {result.test}: {result.problem}", *result.output.strip().splitlines()[-12:], sep="\n    ")
+        last_lines = [line[:300] for line in result.output.strip().splitlines()[-12:]]
+        print(f"  {result.test}: {result.problem}", *last_lines, sep="\n    ")
     counts = Counter(result.state for result in results)
     lines = [", ".join(f"{counts[state]} {state.value}" for state in State if counts[state]) or "no jobs"]
     lines += [f"{result.test}: {result.problem}" for result in failures]

@@ -165,7 +165,7 @@ def _benchmark(setting: Setting, cases: str) -> list[Job]:
             [*script, "--cases", case, "--contenders", contender] if contender else [*script, "--contenders"]
         )
 
-    return [Job(cases, command, 60, _without_stand_ins(setting), command_for)]
+    return [Job(cases, command, 90, _without_stand_ins(setting), command_for)]
 
 
 def _benchmark_figures(setting: Setting, _: list[Result]) -> list[str]:
