@@ -19,8 +19,9 @@ Expr LoopIndexing::resolve(const Expr& e) const { return recombine(substitute(e,
 Expr LoopIndexing::in_range(RootSet roots) const {
   Expr all = 1;
   for (const Predicate& predicate : predicates) {
-    // An axis made of no roots guards nothing in particular, and so everything that asks for all.
-    if ((predicate.roots & roots) != 0 || roots == ~RootSet{0}) all = both(all, predicate.condition);
+    // An axis made of no roots, such as the rows of a kernel with one row, only leaves threads with nothing
+    // to do.
+    if ((predicate.roots & roots) != 0 || predicate.roots == 0) all = both(all, predicate.condition);
   }
   return all;
 }

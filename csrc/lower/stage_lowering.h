@@ -45,6 +45,7 @@ class TileLowering {
   ValueRef value(ValueId id);
   ValueRef read_held(ValueId id);
   ValueRef compute(ValueId id);
+  Expr has_work_for(ValueId index) const;
   void bind_indices(const Access& access);
   /// Computes now whatever does not change with `variables`.
   void hoist_from(std::span<const Expr> variables);

@@ -60,17 +60,28 @@ ValueRef TileLowering::compute(ValueId id) {
                                  : builder_.let(v.dtype, NumberArgument{v.tensor});
     }
     case Value::Kind::Zero: return builder_.let(v.dtype, Literal{int64_t{0}});
+    case Value::Kind::Absent: return builder_.let(v.dtype, Literal{-0.0});
     case Value::Kind::Index: return builder_.let(v.dtype, IndexValue{nest_.indexing.resolve(v.expr)});
     case Value::Kind::Compute: return builder_.let(v.dtype, v.op, std::move(operands));
     case Value::Kind::Random: return builder_.let(v.dtype, Call{"random_uniform"}, std::move(operands));
     case Value::Kind::Bounded: {
-      const Expr checked =
-          both(nest_.indexing.in_range(problem_.roots_of(id)), nest_.indexing.resolve(v.expr));
+      const Expr checked = both(has_work_for(id), nest_.indexing.resolve(v.expr));
       builder_.emit({BindIndex{v.coordinates[0], v.coordinates[0].extent() - 1, checked, operands[0]}});
       return operands[0];
     }
     default: internal_error("a load or reduction is used before it is lowered");
   }
+}
+
+/// A thread past the end of any loop has skipped reductions and staged values, so what it holds for an index
+/// may be anything. An index that several elements of the tile share is judged at the first of them.
+Expr TileLowering::has_work_for(ValueId index) const {
+  Substitution first;
+  for (const Expr& variable : nest_.whole_tile()) {
+    const bool is_open = variable != nest_.lane && varies_everywhere_.contains(index);
+    if (!is_open && (nest_.moves.at(variable) & problem_.roots_of(index)) == 0) first[variable] = 0;
+  }
+  return substitute(nest_.indexing.in_range(), first);
 }
 
 void TileLowering::bind_indices(const Access& access) {

@@ -20,6 +20,7 @@ struct Value {
     Load,    ///< of `tensor` at `coordinates`, where `expr` holds; 0 elsewhere
     Number,  ///< the number `tensor`
     Zero,
+    Absent,     ///< an addend that this device lacks: -0, which changes no sum, not even a zero's sign
     Index,      ///< `expr`, as i64 or bool
     Compute,    ///< `op` of the operands
     Random,     ///< operands: seed, stream, counter and word
@@ -85,6 +86,7 @@ class Dataflow {
   ValueId index(const Expr& e, DType dtype);
   ValueId choose(const Expr& condition, ValueId if_true, ValueId if_false);
   ValueId zero(DType dtype) { return add({.kind = Value::Kind::Zero, .dtype = dtype}); }
+  ValueId absent(DType dtype) { return add({.kind = Value::Kind::Absent, .dtype = dtype}); }
   Coordinates operand_coordinates(ir::TensorId id, int position, const Coordinates& at) const;
   ValueId read_operand(ir::TensorId id, int position, const Coordinates& at, const Expr& mask);
   /// The element of an index tensor as a variable; `extent` stands for any index out of range.

@@ -26,7 +26,14 @@ Extents with_random_extent(Draft& draft, Extents shape, int dim) {
 
 /// Positions below `limit`: an input, or computed.
 std::string index_like(Draft& draft, const Extents& shape, const Extent& limit) {
-  if (draft.draws.chance(70)) return draft.use(draft.index_input(shape));
+  if (draft.draws.chance(50)) return draft.use(draft.index_input(shape));
+  // A thread that skips a reduction holds no position in range, as it would after skipping a load.
+  if (limit.value <= room_beside(draft, shape) && std::ssize(shape) < kMaxDraftRank &&
+      draft.draws.chance(50)) {
+    Extents with_choices = shape;
+    with_choices.push_back(limit);
+    return call_text("argmax", {draft.use(draft.input(DType::I32, with_choices)), "-1"});
+  }
   const Value source = operand_like(draft, DType::I64, shape);
   return call_text("remainder", {draft.use(source) + " * 7", limit.text});
 }
@@ -140,6 +147,13 @@ Value random_indexing(Draft& draft, const Value& x) {
     }
     return draft.define(call_text(op, {draft.use(x), to_string(dim), index}), x);
   };
+  if (x.accuracy != Accuracy::Rounded && draws.chance(20)) {
+    const std::string best = call_text("argmax", {draft.use(x), to_string(dim), "keepdim=True"});
+    const Value picked = look_up("gather", best);
+    // Used again across the row, the lookup stands between two passes over it.
+    if (x.dtype == DType::Bool || draws.chance(50)) return picked;
+    return draft.define(call_text("minimum", {x.name, draft.use(picked)}), x);
+  }
   if (draws.chance(35)) {
     for (Extent& extent : shape)
       extent = extent.value > 1 && draws.chance(15) ? Extent{extent.value - 1} : extent;
