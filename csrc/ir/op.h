@@ -116,7 +116,7 @@ struct Concat {
 };
 
 /// Operands: x, and an i64 index of the result's shape, which is x's outside `dim`. Where `dim` of
-/// x is sharded, a device yields zero for the elements it lacks, so the result is partial.
+/// x is sharded, a device yields -0 for the elements it lacks, so the result is partial.
 struct Gather {
   int dim = 0;
   bool operator==(const Gather&) const = default;
@@ -147,7 +147,7 @@ struct Matmul {
 };
 
 /// The operand's value under the result's sharding. Once shardings are propagated it moves no data:
-/// each device keeps part of what it has, and along a newly partial axis all but coordinate 0 get zero.
+/// each device keeps part of what it has, and along a newly partial axis all but coordinate 0 get -0.
 struct Reshard {
   bool operator==(const Reshard&) const = default;
 };

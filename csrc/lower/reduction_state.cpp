@@ -17,7 +17,15 @@ Number extreme_of(DType dtype, bool highest) {
   return highest ? top : -top - 1;
 }
 
-Number identity_of(ReduceKind kind, int field, DType dtype) {
+/// Addends that crossed devices may all be -0, and then so is their sum. A sum of elements starts from +0, as
+/// PyTorch's does.
+bool keeps_negative_zero(const ir::Reduce& op, DType dtype) {
+  return op.kind == ReduceKind::Sum && op.merges_states && is_floating(dtype);
+}
+
+Number identity_of(const ir::Reduce& op, int field, DType dtype) {
+  const ReduceKind kind = op.kind;
+  if (keeps_negative_zero(op, dtype)) return -0.0;
   if (kind == ReduceKind::Min || (kind == ReduceKind::ArgMax && field == 1)) return extreme_of(dtype, true);
   if (kind != ReduceKind::Sum && kind != ReduceKind::Moments && field == 0) return extreme_of(dtype, false);
   return int64_t{0};
@@ -36,7 +44,8 @@ ReductionState::ReductionState(Builder& builder, const ir::Reduce& op, DType dty
   std::vector<Expr> variables = kept_;
   variables.push_back(loop_variable("field", fields_));
   buffer_ = builder.declare_registers(std::string(ir::name_of(op.kind)), dtype, variables);
-  if (op.kind == ReduceKind::Sum || op.kind == ReduceKind::Moments) return;
+  const bool starts_as_zeros = op.kind == ReduceKind::Sum || op.kind == ReduceKind::Moments;
+  if (starts_as_zeros && !keeps_negative_zero(op, dtype)) return;
   const size_t depth = open_states(builder);
   reset(builder);
   builder.close_to(depth);
@@ -56,7 +65,7 @@ size_t ReductionState::open_states(Builder& builder) const {
 
 void ReductionState::reset(Builder& builder) const {
   for (int field = 0; field < fields_; ++field)
-    builder.write(buffer_, at(field), builder.let(dtype_, Literal{identity_of(op_.kind, field, dtype_)}));
+    builder.write(buffer_, at(field), builder.let(dtype_, Literal{identity_of(op_, field, dtype_)}));
 }
 
 ValueRef ReductionState::field(Builder& builder, int64_t number) const {

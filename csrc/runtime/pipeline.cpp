@@ -12,6 +12,7 @@
 #include "schedule/schedulers.h"
 #include "schedule/segmentation.h"
 #include "schedule/simplify.h"
+#include "sharding/absent_addends.h"
 #include "sharding/propagation.h"
 #include "support/overloaded.h"
 
@@ -59,6 +60,7 @@ ir::Graph distribute(const ir::Graph& program, bool strict_communication, Guards
   graph = fuse_online_softmax(graph, guards);
   graph = fit_ops_to_kernels(graph);
   graph = propagate_shardings(graph, strict_communication, guards);
+  graph = mask_absent_addends(graph);
   return remove_redundancy(graph);
 }
 

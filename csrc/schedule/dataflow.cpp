@@ -173,17 +173,20 @@ ValueId Dataflow::gather(ir::TensorId id, int dim, const Coordinates& at, const 
   const ir::Tensor& table = (*graph_)[tensor.operands[0]];
   Coordinates inner = operand_coordinates(id, 0, at);
   inner[dim] = bounded_index(tensor.operands[1], at, table.shape[dim], mask);
-  const Expr found = both(lt(inner[dim], table.shape[dim]), table.layout().dims[dim].holds(inner[dim]));
+  const Expr held = table.layout().dims[dim].holds(inner[dim]);
+  const Expr found = both(lt(inner[dim], table.shape[dim]), held);
   const ValueId checked = bounded_.at(inner[dim]);
   const ValueId element = read(tensor.operands[0], std::move(inner), both(mask, found));
-  if (values_[element].kind == Value::Kind::Load && !found.constant()) return element;
+  const bool masked_load_suffices = held == 1 || !is_floating(tensor.dtype);  // it gives +0
+  if (masked_load_suffices && values_[element].kind == Value::Kind::Load && !found.constant()) return element;
   // Naming the checked index keeps its check even where no index can be in range.
   const ValueId condition =
       add({.kind = Value::Kind::Index, .dtype = DType::Bool, .operands = {checked}, .expr = found});
-  return add({.kind = Value::Kind::Compute,
-              .dtype = tensor.dtype,
-              .operands = {condition, element, zero(tensor.dtype)},
-              .op = {ir::PointwiseKind::Where}});
+  return add(
+      {.kind = Value::Kind::Compute,
+       .dtype = tensor.dtype,
+       .operands = {condition, element, masked_load_suffices ? zero(tensor.dtype) : absent(tensor.dtype)},
+       .op = {ir::PointwiseKind::Where}});
 }
 
 Dataflow::Addend Dataflow::scatter(ir::TensorId id, const Coordinates& at) {
@@ -205,7 +208,7 @@ ValueId Dataflow::reshard(ir::TensorId id, const Coordinates& at, const Expr& ma
     if (!before || std::ranges::count(before->partial, axis) == 0)
       holds_value = both(holds_value, eq(after.mesh->axes[axis].coordinate, 0));
   }
-  return choose(holds_value, read_operand(id, 0, at, both(mask, holds_value)), zero(tensor.dtype));
+  return choose(holds_value, read_operand(id, 0, at, both(mask, holds_value)), absent(tensor.dtype));
 }
 
 ValueId Dataflow::reduce(ir::TensorId id, const Coordinates& at, ir::RootSet reduced) {

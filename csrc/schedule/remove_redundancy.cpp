@@ -10,6 +10,7 @@ size_t definition_hash(const ir::Tensor& tensor) {
   size_t hash = std::hash<std::string_view>{}(ir::name_of(tensor.op));
   if (const auto* constant = tensor.as<ir::Constant>()) hash += std::hash<Number>{}(constant->value);
   if (const auto* input = tensor.as<ir::Input>()) hash += input->position;
+  if (const auto* size = tensor.as<ir::SizeValue>()) hash += size->size.hash();
   if (const auto* slice = tensor.as<ir::Slice>()) hash += slice->start.hash();
   for (const ir::TensorId operand : tensor.operands) hash = hash * 1000003 + operand;
   return hash;

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <limits>
 
+#include "sharding/absent_addends.h"
+
 namespace meshfuse {
 namespace {
 
@@ -56,10 +58,11 @@ class CandidateFinder {
         world_size_(graph_.world_size()),
         busy_devices_(graph_.size(), 1) {
     std::vector<ir::Sharding> addends = demanded_addends(graph_);
+    const std::vector<bool> gaps = may_have_gaps(graph_);
     found_.strategies.resize(graph_.size());
     found_.uses.resize(graph_.size());
     for (ir::TensorId id = 0; id < graph_.size(); ++id) {
-      rules_.emplace_back(graph_, id, std::move(addends[id]), layouts.traffic().guards());
+      rules_.emplace_back(graph_, id, std::move(addends[id]), gaps, layouts.traffic().guards());
       for (int position = 0; position < std::ssize(graph_[id].operands); ++position) {
         const ir::TensorId operand = graph_[id].operands[position];
         if (!graph_[operand].is_number) found_.uses[operand].push_back({{id, position}});

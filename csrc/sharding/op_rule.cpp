@@ -76,13 +76,18 @@ OpPlacement filled_from(OpPlacement first, const OpPlacement& second) {
   return first;
 }
 
-OpRule::OpRule(const ir::Graph& graph, ir::TensorId tensor, ir::Sharding addends, Guards& guards)
+OpRule::OpRule(const ir::Graph& graph, ir::TensorId tensor, ir::Sharding addends,
+               const std::vector<bool>& gaps, Guards& guards)
     : graph_(&graph),
       tensor_(&graph[tensor]),
       guards_(&guards),
       linearity_(linearity_of(graph, tensor)),
       addends_(std::move(addends)),
       work_rank_(tensor_->shape.size()) {
+  if (tensor_->as<ir::Matmul>() != nullptr) {
+    std::erase_if(linearity_.carriers,
+                  [&](const std::vector<int>& set) { return gaps[tensor_->operands[set.front()]]; });
+  }
   for (int position = 0; position < std::ssize(tensor_->operands); ++position) {
     std::vector<Link>& links = links_.emplace_back(ir::dim_links(graph, tensor, position));
     if (tensor_->as<ir::Reshape>() != nullptr) pair_unit_dims(links, tensor_->shape);

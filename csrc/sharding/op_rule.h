@@ -26,8 +26,9 @@ OpPlacement filled_from(OpPlacement first, const OpPlacement& second);
 /// op by its dim links and its linearity.
 class OpRule {
  public:
-  /// `addends` is the op's entry of `demanded_addends`.
-  OpRule(const ir::Graph& graph, ir::TensorId tensor, ir::Sharding addends, Guards& guards);
+  /// `addends` is the op's entry of `demanded_addends`, and `gaps` is all of `may_have_gaps`.
+  OpRule(const ir::Graph& graph, ir::TensorId tensor, ir::Sharding addends, const std::vector<bool>& gaps,
+         Guards& guards);
 
   OpPlacement replicated_on(std::shared_ptr<const ir::Mesh> mesh) const;
   /// Placements that leave an operand where it is, or nearly so.
