@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/tiled_layout.h"
 #include "meshfuse/interrupt.h"
 #include "sharding/layout.h"
 #include "sharding/sender_choice.h"
@@ -12,6 +13,9 @@ namespace meshfuse {
 namespace {
 
 using Kind = ir::CommunicationKind;
+
+/// Listing this many takes about half a minute.
+constexpr int64_t kMaxRunsInReshard = int64_t{1} << 24;
 
 /// Visits a device of `end` for each part in `box`. Along partial axes it is level with `origin`.
 template <typename Visit>
@@ -140,6 +144,35 @@ std::vector<std::vector<int>> collective_groups(Kind kind, const TransferEnd& so
   return groups;
 }
 
+/// Dims that cannot be tiled are outermost, and cross in runs: one for each of the shortest cyclic blocks of
+/// the innermost such dim, at each index of the others. This goes by global sizes, so all ranks refuse alike.
+void refuse_too_many_runs(const ir::Graph& graph, ir::TensorId tensor, const TransferEnd& source,
+                          const TransferEnd& target) {
+  if (product(source.shape) == 0) return;
+  int64_t runs = 0, outer_indices = 1;
+  for (const int d : source.order) {
+    if (ir::DimTiling::exists(source.sharding, target.sharding, d) &&
+        ir::DimTiling::exists(target.sharding, source.sharding, d))
+      continue;
+    const int64_t extent = source.shape[d].offset();
+    int64_t block = extent;
+    for (const TransferEnd* end : {&source, &target}) {
+      for (const ir::Cut& cut : end->sharding.dims[d]) {
+        if (cut.cyclic_block != 0) block = std::min(block, cut.cyclic_block.offset());
+      }
+    }
+    runs = outer_indices * ((extent + block - 1) / block);
+    outer_indices *= extent;
+  }
+  if (runs <= kMaxRunsInReshard) return;
+  fail("{}",
+       ir::located(graph[tensor].origin,
+                   fmt::format("the reshard of {} from {} to {} takes up to {} separate runs, and the limit "
+                               "is {}; use larger cyclic blocks, or reshard by way of plain chunks",
+                               graph.label(tensor), to_string(source.sharding), to_string(target.sharding),
+                               runs, kMaxRunsInReshard)));
+}
+
 void add_collective(const TransferEnd& source, const TransferEnd& target, int rank, Collective collective,
                     Transfer& transfer) {
   if (const std::optional<Coordinate> own = target.coordinate_of(rank)) {
@@ -176,6 +209,7 @@ Transfer plan_transfer(const ir::Graph& graph, ir::TensorId tensor, const ir::Al
     add_collective(source, target, rank, {.groups = std::move(groups), .dtype = result.dtype}, transfer);
     return transfer;
   }
+  refuse_too_many_runs(graph, tensor, source, target);
   HomeNode home{.node_of = node_of};
   if (node_of) {
     home.node = node_of(rank);

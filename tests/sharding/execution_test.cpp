@@ -1,6 +1,7 @@
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include "harness/run_program.h"
+#include "meshfuse/program_text.h"
 
 // Distributed programs through the generated kernels and the communicator, against the reference.
 namespace meshfuse::sharding_tests {
@@ -60,6 +61,14 @@ output(y, shard=[None, d]))");
     }
   }
   EXPECT_LE(run.ranks.front().workspace_bytes, 2 * 4 * 256 * 2);
+}
+
+TEST(ShardedRun, AReshardOfTooManyRunsIsRefusedAtOnce) {
+  const Fusion fusion = read_program(R"(m = mesh(a=2, b=2)
+x = input(i8, [4000000000], shard=[[cyclic(a, 3), cyclic(b, 2)]])
+output(x, shard=[[cyclic(b, 5), cyclic(a, 1)]]))");
+  EXPECT_THAT([&] { Planner(fusion).describe(); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("the limit is 16777216")));
 }
 
 }  // namespace
