@@ -2,6 +2,7 @@
 #include <unordered_set>
 
 #include "lower/passes.h"
+#include "symbolic/memo.h"
 
 namespace meshfuse::kir {
 namespace {
@@ -9,31 +10,45 @@ namespace {
 /// The variables that are defined, and the indices that are named, at some point.
 using Scope = std::unordered_set<Expr>;
 
-/// Adds the divisions in `e` that could be computed in `scope`, inner ones first. Returns whether `e` could.
-bool collect_divisions(const Expr& e, Scope& scope, Block& names) {
-  if (e.is_uniform() || scope.contains(e)) return true;
-  if (e.kind() == Expr::Kind::Symbol) return false;
-  bool ready = true;
-  for (const Expr& operand : e.operands()) ready = collect_divisions(operand, scope, names) && ready;
-  if (ready && (e.kind() == Expr::Kind::Div || e.kind() == Expr::Kind::Mod)) {
-    scope.insert(e);
-    names.push_back({NameIndex{e}});
-  }
-  return ready;
-}
+/// Names the divisions of one statement that can be computed just before it.
+class DivisionFinder {
+ public:
+  DivisionFinder(Scope& scope, Block& names) : scope_(scope), names_(names) {}
 
-/// Looks into loops, but not into branches, which most threads may never take.
-void collect_from(Statement& statement, Scope& scope, Block& names) {
-  for (const Expr* index : statement.indices()) collect_divisions(*index, scope, names);
-  if (auto* loop = statement.as<Loop>()) {
-    for (Statement& inner : loop->body) collect_from(inner, scope, names);
+  /// Looks into loops, but not into branches, which most threads may never take.
+  void search(Statement& statement) {
+    for (const Expr* index : statement.indices()) is_ready(*index);
+    if (auto* loop = statement.as<Loop>()) {
+      for (Statement& inner : loop->body) search(inner);
+    }
   }
-}
+
+ private:
+  /// Whether `e` can be computed in the scope. Names its divisions that can, inner ones first.
+  bool is_ready(const Expr& e) {
+    if (e.is_uniform() || scope_.contains(e)) return true;
+    if (e.kind() == Expr::Kind::Symbol) return false;
+    return ready_.of(e, [&] {
+      bool ready = true;
+      for (const Expr& operand : e.operands()) ready = is_ready(operand) && ready;
+      if (ready && (e.kind() == Expr::Kind::Div || e.kind() == Expr::Kind::Mod)) {
+        scope_.insert(e);
+        names_.push_back({NameIndex{e}});
+      }
+      return ready;
+    });
+  }
+
+  Scope& scope_;
+  Block& names_;
+  Memo<bool> ready_;
+};
 
 Block hoist_within(Block block, Scope scope) {
   Block out;
   for (Statement& statement : block) {
-    collect_from(statement, scope, out);
+    DivisionFinder(scope, out).search(statement);
+    if (const auto* bind = statement.as<BindIndex>()) scope.insert(bind->variable);
     if (Block* body = statement.body()) {
       Scope inner = scope;
       if (const auto* loop = statement.as<Loop>()) inner.insert(loop->variable);

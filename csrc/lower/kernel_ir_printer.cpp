@@ -1,16 +1,39 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "lower/kernel_ir.h"
 #include "support/overloaded.h"
+#include "symbolic/printer.h"
 
 namespace meshfuse::kir {
 namespace {
 
-std::string index_list(const std::vector<Expr>& indices) {
+/// Spells a hoisted index by its name, as the kernel does. In full it could be of any length.
+class HoistedNames : public ExprPrinter {
+ public:
+  std::string define(const Expr& e) {
+    names_.erase(e);
+    const std::string value = print(e);
+    return fmt::format("{} = {}", names_[e] = fmt::format("k{}", count_++), value);
+  }
+  void forget(const Expr& e) { names_.erase(e); }
+
+ protected:
+  std::optional<std::string> spelling(const Expr& e) const override {
+    const auto named = names_.find(e);
+    return named != names_.end() ? named->second : ExprPrinter::spelling(e);
+  }
+
+ private:
+  std::unordered_map<Expr, std::string> names_;
+  int count_ = 0;
+};
+
+std::string index_list(const std::vector<Expr>& indices, const ExprPrinter& printer = {}) {
   std::vector<std::string> parts(indices.size());
-  std::ranges::transform(indices, parts.begin(), [](const Expr& e) { return meshfuse::to_string(e); });
+  std::ranges::transform(indices, parts.begin(), [&](const Expr& e) { return printer.print(e); });
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -26,14 +49,14 @@ std::string buffer_text(const Buffer& buffer) {
                      meshfuse::to_string(buffer.element_offset), buffer.alignment);
 }
 
-std::string statement_text(const Kernel& kernel, const Statement& statement) {
-  using meshfuse::to_string;
+std::string statement_text(const Kernel& kernel, const Statement& statement, HoistedNames& names) {
+  const auto to_string = [&](const Expr& e) { return names.print(e); };
   const auto pointer = [&](const AccessPointer& p) {
     const Expr count = product(p.extent());
-    return fmt::format("{}[{}]{}", kernel.buffers[p.buffer()].name, index_list(p.base()),
+    return fmt::format("{}[{}]{}", kernel.buffers[p.buffer()].name, index_list(p.base(), names),
                        count == 1 ? "" : " x" + to_string(count));
   };
-  const auto where = [](const Expr& predicate) {
+  const auto where = [&](const Expr& predicate) {
     return predicate == 1 ? "" : " if " + to_string(predicate);
   };
   const auto operation =
@@ -42,15 +65,15 @@ std::string statement_text(const Kernel& kernel, const Statement& statement) {
                    return std::visit([](auto value) { return fmt::format("{}", value); }, literal.value);
                  },
                  [](const NumberArgument& number) { return fmt::format("number T{}", number.tensor); },
-                 [](const IndexValue& index) { return to_string(index.value); },
+                 [&](const IndexValue& index) { return to_string(index.value); },
                  [&](const Read& read) { return pointer(read.from); },
                  [](const Call& call) { return call.function; }};
   return std::visit(
-      Overloaded{[](const Loop& loop) {
+      Overloaded{[&](const Loop& loop) {
                    return fmt::format("{} {} < {}:", loop.unrolled ? "unroll" : "for", loop.variable.name(),
                                       to_string(loop.extent));
                  },
-                 [](const If& branch) { return fmt::format("if {}:", to_string(branch.condition)); },
+                 [&](const If& branch) { return fmt::format("if {}:", to_string(branch.condition)); },
                  [&](const Declare& declare) { return buffer_text(kernel.buffers[declare.buffer]); },
                  [&](const Move& move) {
                    return fmt::format("{} {} {}{}", pointer(move.registers), move.loads() ? "<-" : "->",
@@ -74,15 +97,19 @@ std::string statement_text(const Kernel& kernel, const Statement& statement) {
                    return fmt::format("atomic {} += %{}{}", pointer(add.to), add.value, where(add.predicate));
                  },
                  [](const Barrier&) { return std::string("barrier"); },
-                 [](const NameIndex& name) { return "hoist " + to_string(name.index); },
+                 [&](const NameIndex& name) { return "hoist " + names.define(name.index); },
                  [](const Comment& comment) { return "# " + comment.text; }},
       statement.node);
 }
 
-void append_block(const Kernel& kernel, const Block& block, size_t indent, std::string& text) {
+void append_block(const Kernel& kernel, const Block& block, size_t indent, HoistedNames& names,
+                  std::string& text) {
   for (const Statement& statement : block) {
-    text += std::string(indent, ' ') + statement_text(kernel, statement) + "\n";
-    if (const Block* body = statement.body()) append_block(kernel, *body, indent + 2, text);
+    text += std::string(indent, ' ') + statement_text(kernel, statement, names) + "\n";
+    if (const Block* body = statement.body()) append_block(kernel, *body, indent + 2, names, text);
+  }
+  for (const Statement& statement : block) {
+    if (const auto* named = statement.as<NameIndex>()) names.forget(named->index);
   }
 }
 
@@ -93,7 +120,8 @@ std::string to_string(const Kernel& kernel) {
   for (const Buffer& buffer : kernel.buffers) {
     if (buffer.space != MemorySpace::Registers) text += buffer_text(buffer) + "\n";
   }
-  append_block(kernel, kernel.body, 0, text);
+  HoistedNames names;
+  append_block(kernel, kernel.body, 0, names, text);
   return text;
 }
 

@@ -3,30 +3,40 @@
 #include <algorithm>
 
 #include "symbolic/linearize.h"
+#include "symbolic/memo.h"
 
 namespace meshfuse::kir {
 namespace {
 
 using Kind = Expr::Kind;
 
+using Residues = Memo<std::optional<Expr>>;
+
+std::optional<Expr> compound_modulo(const Expr& e, int64_t modulus, Guards& guards, Residues& known);
+
 /// A uniform expression that `e` always equals modulo `modulus`.
-std::optional<Expr> uniform_modulo(const Expr& e, int64_t modulus, Guards& guards) {
+std::optional<Expr> uniform_modulo(const Expr& e, int64_t modulus, Guards& guards, Residues& known) {
   if (modulus == 1) return 0;
   if (e.is_uniform()) return e;
+  return known.of(e, modulus, [&] { return compound_modulo(e, modulus, guards, known); });
+}
+
+std::optional<Expr> compound_modulo(const Expr& e, int64_t modulus, Guards& guards, Residues& known) {
   const auto operands = e.operands();
   if (e.kind() == Kind::Mod) {
-    return known_residue(operands[1], modulus, guards) == 0 ? uniform_modulo(operands[0], modulus, guards)
-                                                            : std::nullopt;
+    return known_residue(operands[1], modulus, guards) == 0
+               ? uniform_modulo(operands[0], modulus, guards, known)
+               : std::nullopt;
   }
   if (e.kind() == Kind::Min || e.kind() == Kind::Max) {
-    auto first = uniform_modulo(operands[0], modulus, guards);
-    const auto second = uniform_modulo(operands[1], modulus, guards);
+    auto first = uniform_modulo(operands[0], modulus, guards, known);
+    const auto second = uniform_modulo(operands[1], modulus, guards, known);
     return first && second && guards.holds(eq((*first - *second) % modulus, 0)) ? first : std::nullopt;
   }
   VariableTerms terms = collect_by_variables(e);
   for (const auto& [coefficient, variables] : terms.parts) {
     const int64_t left = modulus / guards.alignment(coefficient, modulus);
-    const auto part = variables == e ? std::nullopt : uniform_modulo(variables, left, guards);
+    const auto part = variables == e ? std::nullopt : uniform_modulo(variables, left, guards, known);
     if (!part) return std::nullopt;
     terms.uniform = terms.uniform + coefficient * *part;
   }
@@ -48,15 +58,19 @@ std::optional<Line> as_line(const Expr& e, const Expr& member) {
 }  // namespace
 
 std::optional<int64_t> known_residue(const Expr& e, int64_t modulus, Guards& guards) {
-  const auto uniform = uniform_modulo(e, modulus, guards);
+  Residues known;
+  const auto uniform = uniform_modulo(e, modulus, guards, known);
   return uniform ? std::optional(guards.value(*uniform % modulus)) : std::nullopt;
 }
 
-Expr lift_member(const Expr& e, const Expr& member, Guards& guards) {
+namespace {
+
+Expr lifted(const Expr& e, const Expr& member, Guards& guards, Memo<Expr>& known) {
   if (e == member || !depends_on(e, member)) return e;
   std::vector<Expr> operands(e.operands().size());
-  std::ranges::transform(e.operands(), operands.begin(),
-                         [&](const Expr& operand) { return lift_member(operand, member, guards); });
+  std::ranges::transform(e.operands(), operands.begin(), [&](const Expr& operand) {
+    return known.of(operand, [&] { return lifted(operand, member, guards, known); });
+  });
   const auto line = as_line(operands[0], member);
   const Kind kind = e.kind();
   if (!line || line->slope == 0 || kind == Kind::Sum || kind == Kind::Product || kind == Kind::Zero)
@@ -77,6 +91,13 @@ Expr lift_member(const Expr& e, const Expr& member, Guards& guards) {
     return with_operands(e, operands);
   operands[0] = line->base;
   return with_operands(e, operands) + (kind == Kind::Mod ? member * line->slope : 0);
+}
+
+}  // namespace
+
+Expr lift_member(const Expr& e, const Expr& member, Guards& guards) {
+  Memo<Expr> known;
+  return lifted(e, member, guards, known);
 }
 
 }  // namespace meshfuse::kir

@@ -1,6 +1,7 @@
 #include "schedule/materialization.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace meshfuse {
 namespace {
@@ -13,11 +14,16 @@ constexpr int64_t kMaxInlinedOps = 200;
 constexpr size_t kMaxInlinedLoads = 24;
 /// Each adds its check to the predicate of every load behind it.
 constexpr int kMaxNestedGathers = 8;
+/// A reshape after a permute wraps the index in more quotients and remainders. Past this many, computing it
+/// costs more than another pass over memory would.
+constexpr int kMaxShuffles = 8;
 
 /// What it takes to compute one element inline.
 struct Recipe {
   int64_t ops = 0;
   int nested_gathers = 0;
+  int shuffles = 0;
+  bool permuted = false;        ///< since the last reshape
   std::vector<TensorId> loads;  ///< ascending
 };
 
@@ -58,7 +64,8 @@ class Materializer {
         continue;
       }
       recipes_[id] = bounded_recipe(id);
-      if (recipes_[id].nested_gathers == kMaxNestedGathers) materialized_[id] = true;
+      if (recipes_[id].nested_gathers == kMaxNestedGathers || recipes_[id].shuffles == kMaxShuffles)
+        materialized_[id] = true;
       if (users[id] > 1 && !is_view_of_operand(graph_, graph_[id]) && !cheap_to_repeat(id))
         materialized_[id] = true;
     }
@@ -77,10 +84,15 @@ class Materializer {
       } else {
         whole.ops += recipes_[operand].ops;
         whole.nested_gathers = std::max(whole.nested_gathers, recipes_[operand].nested_gathers);
+        whole.shuffles = std::max(whole.shuffles, recipes_[operand].shuffles);
+        whole.permuted = whole.permuted || recipes_[operand].permuted;
         std::ranges::copy(recipes_[operand].loads, std::back_inserter(whole.loads));
       }
     }
     if (graph_[id].as<ir::Gather>() != nullptr) ++whole.nested_gathers;
+    if (graph_[id].as<ir::Reshape>() != nullptr && std::exchange(whole.permuted, false)) ++whole.shuffles;
+    whole.permuted =
+        whole.permuted || graph_[id].as<ir::Permute>() != nullptr || graph_[id].as<ir::Slice>() != nullptr;
     std::ranges::sort(whole.loads);
     whole.loads.erase(std::unique(whole.loads.begin(), whole.loads.end()), whole.loads.end());
     return whole;

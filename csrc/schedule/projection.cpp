@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "symbolic/linearize.h"
+#include "symbolic/memo.h"
 
 namespace meshfuse {
 namespace {
@@ -50,6 +51,10 @@ class Projector {
   std::optional<int64_t> step(const Expr& e) {
     if (e.is_uniform()) return 0;
     if (e.kind() == Kind::Symbol) return e == member_ ? 1 : 0;
+    return steps_.of(e, [&] { return compound_step(e); });
+  }
+
+  std::optional<int64_t> compound_step(const Expr& e) {
     std::vector<int64_t> steps;
     for (const Expr& operand : e.operands()) {
       const auto one = step(operand);
@@ -93,10 +98,12 @@ class Projector {
   Congruence congruence(const Expr& e, int64_t wanted) {
     const VariableTerms terms = collect_by_variables(e);
     Congruence total{wanted, terms.uniform};
-    for (const auto& [coefficient, variables] : terms.parts) {
+    for (const VariableTerms::Part& term : terms.parts) {
+      const Expr &coefficient = term.coefficient, &variables = term.variables;
       const int64_t given = guards_.alignment(coefficient, wanted);
       if (given == wanted) continue;
-      const Congruence part = factor_congruence(variables, wanted / given);
+      const Congruence part = congruences_.of(variables, wanted / given,
+                                              [&] { return factor_congruence(variables, wanted / given); });
       total = {std::min(total.modulus, given * part.modulus), total.remainder + coefficient * part.remainder};
     }
     return total;
@@ -116,6 +123,8 @@ class Projector {
   Guards& guards_;
   Expr member_;
   Substitution in_groups_;
+  Memo<std::optional<int64_t>> steps_;
+  Memo<Congruence> congruences_;
 };
 
 }  // namespace

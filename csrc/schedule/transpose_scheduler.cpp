@@ -22,13 +22,11 @@ bool has_unit_stride(const Access& access, const ir::Axis& root) {
 
 /// A `d` for which `e` holds `axis / d` or `axis % d`, and which divides the axis.
 std::optional<Expr> hidden_factor(const Expr& e, const ir::Axis& axis) {
-  if (!depends_on(e, axis.index)) return std::nullopt;
-  const bool divides = e.kind() == Expr::Kind::Div || e.kind() == Expr::Kind::Mod;
-  if (divides && e.operands()[0] == axis.index && e.operands()[1].is_uniform() &&
-      axis.extent % e.operands()[1] == 0 && axis.extent != e.operands()[1])
-    return e.operands()[1];
-  for (const Expr& operand : e.operands()) {
-    if (auto factor = hidden_factor(operand, axis)) return factor;
+  for (const Expr& part : parts_of(e)) {
+    if (part.kind() != Expr::Kind::Div && part.kind() != Expr::Kind::Mod) continue;
+    const Expr& d = part.operands()[1];
+    if (part.operands()[0] == axis.index && d.is_uniform() && axis.extent % d == 0 && axis.extent != d)
+      return d;
   }
   return std::nullopt;
 }

@@ -46,8 +46,13 @@ class WidthExplainer {
 
   /// The gcd of `extent` with every period and boundary that `e` puts on a root.
   int64_t unbroken_length(const Expr& e, const Expr& root, int64_t extent) const {
-    if (!depends_on(e, root) || e == root) return extent;
-    for (const Expr& operand : e.operands()) extent = unbroken_length(operand, root, extent);
+    for (const Expr& part : parts_of(e)) {
+      if (extent > 1 && part != root && depends_on(part, root)) extent = unbroken_by(part, root, extent);
+    }
+    return extent;
+  }
+
+  int64_t unbroken_by(const Expr& e, const Expr& root, int64_t extent) const {
     const Expr& a = e.operands().front();
     const int64_t step = value_at(a, root, 1) - value_at(a);
     if (step == 0) return extent;

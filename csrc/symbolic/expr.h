@@ -116,6 +116,9 @@ Expr substitute(const Expr& e, const Substitution& replacements);
 Expr with_operands(const Expr& e, std::span<const Expr> operands);
 /// Every symbol of `e` must be bound. Throws Error if the value overflows 64 bits.
 int64_t evaluate(const Expr& e, const Bindings& bindings);
+/// The distinct parts of `e` but constants, itself first. Parts are shared, so a walk that does not remember
+/// where it has been takes twice as long for each reshape behind an index.
+std::vector<Expr> parts_of(const Expr& e);
 /// The distinct symbols of `e`, in a repeatable order.
 std::vector<Expr> symbols_of(const Expr& e);
 bool depends_on(const Expr& e, const Expr& symbol);

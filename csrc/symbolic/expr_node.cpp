@@ -147,7 +147,9 @@ Expr ExprNode::intern(Kind kind, std::vector<Expr> operands, std::vector<int64_t
   for (const Expr& operand : node.operands) {
     node.hash = mix(node.hash, operand.hash());
     node.uniform = node.uniform && operand.is_uniform();
-    if (operand.node_) node.symbol_bits |= operand.node_->symbol_bits;
+    if (!operand.node_) continue;
+    node.symbol_bits |= operand.node_->symbol_bits;
+    node.tree_size = static_cast<std::uint8_t>(std::min(node.tree_size + operand.node_->tree_size, 255));
   }
   for (const int64_t coefficient : node.coefficients) node.hash = mix(node.hash, coefficient);
   node.serial = next_serial();

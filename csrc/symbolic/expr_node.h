@@ -16,6 +16,7 @@ struct ExprNode {
   bool uniform = true;
   size_t hash = 0;
   std::uint64_t serial = 0;
+  std::uint8_t tree_size = 1;     ///< its nodes if none were shared, up to 255
   std::uint64_t symbol_bits = 0;  ///< a Bloom filter of the symbols inside
 
   /// The node of exactly this form, or a constant if its range leaves one value.

@@ -28,10 +28,52 @@ struct Substituter {
   }
 };
 
-void collect_symbols(const Expr& e, std::unordered_set<Expr>& seen, std::vector<Expr>& symbols) {
+void collect_parts(const Expr& e, std::unordered_set<Expr>& seen, std::vector<Expr>& parts) {
   if (e.constant() || !seen.insert(e).second) return;
-  if (e.kind() == Kind::Symbol) symbols.push_back(e);
-  for (const Expr& operand : e.operands()) collect_symbols(operand, seen, symbols);
+  parts.push_back(e);
+  for (const Expr& operand : e.operands()) collect_parts(operand, seen, parts);
+}
+
+/// Whether walking `e` a second time would cost more than remembering the first.
+bool is_worth_remembering(const Expr& e) { return ExprNode::of(e)->tree_size > 32; }
+
+struct Evaluator {
+  const Bindings& bindings;
+  Bindings done;
+
+  int64_t visit(const Expr& e) {
+    if (e.constant()) return e.offset();
+    if (!is_worth_remembering(e)) return compute(*ExprNode::of(e), e);
+    if (const auto found = done.find(e); found != done.end()) return found->second;
+    const int64_t value = compute(*ExprNode::of(e), e);
+    return done[e] = value;
+  }
+
+  int64_t compute(const ExprNode& node, const Expr& e) {
+    if (node.kind == Kind::Symbol) {
+      const auto found = bindings.find(e);
+      if (found == bindings.end()) internal_error("the symbol {} has no value", node.name);
+      return found->second;
+    }
+    if (node.kind == Kind::Sum) {
+      int64_t total = node.offset;
+      for (size_t i = 0; i < node.operands.size(); ++i)
+        total = checked_add(total, checked_multiply(node.coefficients[i], visit(node.operands[i])));
+      return total;
+    }
+    int64_t result = visit(node.operands.front());
+    if (node.operands.size() == 1) return apply(node.kind, result, 0);
+    for (const Expr& operand : e.operands().subspan(1)) result = apply(node.kind, result, visit(operand));
+    return result;
+  }
+};
+
+bool reaches(const Expr& e, const Expr& symbol, std::unordered_set<Expr>& searched) {
+  if ((symbol_bits(e) & symbol_bits(symbol)) == 0) return false;
+  if (is_worth_remembering(e) && !searched.insert(e).second) return false;
+  return e == symbol || std::ranges::any_of(e.operands(), [&](const Expr& operand) {
+           return reaches(operand, symbol, searched);
+         });
 }
 
 }  // namespace
@@ -61,40 +103,24 @@ Expr substitute(const Expr& e, const Substitution& replacements) {
   return substituter.visit(e);
 }
 
-int64_t evaluate(const Expr& e, const Bindings& bindings) {
-  const ExprNode* node = ExprNode::of(e);
-  if (node == nullptr) return e.offset();
-  if (node->kind == Kind::Symbol) {
-    const auto found = bindings.find(e);
-    if (found == bindings.end()) internal_error("the symbol {} has no value", node->name);
-    return found->second;
-  }
-  if (node->kind == Kind::Sum) {
-    int64_t total = node->offset;
-    for (size_t i = 0; i < node->operands.size(); ++i) {
-      total =
-          checked_add(total, checked_multiply(node->coefficients[i], evaluate(node->operands[i], bindings)));
-    }
-    return total;
-  }
-  int64_t result = evaluate(node->operands.front(), bindings);
-  if (node->operands.size() == 1) return apply(node->kind, result, 0);
-  for (const Expr& operand : e.operands().subspan(1))
-    result = apply(node->kind, result, evaluate(operand, bindings));
-  return result;
+int64_t evaluate(const Expr& e, const Bindings& bindings) { return Evaluator{bindings}.visit(e); }
+
+std::vector<Expr> parts_of(const Expr& e) {
+  std::unordered_set<Expr> seen;
+  std::vector<Expr> parts;
+  collect_parts(e, seen, parts);
+  return parts;
 }
 
 std::vector<Expr> symbols_of(const Expr& e) {
-  std::unordered_set<Expr> seen;
-  std::vector<Expr> symbols;
-  collect_symbols(e, seen, symbols);
+  std::vector<Expr> symbols = parts_of(e);
+  std::erase_if(symbols, [](const Expr& part) { return part.kind() != Kind::Symbol; });
   return symbols;
 }
 
 bool depends_on(const Expr& e, const Expr& symbol) {
-  if ((symbol_bits(e) & symbol_bits(symbol)) == 0) return false;
-  return e == symbol ||
-         std::ranges::any_of(e.operands(), [&](const Expr& operand) { return depends_on(operand, symbol); });
+  std::unordered_set<Expr> searched;
+  return reaches(e, symbol, searched);
 }
 
 }  // namespace meshfuse
