@@ -48,7 +48,7 @@ def _run_part(part: Part, setting: Setting, runner: Runner) -> tuple[str, list[s
         return "skipped", [str(reason)]
     except (PartError, OSError) as error:
         return "FAILED", [str(error)]
-    at_once = 1 if part.figures else min(_MOST_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))
+    at_once = 1 if part.one_at_a_time else min(_MOST_JOBS_AT_ONCE, len(os.sched_getaffinity(0)))
     results = runner.run(jobs, at_once)
     failures = [result for result in results if result.state == State.FAILED]
     for result in failures[:_MOST_FAILURES_SHOWN]:

@@ -43,8 +43,9 @@ class Part:
     name: str
     seconds: float
     jobs: Callable[[Setting], list[Job]]
-    # Lines for the summary. A part that has them takes times, and so runs one job at a time.
-    figures: Callable[[Setting, list[Result]], list[str]] | None = None
+    figures: Callable[[Setting, list[Result]], list[str]] | None = None  # lines for the summary
+    # For jobs that take times, or whose kernels spin while they wait for another process.
+    one_at_a_time: bool = False
     needs_packages: bool = False  # those of requirements.txt
 
 
@@ -224,18 +225,18 @@ def _tuning_figures(setting: Setting, results: list[Result]) -> list[str]:
 PARTS = {
     part.name: part
     for part in [
-        Part("bias_gelu", 70, _bias_gelu, _bias_gelu_figures),
+        Part("bias_gelu", 70, _bias_gelu, _bias_gelu_figures, one_at_a_time=True),
         Part("examples", 100, _examples),
         Part("workloads", 100, _workloads),
         Part("tests", 300, _tests),
         Part("sharded", 220, _sharded),
         Part("graphs", 220, _graphs),
-        Part("nccl", 300, _nccl),
+        Part("nccl", 300, _nccl, one_at_a_time=True),
         Part("python", 320, lambda setting: _python_tests(setting, with_torch=False), needs_packages=True),
         Part("backend", 450, lambda setting: _python_tests(setting, with_torch=True), needs_packages=True),
         Part("benchmark", 450, lambda s: _benchmark(s, "workloads"), _benchmark_figures, needs_packages=True),
         Part("sanitizer", 180, _sanitizer),
-        Part("tuning", 450, _tuning, _tuning_figures),
+        Part("tuning", 450, _tuning, _tuning_figures, one_at_a_time=True),
         Part("sweep", 450, lambda s: _benchmark(s, "sweep"), _benchmark_figures, needs_packages=True),
     ]
 }

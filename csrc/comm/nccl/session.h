@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -68,7 +69,7 @@ class Session {
   void abort(std::string_view reason) { watchdog_->report("aborted", reason); }
 
  private:
-  enum class Kind { Root, Child, Borrowed };
+  enum class Kind : std::uint8_t { Root, Child, Borrowed };
   struct Member {
     ncclComm_t comm;
     Kind kind;
