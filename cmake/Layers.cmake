@@ -1,9 +1,10 @@
 # A layer is the folder csrc/<name>, built as the static library meshfuse_<name>. A layer that needs
-# more than its *.cpp files says so in its own Layer.cmake.
+# more than its *.cpp files, and those of the subfolders in PARTS, says so in its own Layer.cmake.
 function(meshfuse_layer name)
-  cmake_parse_arguments(LAYER "" "" "USES" ${ARGN})
+  cmake_parse_arguments(LAYER "" "" "USES;PARTS" ${ARGN})
   set(folder ${PROJECT_SOURCE_DIR}/csrc/${name})
-  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(TRANSFORM LAYER_PARTS REPLACE ".+" "${folder}/\\0/*.cpp")
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp ${LAYER_PARTS})
   if(NOT sources)
     add_library(meshfuse_${name} INTERFACE)
     list(TRANSFORM LAYER_USES PREPEND meshfuse_)

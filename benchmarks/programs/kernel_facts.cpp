@@ -4,34 +4,34 @@
 
 #include <fstream>
 
+#include "compile/declared_layout.h"
+#include "compile/plan_cache.h"
+#include "compile/step_queries.h"
 #include "device/cuda/nvrtc.h"
 #include "device/device.h"
 #include "device/emulator/pages.h"
 #include "measure.h"
-#include "runtime/declared_layout.h"
-#include "runtime/plan_cache.h"
-#include "runtime/step_queries.h"
 
 namespace meshfuse::benchmark {
 namespace {
 
-using Kind = KernelParameter::Kind;
+using Kind = lower::KernelParameter::Kind;
 
 /// The bytes behind a pointer; 0 for any other parameter.
-std::int64_t bytes_behind(const KernelParameter& parameter, const CallPlan& call) {
+std::int64_t bytes_behind(const lower::KernelParameter& parameter, const compile::CallPlan& call) {
   if (parameter.kind == Kind::ErrorFlag) return sizeof(std::int32_t);
   return parameter.kind == Kind::Pointer ? call.buffers[parameter.buffer].span.end : 0;
 }
 
 /// Of the full-size launch, since smaller sizes may get another kernel. The tensors are untouched pages.
-std::int64_t conflicts_in_first_blocks(const GeneratedKernel& kernel, const KernelCall& launch,
-                                       const CallPlan& call) {
+std::int64_t conflicts_in_first_blocks(const codegen::GeneratedKernel& kernel,
+                                       const compile::KernelCall& launch, const compile::CallPlan& call) {
   KernelSource source{kernel.name, kernel.source, kernel.synchronizes, kernel.block, kernel.shared_bytes};
   std::vector<std::uint64_t> values = call.kernel_arguments;
   std::vector<emulator::Pages> tensors;
   std::vector<ParameterBounds> bounds;
   std::vector<void*> arguments;
-  for (const KernelParameter& parameter : kernel.parameters) {
+  for (const lower::KernelParameter& parameter : kernel.parameters) {
     std::uint64_t& value = values[launch.first_argument + arguments.size()];
     const std::int64_t bytes = bytes_behind(parameter, call);
     if (bytes > 0)
@@ -49,9 +49,10 @@ std::int64_t conflicts_in_first_blocks(const GeneratedKernel& kernel, const Kern
   return counts.bank_conflicts;
 }
 
-std::string parameters_json(const GeneratedKernel& kernel, const KernelCall& launch, const CallPlan& call) {
+std::string parameters_json(const codegen::GeneratedKernel& kernel, const compile::KernelCall& launch,
+                            const compile::CallPlan& call) {
   std::vector<std::string> entries;
-  for (const KernelParameter& parameter : kernel.parameters) {
+  for (const lower::KernelParameter& parameter : kernel.parameters) {
     const bool pointer = parameter.kind == Kind::Pointer;
     entries.push_back(fmt::format(R"({{"value": {}, "tensor_bytes": {}}})",
                                   call.kernel_arguments[launch.first_argument + entries.size()],
@@ -62,16 +63,17 @@ std::string parameters_json(const GeneratedKernel& kernel, const KernelCall& lau
 
 void write_facts(Words arguments) {
   const Target target = Target::named("sm_90");
-  const Program program(read_sized(arguments[0], arguments[1]), false);
-  const CallPlan call =
-      PlanCache(program, target, 0, [](int) { return 0; }).plan_call(declared_signature(program, 0, {}));
-  for (const auto& [position, kernel] : kernels_of(call.plan())) {
+  const compile::Program program(read_sized(arguments[0], arguments[1]), false);
+  const compile::CallPlan call = compile::PlanCache(program, target, 0, [](int) {
+                                   return 0;
+                                 }).plan_call(compile::declared_signature(program, 0, {}));
+  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
     const NvrtcOutput output = compile_with_nvrtc(kernel->source, target);
     const std::string stem = fmt::format("{}/{}", arguments[2], kernel->name);
     std::ofstream(stem + ".cubin", std::ios::binary) << output.cubin;
     std::ofstream(stem + ".ptx") << output.ptx;
     std::ofstream(stem + ".log") << output.log;
-    const auto& launch = std::get<KernelCall>(call.steps[position]);
+    const auto& launch = std::get<compile::KernelCall>(call.steps[position]);
     fmt::print(R"({{"name": "{}", "grid": [{}], "block": [{}], "shared_bytes": {}, "parameters": {}, )"
                "\"bank_conflicts\": {}}}\n",
                kernel->name, fmt::join(launch.grid, ", "), fmt::join(kernel->block, ", "),

@@ -12,10 +12,10 @@
 #include "support/check.h"
 #include "support/overloaded.h"
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 namespace {
 
-using namespace kir;  // NOLINT(google-build-using-namespace)
+using namespace lower;  // NOLINT(google-build-using-namespace)
 using ParameterKind = KernelParameter::Kind;
 
 /// Whether several elements share a register.
@@ -74,8 +74,8 @@ class CudaWriter {
     for (BufferRef i = 0; i < std::ssize(kernel_.buffers); ++i) {
       const Buffer& buffer = kernel_.buffers[i];
       buffer_names_.push_back(
-          identifiers_.fresh(buffer.name, buffer.space == MemorySpace::Global ? "_g" : "_r"));
-      if (buffer.space != MemorySpace::Global || !written.contains(i)) continue;
+          identifiers_.fresh(buffer.name, buffer.space == schedule::MemorySpace::Global ? "_g" : "_r"));
+      if (buffer.space != schedule::MemorySpace::Global || !written.contains(i)) continue;
       result_.parameters.push_back({.kind = ParameterKind::Pointer,
                                     .dtype = buffer.dtype,
                                     .name = buffer_names_.back(),
@@ -129,7 +129,7 @@ class CudaWriter {
     return buffer_names_[pointer.buffer()] + ", " + start(pointer);
   }
   bool is_shared(const AccessPointer& pointer) const {
-    return kernel_.buffers[pointer.buffer()].space == MemorySpace::Shared;
+    return kernel_.buffers[pointer.buffer()].space == schedule::MemorySpace::Shared;
   }
   std::string shared_byte(const AccessPointer& pointer) const {
     return index_.print(pointer.range(kernel_.buffers).start * size_of(pointer.dtype()));
@@ -264,9 +264,9 @@ class CudaWriter {
 
 }  // namespace
 
-GeneratedKernel write_cuda(const kir::Kernel& kernel, const ir::Graph& graph, const std::string& name,
+GeneratedKernel write_cuda(const lower::Kernel& kernel, const ir::Graph& graph, const std::string& name,
                            int step_id) {
   return CudaWriter(kernel, graph, step_id).write(name);
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

@@ -3,10 +3,10 @@
 #include "codegen/generated_kernel.h"
 #include "lower/kernel_ir.h"
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 /// Fills in the text, parameters and launch of a kernel that has been through every pass.
-GeneratedKernel write_cuda(const kir::Kernel& kernel, const ir::Graph& graph, const std::string& name,
+GeneratedKernel write_cuda(const lower::Kernel& kernel, const ir::Graph& graph, const std::string& name,
                            int step_id);
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "lower/kernel_parameter.h"
-#include "schedule/access_width.h"
+#include "vectorize/access_width.h"
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 /// A verified kernel, and how to launch it.
 struct GeneratedKernel {
@@ -19,12 +19,12 @@ struct GeneratedKernel {
   std::array<Expr, 3> grid;   ///< nothing is launched if one is 0
   std::array<int, 3> block{};
   int shared_bytes = 0;
-  std::vector<KernelParameter> parameters;
-  std::vector<AccessWidth> accesses;    ///< of global memory, in the main body
-  std::vector<ir::TensorId> computes;   ///< every tensor that it evaluates, stored or not
-  std::string scheduler;                ///< such as "pointwise"
+  std::vector<lower::KernelParameter> parameters;
+  std::vector<vectorize::AccessWidth> accesses;  ///< of global memory, in the main body
+  std::vector<ir::TensorId> computes;            ///< every tensor that it evaluates, stored or not
+  std::string scheduler;                         ///< such as "pointwise"
   std::vector<std::string> decisions;   ///< why each scheduler took or declined it, and its parameters
   std::string loop_domains, kernel_ir;  ///< filled only where asked for
 };
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

@@ -1,6 +1,6 @@
 #include "codegen/identifiers.h"
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 std::string Identifiers::fresh(std::string_view text, std::string_view suffix) {
   constexpr size_t kMaxLength = 40;
@@ -20,4 +20,4 @@ std::string Identifiers::fresh(std::string_view text, std::string_view suffix) {
   return name;
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

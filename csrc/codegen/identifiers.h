@@ -4,7 +4,7 @@
 #include <string_view>
 #include <unordered_set>
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 /// Turns any text into distinct C identifiers. This is the only way a user's name reaches a kernel.
 class Identifiers {
@@ -16,4 +16,4 @@ class Identifiers {
   std::unordered_set<std::string> taken_;
 };
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

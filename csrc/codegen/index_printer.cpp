@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 std::optional<std::string> IndexPrinter::spelling(const Expr& e) const {
   if (const auto named = names_.find(e); named != names_.end()) return named->second;
@@ -23,4 +23,4 @@ std::optional<std::string> IndexPrinter::spelling(const Expr& e) const {
   return is_quotient ? quotient : fmt::format("({} - {} * {})", print(a), quotient, print(d));
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

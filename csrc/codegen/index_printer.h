@@ -5,7 +5,7 @@
 
 #include "symbolic/printer.h"
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 /// Writes indices as CUDA. Division goes through the prelude, where it is unsigned or a multiplication.
 class IndexPrinter : public ExprPrinter {
@@ -29,4 +29,4 @@ class IndexPrinter : public ExprPrinter {
   mutable std::vector<Expr> divisors_;
 };
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

@@ -7,15 +7,16 @@
 
 #include "support/fork.h"
 
-namespace meshfuse {
-namespace embedded {
+namespace meshfuse::embedded {
 std::string_view prelude_core();
 std::string_view prelude_narrow_floats();
 std::string_view prelude_math();
 std::string_view prelude_fast_math();
 std::string_view prelude_reductions();
 std::string_view prelude_random();
-}  // namespace embedded
+}  // namespace meshfuse::embedded
+
+namespace meshfuse::codegen {
 namespace {
 
 using Words = std::vector<std::string_view>;
@@ -102,4 +103,4 @@ std::string prelude_for(std::string_view kernels) {
   return prelude;
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

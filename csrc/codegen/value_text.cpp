@@ -8,7 +8,7 @@
 #include <cmath>
 #include <limits>
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 namespace {
 
 using ir::PointwiseKind;
@@ -89,4 +89,4 @@ std::string pointwise_text(const ir::Pointwise& op, DType result, DType operand,
   return fmt::format("{}::{}({})", is_fast ? "fast" : "op", ir::name_of(op.kind), fmt::join(operands, ", "));
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

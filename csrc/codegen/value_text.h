@@ -5,7 +5,7 @@
 
 #include "ir/op.h"
 
-namespace meshfuse {
+namespace meshfuse::codegen {
 
 /// A C++ expression of exactly this type and value.
 std::string literal_text(const Number& value, DType dtype);
@@ -14,4 +14,4 @@ std::string literal_text(const Number& value, DType dtype);
 std::string pointwise_text(const ir::Pointwise& op, DType result, DType operand,
                            std::span<const std::string> operands);
 
-}  // namespace meshfuse
+}  // namespace meshfuse::codegen

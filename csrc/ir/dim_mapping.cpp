@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "support/overloaded.h"
+#include "symbolic/linearize.h"
 
 namespace meshfuse::ir {
 namespace {
@@ -26,7 +27,7 @@ Links identity_but(int rank, int dim, Kind kind, const Expr& offset = 0, int64_t
 
 /// Cuts both shapes wherever their leading products agree: [b, s, 512] to [b, s, 8, 64] gives
 /// b to b, s to s, and 512 to (8, 64).
-Links reshape_links(const Shape& from, const Shape& to) {
+Links reshape_links(const layout::Shape& from, const layout::Shape& to) {
   Links links;
   std::vector<int> operand_dims;
   std::vector<int> result_dims;
@@ -133,6 +134,30 @@ std::vector<DimLink> dim_links(const Graph& graph, TensorId result, int position
           [&](const auto&) { return identity(rank); },
       },
       tensor.op);
+}
+
+std::vector<Expr> entries_at(std::span<const Expr> all, std::span<const int> positions) {
+  std::vector<Expr> entries;
+  for (const int position : positions) entries.push_back(all[position]);
+  return entries;
+}
+
+std::vector<Expr> operand_coordinates(const Graph& graph, TensorId id, int position,
+                                      std::span<const Expr> at) {
+  const Tensor& result = graph[id];
+  const Tensor& operand = graph[result.operands[position]];
+  std::vector<Expr> mapped(operand.shape.size());
+  for (const DimLink& link : dim_links(graph, id, position)) {
+    if (link.kind == DimLink::Kind::Regrouped) {
+      const Expr flat =
+          linearize(entries_at(at, link.result_dims), entries_at(result.shape, link.result_dims));
+      const std::vector<Expr> parts = delinearize(flat, entries_at(operand.shape, link.operand_dims));
+      for (size_t i = 0; i < parts.size(); ++i) mapped[link.operand_dims[i]] = parts[i];
+    } else if (link.kind == DimLink::Kind::Same || link.kind == DimLink::Kind::Resized) {
+      mapped[link.operand_dims[0]] = at[link.result_dims[0]] * link.step + link.offset;
+    }
+  }
+  return mapped;
 }
 
 }  // namespace meshfuse::ir

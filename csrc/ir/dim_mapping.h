@@ -31,4 +31,11 @@ struct DimLink {
 /// result dims that are in none.
 std::vector<DimLink> dim_links(const Graph& graph, TensorId result, int position);
 
+/// The element of operand number `position` that the result's element `at` comes from. Dims that are reduced
+/// or indexed are left at 0.
+std::vector<Expr> operand_coordinates(const Graph& graph, TensorId id, int position,
+                                      std::span<const Expr> at);
+
+std::vector<Expr> entries_at(std::span<const Expr> all, std::span<const int> positions);
+
 }  // namespace meshfuse::ir

@@ -6,8 +6,9 @@
 
 namespace meshfuse::ir {
 
-LocalLayout Tensor::layout(const Allocation& allocation) const {
-  return local_layout(shape, sharding.value_or(Sharding::replicated(nullptr, shape.size())), allocation);
+layout::LocalLayout Tensor::layout(const layout::Allocation& allocation) const {
+  return local_layout(shape, sharding.value_or(layout::Sharding::replicated(nullptr, shape.size())),
+                      allocation);
 }
 
 TensorId Graph::add(Tensor tensor) {
@@ -37,6 +38,12 @@ Graph Graph::without_tensors() const {
 void Graph::redirect(std::span<const TensorId> new_ids) {
   for (InputDeclaration& input : inputs) input.tensor = new_ids[input.tensor];
   for (OutputDeclaration& output : outputs) output.tensor = new_ids[output.tensor];
+}
+
+bool can_be_inlined(const Tensor& tensor) {
+  return tensor.as<Input>() == nullptr && tensor.as<Reduce>() == nullptr &&
+         tensor.as<ScatterAdd>() == nullptr && tensor.as<Matmul>() == nullptr &&
+         tensor.as<Communicate>() == nullptr;
 }
 
 std::string located(const std::string& origin, const std::string& message) {

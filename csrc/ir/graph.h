@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "ir/local_layout.h"
 #include "ir/op.h"
-#include "ir/sharding.h"
+#include "layout/local_layout.h"
+#include "layout/sharding.h"
 #include "meshfuse/parallel_type.h"
 
 namespace meshfuse::ir {
@@ -32,9 +32,9 @@ struct Tensor {
   Op op;
   std::vector<TensorId> operands;
   DType dtype = DType::F32;
-  Shape shape;  ///< the logical domain: global extents
+  layout::Shape shape;  ///< the logical domain: global extents
   /// Given for inputs and reshards; propagation gives the rest.
-  std::optional<Sharding> sharding;
+  std::optional<layout::Sharding> sharding;
   /// A rank-0 value that the host computes: a constant, scalar or size, or a pointwise op on those.
   bool is_number = false;
   std::string name;    ///< the user's, or empty; any text
@@ -47,7 +47,7 @@ struct Tensor {
     return std::get_if<T>(&op);
   }
   /// What a device holds of it, once it has a sharding.
-  LocalLayout layout(const Allocation& allocation = {}) const;
+  layout::LocalLayout layout(const layout::Allocation& allocation = {}) const;
 };
 
 struct DimDeclaration {
@@ -74,9 +74,9 @@ struct InputDeclaration {
 struct OutputDeclaration {
   std::string name;
   TensorId tensor = 0;
-  std::vector<int> order;            ///< empty leaves it to the compiler
-  std::optional<int> into;           ///< the position of the input that it overwrites
-  std::shared_ptr<const Mesh> mesh;  ///< set where only the mesh is demanded
+  std::vector<int> order;                    ///< empty leaves it to the compiler
+  std::optional<int> into;                   ///< the position of the input that it overwrites
+  std::shared_ptr<const layout::Mesh> mesh;  ///< set where only the mesh is demanded
   std::string origin;
 };
 
@@ -89,7 +89,7 @@ struct Requirement {
 /// A whole program. Operands come before their users.
 struct Graph {
   std::vector<Tensor> tensors;
-  std::vector<std::shared_ptr<const Mesh>> meshes;
+  std::vector<std::shared_ptr<const layout::Mesh>> meshes;
   std::vector<DimDeclaration> dims;
   std::vector<ScalarDeclaration> scalars;
   std::vector<InputDeclaration> inputs;
@@ -109,6 +109,9 @@ struct Graph {
   /// Points inputs and outputs at `new_ids[old id]`.
   void redirect(std::span<const TensorId> new_ids);
 };
+
+/// Whether a kernel can compute any one element of the tensor by itself.
+bool can_be_inlined(const Tensor& tensor);
 
 /// "FILE:LINE:COLUMN: error: message", or the bare message where there is no origin.
 std::string located(const std::string& origin, const std::string& message);

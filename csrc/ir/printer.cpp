@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "ir/memory_order.h"
+#include "layout/memory_order.h"
 #include "support/overloaded.h"
 
 namespace meshfuse::ir {
@@ -45,10 +45,10 @@ std::string attributes_text(const Graph& graph, const Op& op) {
       op);
 }
 
-std::string mesh_text(const Mesh& mesh) {
+std::string mesh_text(const layout::Mesh& mesh) {
   std::vector<std::string> axes;
   axes.reserve(mesh.axes.size());
-  for (const MeshAxis& axis : mesh.axes) axes.push_back(fmt::format("{}={}", axis.name, axis.size));
+  for (const layout::MeshAxis& axis : mesh.axes) axes.push_back(fmt::format("{}={}", axis.name, axis.size));
   return fmt::format(" (DeviceMesh{{{}}})", fmt::join(axes, ", "));
 }
 
@@ -57,10 +57,11 @@ std::string extent_text(const Expr& extent, const Bindings& call) {
                                                                                : evaluate(extent, call));
 }
 
-std::string axis_text(const Domain& domain, AxisId id, RootSet reduced, const Bindings& call) {
+std::string axis_text(const layout::Domain& domain, layout::AxisId id, layout::RootSet reduced,
+                      const Bindings& call) {
   static constexpr std::array kTypes{"S",           "blockIdx.x",  "blockIdx.y", "blockIdx.z", "threadIdx.x",
                                      "threadIdx.y", "threadIdx.z", "UR",         "V"};
-  const Axis& axis = domain[id];
+  const layout::Axis& axis = domain[id];
   return fmt::format("{}{}{}{{{}}}", (axis.roots & reduced) != 0 ? 'r' : 'i',
                      kTypes.at(static_cast<size_t>(axis.parallel)), id, extent_text(axis.extent, call));
 }
@@ -88,9 +89,11 @@ std::string math_text(const Graph& graph) {
   return text;
 }
 
-std::string tensor_text(const Graph& graph, TensorId id, const Allocation& allocation, const Bindings& call) {
+std::string tensor_text(const Graph& graph, TensorId id, const layout::Allocation& allocation,
+                        const Bindings& call) {
   const Tensor& tensor = graph[id];
-  const Sharding sharding = tensor.sharding.value_or(Sharding::replicated(nullptr, tensor.shape.size()));
+  const layout::Sharding sharding =
+      tensor.sharding.value_or(layout::Sharding::replicated(nullptr, tensor.shape.size()));
   int next_axis = 0;
   const auto axis = [&](std::string_view type, const Expr& extent) {
     return fmt::format("i{}{}{{{}}}", type, next_axis++, extent_text(extent, call));
@@ -99,17 +102,17 @@ std::string tensor_text(const Graph& graph, TensorId id, const Allocation& alloc
   std::ranges::transform(tensor.shape, logical.begin(),
                          [&](const Expr& extent) { return axis("S", extent); });
 
-  const std::vector<int> order = explicit_order(allocation.order, tensor.shape.size());
+  const std::vector<int> order = layout::explicit_order(allocation.order, tensor.shape.size());
   std::vector<std::string> allocated;
   std::string splits;
   for (const int d : order) {
     std::string rest = logical[d];
-    const std::span<const Cut> cuts = sharding.dims[d];
+    const std::span<const layout::Cut> cuts = sharding.dims[d];
     for (size_t c = 0; c < cuts.size(); ++c) {
-      const MeshAxis& mesh_axis = sharding.mesh->axes[cuts[c].axis];
+      const layout::MeshAxis& mesh_axis = sharding.mesh->axes[cuts[c].axis];
       allocated.push_back(axis("deviceIdx." + mesh_axis.name, mesh_axis.size));
       const std::string held =
-          axis("S", LocalDim(tensor.shape[d], sharding.mesh.get(), cuts.first(c + 1), {}).extent());
+          axis("S", layout::LocalDim(tensor.shape[d], sharding.mesh.get(), cuts.first(c + 1), {}).extent());
       splits += cuts[c].cyclic_block == 0
                     ? fmt::format("    Outer split: {} by factor {}", rest, mesh_axis.size)
                     : fmt::format("    Cyclic split: {} by factors {} and {}", rest,
@@ -120,7 +123,7 @@ std::string tensor_text(const Graph& graph, TensorId id, const Allocation& alloc
     allocated.push_back(rest);
   }
 
-  const LocalLayout layout = tensor.layout(allocation);
+  const layout::LocalLayout layout = tensor.layout(allocation);
   std::string contiguity;
   for (size_t i = 0; i < order.size(); ++i) {
     const Expr dense =
@@ -134,24 +137,24 @@ std::string tensor_text(const Graph& graph, TensorId id, const Allocation& alloc
                      splits);
 }
 
-std::string loop_domain_text(const Domain& domain, std::span<const AxisId> loops, RootSet reduced,
-                             const Bindings& call) {
-  const auto list = [&](std::span<const AxisId> axes, std::string_view separator) {
+std::string loop_domain_text(const layout::Domain& domain, std::span<const layout::AxisId> loops,
+                             layout::RootSet reduced, const Bindings& call) {
+  const auto list = [&](std::span<const layout::AxisId> axes, std::string_view separator) {
     std::vector<std::string> names;
-    for (const AxisId axis : axes) names.push_back(axis_text(domain, axis, reduced, call));
+    for (const layout::AxisId axis : axes) names.push_back(axis_text(domain, axis, reduced, call));
     return fmt::format("{}", fmt::join(names, separator));
   };
-  std::vector<AxisId> needed(loops.begin(), loops.end());
+  std::vector<layout::AxisId> needed(loops.begin(), loops.end());
   std::string text;
   for (size_t t = domain.transforms().size(); t-- > 0;) {
-    const Transform& transform = domain.transforms()[t];
+    const layout::Transform& transform = domain.transforms()[t];
     if (std::ranges::find_first_of(needed, transform.outputs) == needed.end()) continue;
     needed.insert(needed.end(), transform.inputs.begin(), transform.inputs.end());
     static constexpr std::array kNames{"Split", "Outer split", "Merge", "Peel"};
     const std::string how =
-        transform.kind == Transform::Kind::Merge
+        transform.kind == layout::Transform::Kind::Merge
             ? ""
-            : (transform.kind == Transform::Kind::Peel ? " after a head of " : " by factor ") +
+            : (transform.kind == layout::Transform::Kind::Peel ? " after a head of " : " by factor ") +
                   extent_text(transform.parameter, call);
     text.insert(0, fmt::format("    {}: {}{} -> {}\n", kNames.at(static_cast<size_t>(transform.kind)),
                                list(transform.inputs, " and "), how, list(transform.outputs, ", ")));

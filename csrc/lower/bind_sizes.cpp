@@ -6,7 +6,7 @@
 #include "lower/passes.h"
 #include "symbolic/linearize.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 using Kind = Expr::Kind;
@@ -122,4 +122,4 @@ Kernel bind_sizes(Kernel kernel, Guards& guards) {
   return kernel;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

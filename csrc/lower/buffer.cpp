@@ -2,10 +2,10 @@
 
 #include "support/check.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 AccessPointer::AccessPointer(const std::vector<Buffer>& buffers, BufferRef buffer, DType dtype,
-                             std::vector<Expr> base, ir::Shape extent, AccessMask mask)
+                             std::vector<Expr> base, layout::Shape extent, AccessMask mask)
     : buffer_(buffer), dtype_(dtype), base_(std::move(base)), extent_(std::move(extent)), mask_(mask) {
   const Buffer& target = buffers.at(buffer);
   if (dtype != target.dtype)
@@ -26,4 +26,4 @@ LinearRange AccessPointer::range(const std::vector<Buffer>& buffers) const {
   return {.start = buffer.element_offset + first, .count = product(extent_), .span = reach + 1};
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -5,7 +5,7 @@
 
 #include "schedule/kernel_schedule.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 /// A position in `Kernel::buffers`.
 using BufferRef = int;
@@ -14,12 +14,12 @@ using BufferRef = int;
 struct Buffer {
   std::string name;
   DType dtype = DType::F32;
-  MemorySpace space = MemorySpace::Registers;
-  ir::Shape shape;
+  schedule::MemorySpace space = schedule::MemorySpace::Registers;
+  layout::Shape shape;
   Expr element_offset;  ///< of its first element, in the allocation that it lies in
   int alignment = 1;    ///< in bytes: that of its widest access
   Expr address;         ///< of the allocation, as far as alignment goes
-  BufferId plan_buffer = 0;
+  dataflow::BufferId plan_buffer = 0;
   bool per_thread = false;  ///< in shared memory, but no thread reads what another wrote
   bool fully_written = false;
 };
@@ -41,12 +41,12 @@ class AccessPointer {
  public:
   /// `dtype` must be the buffer's. `extent` is that of the innermost dims; the others have one element.
   AccessPointer(const std::vector<Buffer>& buffers, BufferRef buffer, DType dtype, std::vector<Expr> base,
-                ir::Shape extent, AccessMask mask);
+                layout::Shape extent, AccessMask mask);
 
   BufferRef buffer() const { return buffer_; }
   DType dtype() const { return dtype_; }
   AccessMask mask() const { return mask_; }
-  const ir::Shape& extent() const { return extent_; }
+  const layout::Shape& extent() const { return extent_; }
   const std::vector<Expr>& base() const { return base_; }
   std::vector<Expr>& base() { return base_; }
 
@@ -60,8 +60,8 @@ class AccessPointer {
   BufferRef buffer_;
   DType dtype_;
   std::vector<Expr> base_;
-  ir::Shape extent_;
+  layout::Shape extent_;
   AccessMask mask_;
 };
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

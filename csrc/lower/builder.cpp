@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// Whether an unrolled loop would only repeat one branch.
@@ -69,7 +69,7 @@ void Builder::write(BufferRef buffer, std::vector<Expr> at, ValueRef value) {
 }
 
 BufferRef Builder::declare_registers(std::string name, DType dtype, const std::vector<Expr>& variables) {
-  ir::Shape shape(variables.size());
+  layout::Shape shape(variables.size());
   std::ranges::transform(variables, shape.begin(), extent_of);
   const BufferRef buffer =
       kernel_.add_buffer({.name = std::move(name), .dtype = dtype, .shape = std::move(shape)});
@@ -77,4 +77,4 @@ BufferRef Builder::declare_registers(std::string name, DType dtype, const std::v
   return buffer;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -4,7 +4,7 @@
 
 #include "lower/kernel_ir.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 /// Appends statements to the innermost of a stack of open loops and branches.
 class Builder {
@@ -35,4 +35,4 @@ class Builder {
 Expr loop_variable(std::string name, const Expr& extent);
 Expr extent_of(const Expr& variable);
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -4,7 +4,7 @@
 #include "lower/passes.h"
 #include "symbolic/memo.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// The variables that are defined, and the indices that are named, at some point.
@@ -68,4 +68,4 @@ Kernel hoist_indices(Kernel kernel) {
   return kernel;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -4,7 +4,7 @@
 
 #include "support/overloaded.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 template <typename Pointer, typename AnyStatement>
@@ -101,4 +101,4 @@ void walk(Block& block, const std::function<void(Statement&)>& visit) {
   }
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

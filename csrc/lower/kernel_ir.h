@@ -10,7 +10,7 @@
 #include "lower/kernel_parameter.h"
 
 // What one thread runs: loops over scalar values, and moves between memory and arrays of registers.
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 /// A position in `Kernel::value_types`. Each is defined once, by a Let.
 using ValueRef = int;
@@ -157,4 +157,4 @@ void walk(Block& block, const std::function<void(Statement&)>& visit);
 /// For the `kernel_ir` dump.
 std::string to_string(const Kernel& kernel);
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -7,7 +7,7 @@
 #include "support/overloaded.h"
 #include "symbolic/printer.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// Spells a hoisted index by its name, as the kernel does. In full it could be of any length.
@@ -45,7 +45,7 @@ std::string buffer_text(const Buffer& buffer) {
   static constexpr std::array kSpaces{"global", "shared", "registers"};
   return fmt::format("{} {} {}[{}] offset={} align={}", kSpaces.at(static_cast<size_t>(buffer.space)),
                      name_of(buffer.dtype), buffer.name,
-                     buffer.space == MemorySpace::Global ? "" : index_list(buffer.shape),
+                     buffer.space == schedule::MemorySpace::Global ? "" : index_list(buffer.shape),
                      meshfuse::to_string(buffer.element_offset), buffer.alignment);
 }
 
@@ -118,11 +118,11 @@ void append_block(const Kernel& kernel, const Block& block, size_t indent, Hoist
 std::string to_string(const Kernel& kernel) {
   std::string text;
   for (const Buffer& buffer : kernel.buffers) {
-    if (buffer.space != MemorySpace::Registers) text += buffer_text(buffer) + "\n";
+    if (buffer.space != schedule::MemorySpace::Registers) text += buffer_text(buffer) + "\n";
   }
   HoistedNames names;
   append_block(kernel, kernel.body, 0, names, text);
   return text;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

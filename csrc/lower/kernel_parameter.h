@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <string>
 
-#include "schedule/steps.h"
+#include "dataflow/buffers.h"
 
-namespace meshfuse {
+namespace meshfuse::lower {
 
 struct KernelParameter {
   enum class Kind : std::uint8_t {
@@ -19,7 +19,7 @@ struct KernelParameter {
   DType dtype = DType::I32;
   std::string name;  ///< in the kernel's text
   Expr value;
-  BufferId buffer = 0;
+  dataflow::BufferId buffer = 0;
   bool written = false;
   bool fully_written = false;  ///< the kernel stores each element of the buffer's tensor exactly once
   ir::TensorId tensor = 0;
@@ -38,4 +38,4 @@ struct MagicDivisor {
   }
 };
 
-}  // namespace meshfuse
+}  // namespace meshfuse::lower

@@ -5,7 +5,7 @@
 #include "symbolic/linearize.h"
 #include "symbolic/memo.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 using Kind = Expr::Kind;
@@ -100,4 +100,4 @@ Expr lift_member(const Expr& e, const Expr& member, Guards& guards) {
   return lifted(e, member, guards, known);
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -6,7 +6,7 @@
 #include "symbolic/guards.h"
 
 // The verifier's arithmetic. It shares nothing with the vectorization helper but expressions themselves.
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 /// `e` modulo a power of two, if that is the same for all values of its variables.
 std::optional<int64_t> known_residue(const Expr& e, int64_t modulus, Guards& guards);
@@ -15,4 +15,4 @@ std::optional<int64_t> known_residue(const Expr& e, int64_t modulus, Guards& gua
 /// reach them: `(8 * i + member) / 40` becomes `8 * i / 40`.
 Expr lift_member(const Expr& e, const Expr& member, Guards& guards);
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -7,7 +7,7 @@
 #include "lower/passes.h"
 #include "support/dtype.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// Up to three forms of a narrow value. All are made, and dead code removal keeps those in use.
@@ -60,9 +60,9 @@ class NarrowLegalizer {
       original_.push_back(buffer.dtype);
       if (!is_narrow_float(buffer.dtype)) continue;
       const bool pairs_up = computed[i] && product(buffer.shape).offset() % 2 == 0;
-      roles_[i] = !moved[i] && buffer.space == MemorySpace::Registers ? Role::Wide
-                  : pairs_up                                          ? Role::Outgoing
-                                                                      : Role::Bits;
+      roles_[i] = !moved[i] && buffer.space == schedule::MemorySpace::Registers ? Role::Wide
+                  : pairs_up                                                    ? Role::Outgoing
+                                                                                : Role::Bits;
       buffer.dtype = roles_[i] == Role::Bits ? storage_type(buffer.dtype) : DType::F32;
     }
   }
@@ -175,4 +175,4 @@ class NarrowLegalizer {
 
 Kernel legalize_narrow_floats(Kernel kernel) { return NarrowLegalizer(std::move(kernel)).run(); }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

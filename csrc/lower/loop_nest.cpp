@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "lower/builder.h"
-#include "schedule/vectorization.h"
+#include "vectorize/proposal.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// Further unrolled loops are unrolled around the tile, so that its loads still fit in registers.
@@ -17,20 +17,20 @@ ParallelType launch_type(size_t dimension) {
   return static_cast<ParallelType>(static_cast<size_t>(ParallelType::BIDx) + dimension);
 }
 
-std::optional<ir::AxisId> loop_of_type(const KernelSchedule& schedule, const Stage& stage,
-                                       ParallelType type) {
+std::optional<layout::AxisId> loop_of_type(const schedule::KernelSchedule& schedule,
+                                           const schedule::Stage& stage, ParallelType type) {
   const auto found = std::ranges::find_if(
-      stage.loops, [&](ir::AxisId loop) { return schedule.domain[loop].parallel == type; });
+      stage.loops, [&](layout::AxisId loop) { return schedule.domain[loop].parallel == type; });
   return found == stage.loops.end() ? std::nullopt : std::optional(*found);
 }
 
-void sort_loops(const ir::Domain& domain, const Stage& stage, std::span<const Expr> variables,
+void sort_loops(const layout::Domain& domain, const schedule::Stage& stage, std::span<const Expr> variables,
                 LoopNest& nest) {
   int64_t tile_vectors = 1;
   for (size_t i = stage.loops.size(); i-- > 0;) {
-    const ir::Axis& axis = domain[stage.loops[i]];
+    const layout::Axis& axis = domain[stage.loops[i]];
     nest.covers[variables[i]] = variables[i].constant() ? 0 : axis.roots;
-    if (ir::is_launch_index(axis.parallel)) continue;
+    if (layout::is_launch_index(axis.parallel)) continue;
     const bool unrolled = axis.parallel == ParallelType::Unroll;
     if (axis.parallel == ParallelType::Vectorize) {
       nest.lane = variables[i];
@@ -47,7 +47,7 @@ void sort_loops(const ir::Domain& domain, const Stage& stage, std::span<const Ex
 
 }  // namespace
 
-std::vector<Expr> LoopNest::tile_over(ir::RootSet roots) const {
+std::vector<Expr> LoopNest::tile_over(layout::RootSet roots) const {
   std::vector<Expr> variables;
   std::ranges::copy_if(unrolled, std::back_inserter(variables),
                        [&](const Expr& variable) { return (moves.at(variable) & roots) != 0; });
@@ -70,13 +70,13 @@ std::vector<Expr> LoopNest::all_unrolled() const {
   return variables;
 }
 
-std::array<LaunchDimension, 6> launch_dimensions(const KernelSchedule& schedule) {
+std::array<LaunchDimension, 6> launch_dimensions(const schedule::KernelSchedule& schedule) {
   static constexpr std::array kNames{"block_x", "block_y", "block_z", "thread_x", "thread_y", "thread_z"};
   std::array<LaunchDimension, 6> launch;
   if (schedule.stages.empty()) launch[0].extent = 0;
   for (size_t d = 0; d < launch.size() && !schedule.stages.empty(); ++d) {
     Expr extent = 0;
-    for (const Stage& stage : schedule.stages) {
+    for (const schedule::Stage& stage : schedule.stages) {
       const auto loop = loop_of_type(schedule, stage, launch_type(d));
       const Expr own = loop ? schedule.domain[*loop].extent : 1;
       extent = extent == 0 ? own : max(extent, own);
@@ -86,12 +86,12 @@ std::array<LaunchDimension, 6> launch_dimensions(const KernelSchedule& schedule)
   return launch;
 }
 
-std::vector<LoopNest> loop_nests(const KernelSchedule& schedule,
+std::vector<LoopNest> loop_nests(const schedule::KernelSchedule& schedule,
                                  const std::array<LaunchDimension, 6>& launch) {
-  const ir::Domain& domain = schedule.domain;
-  std::unordered_map<ir::AxisId, Expr> variable_of;
+  const layout::Domain& domain = schedule.domain;
+  std::unordered_map<layout::AxisId, Expr> variable_of;
   std::vector<LoopNest> nests;
-  for (const Stage& stage : schedule.stages) {
+  for (const schedule::Stage& stage : schedule.stages) {
     LoopNest& nest = nests.emplace_back();
     for (size_t d = 0; d < launch.size(); ++d) {
       if (const auto loop = loop_of_type(schedule, stage, launch_type(d))) {
@@ -101,7 +101,7 @@ std::vector<LoopNest> loop_nests(const KernelSchedule& schedule,
       }
     }
     std::vector<Expr> variables;
-    for (const ir::AxisId loop : stage.loops) {
+    for (const layout::AxisId loop : stage.loops) {
       const ParallelType type = domain[loop].parallel;
       const std::string name =
           type == ParallelType::Vectorize
@@ -113,9 +113,9 @@ std::vector<LoopNest> loop_nests(const KernelSchedule& schedule,
     nest.indexing = domain.index(stage.loops, variables);
     sort_loops(domain, stage, variables, nest);
     for (const Expr& variable : nest.whole_tile())
-      nest.moves[variable] = roots_moved_by(variable, domain, nest.indexing);
+      nest.moves[variable] = vectorize::roots_moved_by(variable, domain, nest.indexing);
   }
   return nests;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

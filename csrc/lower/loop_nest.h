@@ -4,7 +4,7 @@
 
 #include "lower/kernel_ir.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 /// A stage's loops, sorted by how a thread runs them. Its last unrolled loops and its lanes are the
 /// *tile*: all of a tile's loads are issued before any is used.
@@ -12,30 +12,32 @@ struct LoopNest {
   struct Sequential {
     Expr variable;
     bool unrolled;
-    ir::RootSet roots;
+    layout::RootSet roots;
   };
   std::vector<Sequential> sequential;
-  std::vector<Expr> unrolled;                ///< of the tile
-  Expr lane;                                 ///< 0 if nothing is vectorized
-  std::vector<ir::AxisId> vectorized_roots;  ///< innermost first
+  std::vector<Expr> unrolled;                    ///< of the tile
+  Expr lane;                                     ///< 0 if nothing is vectorized
+  std::vector<layout::AxisId> vectorized_roots;  ///< innermost first
   /// Holds in one of the threads that differ only along launch dims that the stage does not use.
   Expr leader = 1;
-  ir::LoopIndexing indexing;
-  std::unordered_map<Expr, ir::RootSet> moves;   ///< for each variable of the tile, the roots that it moves
-  std::unordered_map<Expr, ir::RootSet> covers;  ///< for each variable, the roots that its axis was made of
+  layout::LoopIndexing indexing;
+  std::unordered_map<Expr, layout::RootSet>
+      moves;  ///< for each variable of the tile, the roots that it moves
+  std::unordered_map<Expr, layout::RootSet>
+      covers;  ///< for each variable, the roots that its axis was made of
 
   /// The tile's variables that move any of these roots, always ending with the lane or 0.
-  std::vector<Expr> tile_over(ir::RootSet roots) const;
+  std::vector<Expr> tile_over(layout::RootSet roots) const;
   std::vector<Expr> whole_tile() const;
   /// The unrolled loops around the tile, then the tile: what indexes registers that outlive the stage.
   std::vector<Expr> all_unrolled() const;
 };
 
 /// Gives the kernel its launch dims, wide enough for every stage.
-std::array<LaunchDimension, 6> launch_dimensions(const KernelSchedule& schedule);
+std::array<LaunchDimension, 6> launch_dimensions(const schedule::KernelSchedule& schedule);
 
 /// By stage. Stages that run the same axis use the same variable.
-std::vector<LoopNest> loop_nests(const KernelSchedule& schedule,
+std::vector<LoopNest> loop_nests(const schedule::KernelSchedule& schedule,
                                  const std::array<LaunchDimension, 6>& launch);
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

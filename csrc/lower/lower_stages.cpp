@@ -1,21 +1,21 @@
 #include <algorithm>
 
 #include "lower/passes.h"
-#include "lower/stage_lowering.h"
+#include "lower/tile_lowering.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 class StageSequencer {
  public:
-  StageSequencer(const SchedulingContext& context, const KernelSchedule& schedule)
+  StageSequencer(const schedule::SchedulingContext& context, const schedule::KernelSchedule& schedule)
       : state_{context, schedule}, problem_(context.problem), builder_(state_.builder) {
     builder_.kernel().launch = launch_dimensions(schedule);
     nests_ = loop_nests(schedule, builder_.kernel().launch);
   }
 
   LoweredKernel run() {
-    const std::vector<Stage>& stages = state_.schedule.stages;
+    const std::vector<schedule::Stage>& stages = state_.schedule.stages;
     for (size_t i = 0; i < stages.size(); ++i)
       lower(stages[i], nests_[i], i + 1 < stages.size() ? stages[i + 1].shared_loops : 0);
     builder_.close_to(0);
@@ -33,9 +33,9 @@ class StageSequencer {
   }
 
   /// Starts the stage's reductions that are new and do, or do not, reduce over its first `loops` loops.
-  void start_reductions(const Stage& stage, const LoopNest& nest, size_t loops, bool over_them) {
-    for (const ValueId id : stage.reductions) {
-      const Value& reduction = problem_.flow[id];
+  void start_reductions(const schedule::Stage& stage, const LoopNest& nest, size_t loops, bool over_them) {
+    for (const dataflow::ValueId id : stage.reductions) {
+      const dataflow::Value& reduction = problem_.flow[id];
       const auto is_reduced = [&](const Expr& variable) {
         return nest.covers.contains(variable) && (nest.covers.at(variable) & reduction.reduced) != 0;
       };
@@ -50,24 +50,24 @@ class StageSequencer {
     }
   }
 
-  void declare_stagings(const Stage& stage, const LoopNest& nest) {
+  void declare_stagings(const schedule::Stage& stage, const LoopNest& nest) {
     for (const int index : stage.fills) {
-      const Staging& staging = state_.schedule.stagings[index];
+      const schedule::Staging& staging = state_.schedule.stagings[index];
       const DType dtype = problem_.flow[staging.value].dtype;
-      state_.stagings[index] = staging.space == MemorySpace::Registers
+      state_.stagings[index] = staging.space == schedule::MemorySpace::Registers
                                    ? builder_.declare_registers("kept", dtype, nest.all_unrolled())
                                    : builder_.kernel().add_buffer({.name = "tile",
                                                                    .dtype = dtype,
-                                                                   .space = MemorySpace::Shared,
+                                                                   .space = schedule::MemorySpace::Shared,
                                                                    .shape = {staging.elements},
                                                                    .per_thread = staging.per_thread});
     }
   }
 
   /// A reduction is combined across threads just before the first stage that uses it.
-  void finish_reductions(const std::vector<ValueId>& needed) {
-    for (const ValueId id : needed) {
-      if (problem_.flow[id].kind != Value::Kind::Field) continue;
+  void finish_reductions(const std::vector<dataflow::ValueId>& needed) {
+    for (const dataflow::ValueId id : needed) {
+      if (problem_.flow[id].kind != dataflow::Value::Kind::Field) continue;
       const auto pending = uncombined_.find(problem_.flow[id].operands[0]);
       if (pending == uncombined_.end()) continue;
       state_.reductions.at(pending->first)
@@ -82,7 +82,7 @@ class StageSequencer {
       start_reductions(state_.schedule.stages[i], nests_[i], loops, true);
   }
 
-  void lower(const Stage& stage, const LoopNest& nest, size_t shared_with_next) {
+  void lower(const schedule::Stage& stage, const LoopNest& nest, size_t shared_with_next) {
     TileLowering tile(state_, stage, nest);
     builder_.close_to(stage.shared_loops);
     finish_reductions(tile.needed());
@@ -98,16 +98,17 @@ class StageSequencer {
   }
 
   KernelState state_;
-  const KernelProblem& problem_;
+  const dataflow::KernelProblem& problem_;
   Builder& builder_;
   std::vector<LoopNest> nests_;
-  std::unordered_map<ValueId, ReducedThreads> uncombined_;
+  std::unordered_map<dataflow::ValueId, ReducedThreads> uncombined_;
 };
 
 }  // namespace
 
-LoweredKernel lower_stages(const SchedulingContext& context, const KernelSchedule& schedule) {
+LoweredKernel lower_stages(const schedule::SchedulingContext& context,
+                           const schedule::KernelSchedule& schedule) {
   return StageSequencer(context, schedule).run();
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

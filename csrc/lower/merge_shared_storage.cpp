@@ -4,7 +4,7 @@
 #include "lower/passes.h"
 #include "support/arena.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 Kernel merge_shared_storage(Kernel kernel) {
   // A top-level statement is one instant: what a loop uses is live for all of the loop.
@@ -14,10 +14,10 @@ Kernel merge_shared_storage(Kernel kernel) {
       for (const AccessPointer* pointer : statement.pointers()) {
         Buffer& buffer = kernel.buffers[pointer->buffer()];
         const int64_t element_bytes = size_of(buffer.dtype);
-        if (buffer.space == MemorySpace::Registers) continue;
+        if (buffer.space == schedule::MemorySpace::Registers) continue;
         buffer.alignment = static_cast<int>(std::max<int64_t>(
             buffer.alignment, pointer->range(kernel.buffers).span.offset() * element_bytes));
-        if (buffer.space == MemorySpace::Global) continue;
+        if (buffer.space == schedule::MemorySpace::Global) continue;
         ArenaBlock& block =
             lifetimes.try_emplace(pointer->buffer(), ArenaBlock{.first_use = time}).first->second;
         block = {product(buffer.shape).offset() * element_bytes, buffer.alignment, block.first_use, time};
@@ -35,4 +35,4 @@ Kernel merge_shared_storage(Kernel kernel) {
   return kernel;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -1,6 +1,6 @@
 #include "lower/passes.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 Kernel legalize(Kernel kernel) {
   kernel = legalize_narrow_floats(std::move(kernel));
@@ -9,7 +9,8 @@ Kernel legalize(Kernel kernel) {
   return place_barriers(std::move(kernel));
 }
 
-LoweredKernel lower_kernel(const SchedulingContext& context, const KernelSchedule& schedule) {
+LoweredKernel lower_kernel(const schedule::SchedulingContext& context,
+                           const schedule::KernelSchedule& schedule) {
   auto [kernel, widths] = lower_stages(context, schedule);
   kernel = legalize(std::move(kernel));
   verify(kernel, context.target, context.guards);
@@ -18,4 +19,4 @@ LoweredKernel lower_kernel(const SchedulingContext& context, const KernelSchedul
   return {std::move(kernel), std::move(widths)};
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -1,18 +1,19 @@
 #pragma once
 
 #include "lower/kernel_ir.h"
-#include "schedule/access_width.h"
+#include "vectorize/access_width.h"
 
 // The passes over kernel IR, in the order that `lower_kernel` runs them.
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 struct LoweredKernel {
   Kernel kernel;
-  std::vector<AccessWidth> widths;
+  std::vector<vectorize::AccessWidth> widths;
 };
 
 /// Builds one loop nest a stage, giving each access its width.
-LoweredKernel lower_stages(const SchedulingContext& context, const KernelSchedule& schedule);
+LoweredKernel lower_stages(const schedule::SchedulingContext& context,
+                           const schedule::KernelSchedule& schedule);
 
 /// Stores bf16, f16 and fp8 as integers and computes on them in f32, rounding each op's result.
 Kernel legalize_narrow_floats(Kernel kernel);
@@ -41,6 +42,7 @@ Kernel hoist_indices(Kernel kernel);
 Kernel legalize(Kernel kernel);
 
 /// All of the above.
-LoweredKernel lower_kernel(const SchedulingContext& context, const KernelSchedule& schedule);
+LoweredKernel lower_kernel(const schedule::SchedulingContext& context,
+                           const schedule::KernelSchedule& schedule);
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

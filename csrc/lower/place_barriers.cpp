@@ -2,7 +2,7 @@
 
 #include "lower/passes.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// The bytes of the arena that some thread may touch through one pointer.
@@ -46,7 +46,7 @@ class BarrierPlacer {
     walk(root, [&](const Statement& statement) {
       for (const AccessPointer* pointer : statement.pointers()) {
         const Buffer& buffer = buffers_[pointer->buffer()];
-        if (buffer.space != MemorySpace::Shared) continue;
+        if (buffer.space != schedule::MemorySpace::Shared) continue;
         const LinearRange range = pointer->range(buffers_);
         const int64_t first = std::max(range.start.range().min, buffer.element_offset.offset());
         const int64_t end = std::min((range.start + range.span).range().max,
@@ -81,4 +81,4 @@ Kernel place_barriers(Kernel kernel) {
   return kernel;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -5,7 +5,7 @@
 #include <bit>
 #include <limits>
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 using ir::ReduceKind;
@@ -133,10 +133,10 @@ void ReductionState::combine_threads(Builder& builder, bool along_x, bool along_
 
 void ReductionState::combine_through_shared(Builder& builder, const Expr& group, int64_t groups,
                                             const Expr& slot, const Expr& speaks) const {
-  ir::Shape shape = builder.kernel().buffers[buffer_].shape;
+  layout::Shape shape = builder.kernel().buffers[buffer_].shape;
   shape.insert(shape.end(), {groups, extent_of(slot)});
   const BufferRef scratch = builder.kernel().add_buffer(
-      {.name = "warp_states", .dtype = dtype_, .space = MemorySpace::Shared, .shape = shape});
+      {.name = "warp_states", .dtype = dtype_, .space = schedule::MemorySpace::Shared, .shape = shape});
   const auto in_scratch = [&](int number, const Expr& which) {
     std::vector<Expr> coordinates = at(number);
     coordinates.insert(coordinates.end(), {which, slot});
@@ -160,4 +160,4 @@ void ReductionState::combine_through_shared(Builder& builder, const Expr& group,
   builder.close_to(depth);
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

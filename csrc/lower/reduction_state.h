@@ -2,7 +2,7 @@
 
 #include "lower/builder.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 
 /// A thread's running states of one reduction: one for each of its unrolled or vectorized results.
 class ReductionState {
@@ -40,4 +40,4 @@ class ReductionState {
   BufferRef buffer_;
 };
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -2,7 +2,7 @@
 
 #include "lower/passes.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 /// Goes backwards, so that a value's users have all been seen before it is.
@@ -30,4 +30,4 @@ Kernel remove_dead_code(Kernel kernel) {
   return kernel;
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

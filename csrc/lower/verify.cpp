@@ -5,7 +5,7 @@
 #include "lower/passes.h"
 #include "support/check.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 void verify_move(const Kernel& kernel, const Move& move, const Target& target, Guards& guards) {
@@ -19,7 +19,8 @@ void verify_move(const Kernel& kernel, const Move& move, const Target& target, G
   };
   if (move.registers.dtype() != move.memory.dtype() || product(move.registers.extent()) != width)
     reject("its two ends differ");
-  if (bytes > (buffer.space == MemorySpace::Shared ? kMaxSharedVectorBytes : target.max_vector_bytes) ||
+  if (bytes >
+          (buffer.space == schedule::MemorySpace::Shared ? kMaxSharedVectorBytes : target.max_vector_bytes) ||
       !std::has_single_bit(static_cast<std::uint64_t>(bytes))) {
     reject("the target has no access of that many bytes");
   }
@@ -60,7 +61,7 @@ void verify_launch(const Kernel& kernel, const Target& target, Guards& guards) {
   }
   int64_t local_bytes = 0;
   for (const Buffer& buffer : kernel.buffers) {
-    if (buffer.space == MemorySpace::Registers)
+    if (buffer.space == schedule::MemorySpace::Registers)
       local_bytes += product(buffer.shape).offset() * size_of(buffer.dtype);
   }
   if (local_bytes > target.max_local_bytes) {
@@ -76,7 +77,7 @@ void verify_arena(const Kernel& kernel) {
   walk(kernel.body, [&](const Statement& statement) {
     ++time;
     for (const AccessPointer* pointer : statement.pointers()) {
-      if (kernel.buffers[pointer->buffer()].space == MemorySpace::Shared)
+      if (kernel.buffers[pointer->buffer()].space == schedule::MemorySpace::Shared)
         uses.try_emplace(pointer->buffer(), Interval{time}).first->second.max = time;
     }
   });
@@ -113,4 +114,4 @@ void verify(const Kernel& kernel, const Target& target, Guards& guards) {
   verify_arena(kernel);
 }
 
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

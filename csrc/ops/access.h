@@ -43,9 +43,9 @@ struct Access {
   }
   static Expr expr(const Size& size) { return size.symbolic_ ? size.symbolic_->expr : Expr(size.constant_); }
 
-  static Mesh mesh(std::shared_ptr<const ir::Mesh> mesh) { return Mesh(std::move(mesh)); }
+  static Mesh mesh(std::shared_ptr<const layout::Mesh> mesh) { return Mesh(std::move(mesh)); }
   static const auto& mesh(const Mesh& mesh) { return mesh.mesh_; }
-  static MeshAxis axis(std::shared_ptr<const ir::Mesh> mesh, int position) {
+  static MeshAxis axis(std::shared_ptr<const layout::Mesh> mesh, int position) {
     return {std::move(mesh), position};
   }
   static const auto& mesh(const MeshAxis& axis) { return axis.mesh_; }

@@ -11,7 +11,7 @@ TensorId Builder::add(ir::Op op, std::vector<TensorId> operands, DType dtype, Sh
   for (Expr& extent : shape) extent = canonical(extent);
   check_shape(shape);
 
-  std::shared_ptr<const ir::Mesh> mesh;
+  std::shared_ptr<const layout::Mesh> mesh;
   for (const TensorId operand : operands) {
     if (!mesh) mesh = named_meshes_[operand];
   }
@@ -50,7 +50,7 @@ void Builder::check_name(std::string_view name) const {
   }
 }
 
-std::shared_ptr<const ir::Mesh> Builder::mesh_of(TensorId id) const {
+std::shared_ptr<const layout::Mesh> Builder::mesh_of(TensorId id) const {
   if (named_meshes_[id]) return named_meshes_[id];
   return graph.meshes.empty() ? nullptr : graph.meshes.front();
 }

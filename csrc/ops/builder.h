@@ -13,8 +13,8 @@
 
 namespace meshfuse::ops {
 
-using ir::Shape;
 using ir::TensorId;
+using layout::Shape;
 
 /// The state behind a Fusion: the graph so far, and what building it has assumed about sizes.
 class Builder : public std::enable_shared_from_this<Builder> {
@@ -31,8 +31,8 @@ class Builder : public std::enable_shared_from_this<Builder> {
   TensorId add_number(ir::Op op, std::vector<TensorId> operands, DType dtype);
 
   /// The mesh that the tensor, or else one of its sources, was put on by name; else the first.
-  std::shared_ptr<const ir::Mesh> mesh_of(TensorId id) const;
-  void place(TensorId id, std::shared_ptr<const ir::Mesh> mesh) { named_meshes_[id] = std::move(mesh); }
+  std::shared_ptr<const layout::Mesh> mesh_of(TensorId id) const;
+  void place(TensorId id, std::shared_ptr<const layout::Mesh> mesh) { named_meshes_[id] = std::move(mesh); }
 
   template <typename... Args>
   [[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) const {
@@ -61,7 +61,7 @@ class Builder : public std::enable_shared_from_this<Builder> {
   void check_shape(const Shape& shape);
   void respell(const Expr& from, const Expr& to);
 
-  std::vector<std::shared_ptr<const ir::Mesh>> named_meshes_;  ///< by tensor
+  std::vector<std::shared_ptr<const layout::Mesh>> named_meshes_;  ///< by tensor
   Bindings defaults_;
   std::unordered_set<Expr> assumed_;
   Substitution solved_dims_;

@@ -31,12 +31,12 @@ Mesh Fusion::mesh(const std::vector<std::pair<std::string, int64_t>>& axes, std:
   if (axes.size() > kMaxMeshAxes) b.refuse("{} axes are past the limit of {}", axes.size(), kMaxMeshAxes);
   if (b.graph.meshes.size() == kMaxMeshes) b.refuse("the program is past the limit of {} meshes", kMaxMeshes);
   if (!name.empty()) b.check_name(name);
-  const auto mesh = std::make_shared<ir::Mesh>();
+  const auto mesh = std::make_shared<layout::Mesh>();
   mesh->name = std::move(name);
   int64_t count = 1;
   for (const auto& [axis, size] : axes) {
     b.check_name(axis);
-    if (std::ranges::count(mesh->axes, axis, &ir::MeshAxis::name) > 0)
+    if (std::ranges::count(mesh->axes, axis, &layout::MeshAxis::name) > 0)
       b.refuse("axis {} is named twice", axis);
     if (size < 1) b.refuse("axis {} needs a size of at least 1, and has {}", axis, size);
     if (size > kMaxDevices / count) b.refuse("the axes are past the limit of {} devices", kMaxDevices);

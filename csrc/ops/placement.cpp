@@ -13,18 +13,20 @@ namespace {
 
 using namespace ops;
 
-std::shared_ptr<const ir::Mesh> own_mesh(const Builder& b, const std::shared_ptr<const ir::Mesh>& mesh) {
+std::shared_ptr<const layout::Mesh> own_mesh(const Builder& b,
+                                             const std::shared_ptr<const layout::Mesh>& mesh) {
   if (std::ranges::count(b.graph.meshes, mesh) == 0) b.refuse("the mesh belongs to another fusion");
   return mesh;
 }
 
 /// Its mesh is null where neither `mesh` nor an axis names one.
-ir::Sharding requested_sharding(const Builder& b, int rank, const std::vector<Shard>& shard,
-                                const std::vector<Partial>& partial, const std::optional<Mesh>& mesh) {
+layout::Sharding requested_sharding(const Builder& b, int rank, const std::vector<Shard>& shard,
+                                    const std::vector<Partial>& partial, const std::optional<Mesh>& mesh) {
   if (!shard.empty() && std::ssize(shard) != rank) {
     b.refuse("shard needs one entry for each of {} dims, and has {}", rank, shard.size());
   }
-  ir::Sharding sharding = ir::Sharding::replicated(mesh ? own_mesh(b, Access::mesh(*mesh)) : nullptr, rank);
+  layout::Sharding sharding =
+      layout::Sharding::replicated(mesh ? own_mesh(b, Access::mesh(*mesh)) : nullptr, rank);
   std::vector<int> used;
   const auto use = [&](const MeshAxis& axis) {
     if (!sharding.mesh) sharding.mesh = own_mesh(b, Access::mesh(axis));
@@ -45,7 +47,7 @@ ir::Sharding requested_sharding(const Builder& b, int rank, const std::vector<Sh
 }
 
 /// Without a mesh of its own, `sharding` takes the one that the tensor's sources have.
-void set_sharding(Builder& b, TensorId id, ir::Sharding sharding) {
+void set_sharding(Builder& b, TensorId id, layout::Sharding sharding) {
   if (!sharding.partial.empty() && b[id].dtype == DType::Bool)
     b.refuse("a bool tensor cannot be a partial sum");
   if (sharding.mesh) b.place(id, sharding.mesh);
@@ -53,7 +55,7 @@ void set_sharding(Builder& b, TensorId id, ir::Sharding sharding) {
   b.graph[id].sharding = std::move(sharding);
 }
 
-TensorId resharded(Builder& b, TensorId x, ir::Sharding sharding) {
+TensorId resharded(Builder& b, TensorId x, layout::Sharding sharding) {
   const TensorId id = b.add(ir::Reshard{}, {x}, b[x].dtype, b[x].shape);
   set_sharding(b, id, std::move(sharding));
   return id;
@@ -118,7 +120,7 @@ Tensor Fusion::input(std::string name, DType dtype, const std::vector<Size>& sha
   Shape strides = call.shape(options.strides);
   check_strides(b, extents, strides);
   std::vector<int> order = memory_order(b, options.order, rank);
-  ir::Sharding sharding = requested_sharding(b, rank, options.shard, options.partial, options.mesh);
+  layout::Sharding sharding = requested_sharding(b, rank, options.shard, options.partial, options.mesh);
   const TensorId id = b.add(ir::Input{position}, {}, dtype, std::move(extents));
   set_sharding(b, id, std::move(sharding));
   b.graph[id].name = name;
@@ -142,7 +144,8 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
                                .tensor = value,
                                .order = memory_order(b, options.order, tensor.rank()),
                                .origin = b.origin};
-  ir::Sharding sharding = requested_sharding(b, tensor.rank(), options.shard, options.partial, options.mesh);
+  layout::Sharding sharding =
+      requested_sharding(b, tensor.rank(), options.shard, options.partial, options.mesh);
   // At rank 0 there is only one sharding to demand.
   bool demanded = !options.shard.empty() || !options.partial.empty() || tensor.rank() == 0;
 
@@ -154,7 +157,7 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
         output.order != (input.order.empty() ? other_dims(tensor.rank()) : input.order)) {
       b.refuse("with into, the order is that of input {}", input.name);
     }
-    const ir::Sharding held = b[target].sharding.value_or(sharding);
+    const layout::Sharding held = b[target].sharding.value_or(sharding);
     const bool says_how = !options.shard.empty() || !options.partial.empty();
     if ((sharding.mesh && sharding.mesh != held.mesh) ||
         (says_how && (sharding.dims != held.dims || sharding.partial != held.partial))) {

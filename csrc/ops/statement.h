@@ -17,14 +17,14 @@ struct TensorReference {
 };
 
 struct AxisReference {
-  const ir::Mesh* mesh = nullptr;
-  ir::Cut cut;
+  const layout::Mesh* mesh = nullptr;
+  layout::Cut cut;
 };
 
 struct Argument {
   using List = std::vector<Argument>;
   /// The first alternative is None.
-  std::variant<std::monostate, Number, Expr, DType, ParallelType, TensorReference, const ir::Mesh*,
+  std::variant<std::monostate, Number, Expr, DType, ParallelType, TensorReference, const layout::Mesh*,
                AxisReference, List>
       value;
   std::string_view keyword;  ///< empty if positional

@@ -147,7 +147,7 @@ std::vector<HostTensor> evaluate_graph(const ir::Graph& graph, const HostTensors
   return outputs;
 }
 
-std::vector<int64_t> concrete_shape(const ir::Shape& shape, const Bindings& sizes) {
+std::vector<int64_t> concrete_shape(const layout::Shape& shape, const Bindings& sizes) {
   std::vector<int64_t> extents(shape.size());
   std::ranges::transform(shape, extents.begin(), [&](const Expr& extent) { return evaluate(extent, sizes); });
   return extents;

@@ -15,7 +15,7 @@ std::vector<HostTensor> evaluate_graph(const ir::Graph& graph, const HostTensors
                                        const Bindings& sizes, std::span<const Number> scalars,
                                        Leeway leeway = Leeway());
 
-std::vector<int64_t> concrete_shape(const ir::Shape& shape, const Bindings& sizes);
+std::vector<int64_t> concrete_shape(const layout::Shape& shape, const Bindings& sizes);
 
 /// Whether two right implementations of the tensor's own op can give different bits.
 bool may_round_differently(const ir::Tensor& tensor);

@@ -50,8 +50,8 @@ std::vector<int64_t> overlapping_strides(const ir::Graph& graph, const ir::Input
   if (input.strides.empty() || !tensor.sharding) return {};
   // The first device's piece is the largest.
   const std::vector<Expr> first(tensor.sharding->mesh ? tensor.sharding->mesh->axes.size() : 0);
-  const auto extents =
-      reference::concrete_shape(ir::local_layout(tensor.shape, *tensor.sharding, {}, first).extents(), sizes);
+  const auto extents = reference::concrete_shape(
+      layout::local_layout(tensor.shape, *tensor.sharding, {}, first).extents(), sizes);
   std::vector<int64_t> strides = reference::concrete_shape(input.strides, sizes);
   std::vector<std::pair<double, int64_t>> dims;
   for (size_t dim = 0; dim < strides.size(); ++dim) {

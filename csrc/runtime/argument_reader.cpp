@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/rank_position.h"
+#include "compile/rank_position.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -27,10 +27,10 @@ bool is_reachable_from(const DLDevice& memory, const DLDevice& device) {
 
 }  // namespace
 
-ArgumentReader::ArgumentReader(const Program& program, int rank, const Device& device)
+ArgumentReader::ArgumentReader(const compile::Program& program, int rank, const Device& device)
     : program_(program), rank_(rank), device_(to_dlpack(device)), size_inference_(program, rank) {
   const ir::Graph& graph = program.graph();
-  const RankPosition position(graph, rank);
+  const compile::RankPosition position(graph, rank);
   for (const auto& input : graph.inputs) holds_input_.push_back(position.holds(graph[input.tensor]));
 }
 
@@ -42,16 +42,16 @@ void ArgumentReader::read(const TensorArguments& inputs, const TensorArguments& 
 
   read_tensors(inputs.list(), false, call);
   for (int input = 0; input < std::ssize(holds_input_); ++input) {
-    const Argument& argument = program_.inputs()[input];
+    const compile::Argument& argument = program_.inputs()[input];
     if (holds_input_[input] && !call.signature.given(argument)) {
       fail("{} is missing; rank {} holds a piece of it", argument.label(), rank_);
     }
   }
   read_tensors(outputs.list(), true, call);
   for (size_t i = holds_input_.size(); i < program_.arguments().size(); ++i) {
-    const Argument& output = program_.arguments()[i];
+    const compile::Argument& output = program_.arguments()[i];
     if (!output.into) continue;
-    const Argument& input = program_.inputs()[*output.into];
+    const compile::Argument& input = program_.inputs()[*output.into];
     if (call.signature.given(output) && holds_input_[*output.into] &&
         (call.addresses[i] != call.addresses[*output.into] ||
          !std::ranges::equal(call.signature.strides(output), call.signature.strides(input)))) {
@@ -65,13 +65,13 @@ void ArgumentReader::read(const TensorArguments& inputs, const TensorArguments& 
 
 void ArgumentReader::read_tensors(std::span<const NamedTensor> tensors, bool are_outputs,
                                   CallArguments& call) const {
-  const std::span<const Argument> declared = are_outputs ? program_.outputs() : program_.inputs();
+  const std::span<const compile::Argument> declared = are_outputs ? program_.outputs() : program_.inputs();
   for (size_t i = 0; i < tensors.size(); ++i) {
     const auto& [name, tensor] = tensors[i];
     const bool in_order = i < declared.size() && declared[i].name == name;
     const size_t position = in_order ? i : program_.position_of(name, are_outputs);
     if (!are_outputs && !holds_input_[position]) continue;
-    const Argument& argument = declared[position];
+    const compile::Argument& argument = declared[position];
     if (call.signature.given(argument)) fail("{} is given twice", argument.label());
     check_type(argument, tensor);
     const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset;
@@ -82,7 +82,7 @@ void ArgumentReader::read_tensors(std::span<const NamedTensor> tensors, bool are
   }
 }
 
-void ArgumentReader::check_type(const Argument& argument, const DLTensor& tensor) const {
+void ArgumentReader::check_type(const compile::Argument& argument, const DLTensor& tensor) const {
   if (!is_reachable_from(tensor.device, device_)) {
     fail("{} is on {}, but this executor takes tensors on {}", argument.label(),
          dlpack_device_text(tensor.device), dlpack_device_text(device_));

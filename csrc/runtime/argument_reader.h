@@ -8,7 +8,7 @@ namespace meshfuse {
 
 /// One call's tensors and sizes, in the program's own order.
 struct CallArguments {
-  Signature signature;
+  compile::Signature signature;
   std::vector<std::byte*> addresses;  ///< by argument: of its first element
 };
 
@@ -16,7 +16,7 @@ struct CallArguments {
 /// are checked later, once for each signature.
 class ArgumentReader {
  public:
-  ArgumentReader(const Program& program, int rank, const Device& device);
+  ArgumentReader(const compile::Program& program, int rank, const Device& device);
 
   /// Allocates nothing when `call` has been read into before.
   void read(const TensorArguments& inputs, const TensorArguments& outputs, const SizeValues& sizes,
@@ -25,9 +25,9 @@ class ArgumentReader {
 
  private:
   void read_tensors(std::span<const NamedTensor> tensors, bool are_outputs, CallArguments& call) const;
-  void check_type(const Argument& argument, const DLTensor& tensor) const;
+  void check_type(const compile::Argument& argument, const DLTensor& tensor) const;
 
-  const Program& program_;
+  const compile::Program& program_;
   int rank_;
   DLDevice device_;
   std::vector<bool> holds_input_;

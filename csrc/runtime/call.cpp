@@ -42,8 +42,8 @@ void Call::prepare() {
     if (std::ssize(workspace_) < plan_->workspace_bytes) {
       fail("the workspace has {} bytes, but this call needs {}", workspace_.size(), plan_->workspace_bytes);
     }
-    if (reinterpret_cast<std::uintptr_t>(workspace_.data()) % kWidestAccess != 0) {
-      fail("the workspace must be aligned to {} bytes", kWidestAccess);
+    if (reinterpret_cast<std::uintptr_t>(workspace_.data()) % compile::kWidestAccess != 0) {
+      fail("the workspace must be aligned to {} bytes", compile::kWidestAccess);
     }
   }
   memory_check_.run(program_, plan_->call, arguments_, workspace_);
@@ -58,7 +58,7 @@ void Call::use(std::shared_ptr<const LoadedPlan> plan) {
 
 void Call::require_outputs() const {
   for (size_t i = 0; i < output_owners_.size(); ++i) {
-    const Argument& output = program_.outputs()[i];
+    const compile::Argument& output = program_.outputs()[i];
     if (plan_->call.outputs[i] && !arguments_.signature.given(output)) {
       fail("{} is missing; rank {} holds a piece of it", output.label(), runtime_->rank());
     }
@@ -76,7 +76,7 @@ void Call::allocate_outputs() {
 }
 
 void Call::fix_output_layout(size_t output) {
-  const Argument& declared = program_.outputs()[output];
+  const compile::Argument& declared = program_.outputs()[output];
   const auto& layout = plan_->call.outputs[output];
   if (!layout || arguments_.signature.given(declared)) return;
   arguments_.signature.set_view(declared, layout->shape.data(), layout->strides.data());
@@ -88,7 +88,7 @@ void Call::release() {
 }
 
 void Call::set_address(int argument, const void* data) {
-  const Argument& declared = program_.arguments()[argument];
+  const compile::Argument& declared = program_.arguments()[argument];
   if (declared.into) {
     fail("{} overwrites {}, so set that instead", declared.label(),
          program_.inputs()[*declared.into].label());
@@ -97,7 +97,7 @@ void Call::set_address(int argument, const void* data) {
     const size_t output = argument - program_.inputs().size();
     if (!plan_->call.outputs[output]) return;  // this rank holds none of it
     // A plan that chose the layout goes on serving while the memory is aligned.
-    if (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % kWidestAccess != 0)
+    if (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % compile::kWidestAccess != 0)
       fix_output_layout(output);
   } else if (!runtime_->reader().holds_input(argument)) {
     return;
@@ -149,15 +149,16 @@ DeviceTensors Call::outputs() const {
 }
 
 void Call::dump_repro() const {
-  runtime_->dumps().write(Dump::Repro, [&] {
+  runtime_->dumps().write(report::Dump::Repro, [&] {
     text::CallFacts facts{.sizes = program_.named_sizes(arguments_.signature.values)};
     for (size_t i = 0; i < scalars_.size(); ++i)
       facts.scalars[program_.graph().scalars[i].name] = scalars_[i];
     for (size_t i = 0; i < program_.inputs().size(); ++i) {
-      const Argument& input = program_.inputs()[i];
+      const compile::Argument& input = program_.inputs()[i];
       if (!arguments_.signature.given(input)) continue;
       const auto strides = arguments_.signature.strides(input);
-      const auto past_base = reinterpret_cast<std::uintptr_t>(arguments_.addresses[i]) % kBufferAlignment;
+      const auto past_base =
+          reinterpret_cast<std::uintptr_t>(arguments_.addresses[i]) % compile::kBufferAlignment;
       facts.views[input.name] = {{strides.begin(), strides.end()},
                                  static_cast<int64_t>(past_base) / input.element_bytes};
     }
@@ -165,11 +166,11 @@ void Call::dump_repro() const {
   });
 }
 
-DeviceTensors output_views(const Program& program, const CallPlan& plan, const Device& device,
-                           std::span<std::byte* const> addresses) {
+DeviceTensors output_views(const compile::Program& program, const compile::CallPlan& plan,
+                           const Device& device, std::span<std::byte* const> addresses) {
   DeviceTensors views;
   for (size_t i = 0; i < plan.outputs.size(); ++i) {
-    const Argument& output = program.outputs()[i];
+    const compile::Argument& output = program.outputs()[i];
     if (const auto& layout = plan.outputs[i]) {
       views.emplace(output.name, DeviceTensor{addresses[program.inputs().size() + i], output.dtype,
                                               layout->shape, layout->strides, to_dlpack(device)});

@@ -45,7 +45,7 @@ class Call {
   std::vector<double> measure(RunMeasurements& measurements);
 
   std::shared_ptr<RankRuntime> runtime_;
-  const Program& program_;
+  const compile::Program& program_;
   CallArguments arguments_;
   std::vector<Number> scalars_;
   Stream stream_ = nullptr;
@@ -61,7 +61,7 @@ class Call {
 };
 
 /// Views of the outputs that the rank holds, at `addresses` (by argument).
-DeviceTensors output_views(const Program& program, const CallPlan& plan, const Device& device,
-                           std::span<std::byte* const> addresses);
+DeviceTensors output_views(const compile::Program& program, const compile::CallPlan& plan,
+                           const Device& device, std::span<std::byte* const> addresses);
 
 }  // namespace meshfuse

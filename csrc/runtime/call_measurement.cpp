@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "report/describe.h"
 #include "runtime/call.h"
-#include "runtime/describe.h"
 #include "support/check.h"
 
 // Describing, timing and tuning a bound call.
@@ -9,7 +9,7 @@ namespace meshfuse {
 
 PlanDescription Call::describe(const LinkModel& links) {
   prepare();
-  return describe_call(program_, plan_->call, runtime_->rank(), runtime_->device().arch(), links);
+  return report::describe_call(program_, plan_->call, runtime_->rank(), runtime_->device().arch(), links);
 }
 
 std::vector<double> Call::measure(RunMeasurements& measurements) {
@@ -33,7 +33,7 @@ PlanDescription Call::profile(const LinkModel& links) {
   const std::vector<double> seconds = measure(measurements);
   for (size_t i = 0; i < seconds.size(); ++i) description.steps[i].measured_seconds = seconds[i];
   if (runtime_->device().kind() == DeviceKind::Emulator)
-    add_counts(plan_->call, measurements.counts, description);
+    report::add_counts(plan_->call, measurements.counts, description);
   return description;
 }
 
@@ -56,7 +56,7 @@ TuningTrial Call::tune(int repeats, const std::function<void(const TuningTrial&)
   // Every rank tries every variant as often, so that their communication stays in step.
   std::vector<std::shared_ptr<const LoadedPlan>> plans;
   TuningTrial best;
-  for (int variant = 0; variant < kLaunchVariants; ++variant) {
+  for (int variant = 0; variant < compile::kLaunchVariants; ++variant) {
     plans.push_back(runtime_->or_abort([&] { return runtime_->load_variant(original->call, variant); }));
     use(plans.back());
     arguments_changed_ = true;  // a variant may need more workspace

@@ -1,7 +1,7 @@
 #include "runtime/device_memory.h"
 
+#include "compile/signature.h"
 #include "device/device.h"
-#include "runtime/signature.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -11,9 +11,10 @@ DeviceMemory::DeviceMemory(const Device& device, Allocator* allocator, std::size
   if (bytes == 0) return;
   data_ = allocator != nullptr ? allocator->allocate(bytes, stream) : device.allocate(bytes, stream);
   if (data_ == nullptr) fail("the allocator has no memory for {} bytes", bytes);
-  if (allocator != nullptr && reinterpret_cast<std::uintptr_t>(data_) % kWidestAccess != 0) {
+  if (allocator != nullptr && reinterpret_cast<std::uintptr_t>(data_) % compile::kWidestAccess != 0) {
     allocator->free(data_, bytes, stream);
-    fail("the allocator gave the address {}, which is not aligned to {} bytes", data_, kWidestAccess);
+    fail("the allocator gave the address {}, which is not aligned to {} bytes", data_,
+         compile::kWidestAccess);
   }
 }
 

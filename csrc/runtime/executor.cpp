@@ -90,7 +90,7 @@ CallLayout Executor::layout(const TensorArguments& inputs, const TensorArguments
   RankRuntime& runtime = *state_->runtime;
   CallArguments arguments;
   runtime.reader().read(inputs, outputs, options.sizes, arguments);
-  const auto layout_of = [&](const CallPlan& plan) {
+  const auto layout_of = [&](const compile::CallPlan& plan) {
     return CallLayout{runtime.program().named_sizes(arguments.signature.values),
                       output_views(runtime.program(), plan, runtime.device(), arguments.addresses),
                       static_cast<size_t>(runtime.workspace_bytes(plan))};
@@ -125,7 +125,7 @@ void BoundCall::set_input(int position, const void* data) {
 }
 
 void BoundCall::set_output(int position, void* data) {
-  const Program& program = call_->runtime().program();
+  const compile::Program& program = call_->runtime().program();
   const auto count = std::ssize(program.outputs());
   if (position < 0 || position >= count) fail("there is no output {}: the program has {}", position, count);
   call_->set_address(static_cast<int>(program.inputs().size()) + position, data);

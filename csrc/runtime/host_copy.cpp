@@ -1,8 +1,8 @@
 #include <cstring>
 
+#include "compile/memory_view.h"
 #include "meshfuse/piece.h"
 #include "runtime/device_memory.h"
-#include "runtime/memory_view.h"
 #include "support/check.h"
 
 // Copies between dense host tensors and strided device tensors.
@@ -11,7 +11,7 @@ namespace {
 
 /// Calls `visit(view's byte offset, dense byte offset, bytes)` for each run that is dense on both sides.
 template <typename Visit>
-void for_each_dense_run(const MemoryView& view, const Visit& visit) {
+void for_each_dense_run(const compile::MemoryView& view, const Visit& visit) {
   size_t outer_dims = view.extents.size();
   int64_t run = 1;
   for (; outer_dims > 0 && (view.strides[outer_dims - 1] == run || view.extents[outer_dims - 1] == 1);
@@ -32,15 +32,15 @@ void for_each_dense_run(const MemoryView& view, const Visit& visit) {
 }
 
 /// One copy of the whole span beats a copy for each run, unless there is one run or the span is mostly gaps.
-bool is_worth_staging(const MemoryView& view) {
+bool is_worth_staging(const compile::MemoryView& view) {
   constexpr int64_t kGapBytesWorthACopy = 4096;
-  const std::vector<int64_t> dense = dense_strides(view.extents);
+  const std::vector<int64_t> dense = compile::dense_strides(view.extents);
   return !std::equal(dense.begin(), dense.end(), view.strides.begin()) &&
          view.span().size() / kGapBytesWorthACopy <= view.element_count();
 }
 
 std::vector<int64_t> strides_or_dense(std::span<const int64_t> shape, std::vector<int64_t> strides) {
-  if (strides.empty()) return dense_strides(shape);
+  if (strides.empty()) return compile::dense_strides(shape);
   if (strides.size() != shape.size())
     fail("a tensor of {} dims has {} strides", shape.size(), strides.size());
   return strides;
@@ -52,8 +52,8 @@ DeviceTensor upload(const Device& device, const HostTensor& tensor, std::vector<
                     int64_t offset) {
   DeviceTensor result{nullptr, tensor.dtype, tensor.shape, strides_or_dense(tensor.shape, std::move(strides)),
                       to_dlpack(device)};
-  const MemoryView view{result.shape, result.strides, size_of(tensor.dtype)};
-  const ByteRange span = view.span();
+  const compile::MemoryView view{result.shape, result.strides, size_of(tensor.dtype)};
+  const compile::ByteRange span = view.span();
   if (std::ssize(tensor.bytes) != view.element_count() * view.element_bytes) {
     fail("a host tensor of {} elements has {} bytes", view.element_count(), tensor.bytes.size());
   }
@@ -80,8 +80,8 @@ HostTensor download(const Device& device, const DeviceTensor& tensor, Stream str
   HostTensor result = HostTensor::zeros(tensor.dtype, tensor.shape);
   if (result.bytes.empty()) return result;
   const std::vector<int64_t> strides = strides_or_dense(tensor.shape, tensor.strides);
-  const MemoryView view{tensor.shape, strides, size_of(tensor.dtype)};
-  const ByteRange span = view.span();
+  const compile::MemoryView view{tensor.shape, strides, size_of(tensor.dtype)};
+  const compile::ByteRange span = view.span();
   const auto* first = static_cast<const std::byte*>(tensor.data);
 
   std::vector<std::byte> staged(is_worth_staging(view) ? span.size() : 0);

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "runtime/step_queries.h"
+#include "compile/step_queries.h"
 #include "support/check.h"
 #include "support/thread_number.h"
 
@@ -20,12 +20,13 @@ std::weak_ptr<void> this_thread_lives() {
   return life;
 }
 
-bool checks_an_index(const GeneratedKernel& kernel) {
-  return std::ranges::count(kernel.parameters, KernelParameter::Kind::ErrorFlag, &KernelParameter::kind) > 0;
+bool checks_an_index(const codegen::GeneratedKernel& kernel) {
+  return std::ranges::count(kernel.parameters, lower::KernelParameter::Kind::ErrorFlag,
+                            &lower::KernelParameter::kind) > 0;
 }
 
-std::string index_message(const ir::Graph& graph, const GeneratedKernel& kernel, std::string_view step,
-                          int rank) {
+std::string index_message(const ir::Graph& graph, const codegen::GeneratedKernel& kernel,
+                          std::string_view step, int rank) {
   std::string tables, origin;
   for (const ir::TensorId id : kernel.computes) {
     const ir::Tensor& tensor = graph[id];
@@ -38,9 +39,9 @@ std::string index_message(const ir::Graph& graph, const GeneratedKernel& kernel,
 
 }  // namespace
 
-void IndexErrors::add_plan(const ReusablePlan& reusable) {
-  const Plan& plan = reusable.plan;
-  for (const auto& [position, kernel] : kernels_of(plan)) {
+void IndexErrors::add_plan(const compile::ReusablePlan& reusable) {
+  const compile::Plan& plan = reusable.plan;
+  for (const auto& [position, kernel] : compile::kernels_of(plan)) {
     if (!checks_an_index(*kernel)) continue;
     std::string message = index_message(plan.graph, *kernel, reusable.step_labels[position], rank_);
     const std::scoped_lock lock(mutex_);

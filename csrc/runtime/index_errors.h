@@ -5,8 +5,8 @@
 #include <map>
 #include <set>
 
+#include "compile/reusable_plan.h"
 #include "device/device.h"
-#include "runtime/reusable_plan.h"
 #include "support/fork.h"
 
 namespace meshfuse {
@@ -27,7 +27,7 @@ class IndexErrors {
   IndexErrors(DeviceImpl& device, int rank) : device_(device), rank_(rank) {}
 
   /// Learns what to say about the plan's steps, which may fail long after the plan has been evicted.
-  void add_plan(const ReusablePlan& reusable);
+  void add_plan(const compile::ReusablePlan& reusable);
   /// Whether any plan so far checks an index.
   bool are_possible() const { return are_possible_; }
 

@@ -18,7 +18,7 @@ LoadedPlans::LoadedPlans(int max_plans) : max_plans_(max_plans) {
   if (max_plans < 1) fail("an executor must keep at least one plan, but max_plans is {}", max_plans);
 }
 
-std::shared_ptr<const LoadedPlan> LoadedPlans::find(const Signature& signature) {
+std::shared_ptr<const LoadedPlan> LoadedPlans::find(const compile::Signature& signature) {
   const std::scoped_lock lock(mutex_);
   const auto found = calls_.find(signature);
   if (found == calls_.end()) return nullptr;

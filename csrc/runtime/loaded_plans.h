@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "comm/communicator.h"
-#include "runtime/call_plan.h"
+#include "compile/call_plan.h"
 #include "support/fork.h"
 
 namespace meshfuse {
@@ -16,10 +16,10 @@ struct LoadedPlan {
   struct Step {
     std::shared_ptr<const Kernel> kernel;
     GroupId group = 0;
-    std::vector<ParameterBounds> bounds;  ///< for the emulator, like the next
-    std::vector<BufferId> fresh_buffers;  ///< workspace whose life starts here
+    std::vector<ParameterBounds> bounds;            ///< for the emulator, like the next
+    std::vector<dataflow::BufferId> fresh_buffers;  ///< workspace whose life starts here
   };
-  CallPlan call;
+  compile::CallPlan call;
   std::vector<Step> steps;
   int64_t workspace_bytes = 0;  ///< with the matmul library's scratch
 };
@@ -28,13 +28,13 @@ struct LoadedPlan {
 /// Any thread may `find`; the rest is for one thread at a time.
 class LoadedPlans {
  public:
-  using PlanPointer = std::shared_ptr<const ReusablePlan>;
+  using PlanPointer = std::shared_ptr<const compile::ReusablePlan>;
   using Kernels = std::vector<std::shared_ptr<const Kernel>>;
 
   explicit LoadedPlans(int max_plans);
 
   /// Null if the signature is new, or forgotten. Otherwise it counts as a use of the plan.
-  std::shared_ptr<const LoadedPlan> find(const Signature& signature);
+  std::shared_ptr<const LoadedPlan> find(const compile::Signature& signature);
   /// Counts a use of `plan`. If that makes one plan too many, forgets and returns the least recently used.
   PlanPointer keep(const PlanPointer& plan);
   /// Those of a kept plan, which come from `compile` the first time.
@@ -52,7 +52,7 @@ class LoadedPlans {
     std::shared_ptr<const LoadedPlan> loaded;
     KeptPlan* plan;
   };
-  using Calls = std::unordered_map<Signature, KeptCall, Signature::Hash>;
+  using Calls = std::unordered_map<compile::Signature, KeptCall, compile::Signature::Hash>;
 
   int max_plans_;
   ForkSafeMutex mutex_;

@@ -7,32 +7,33 @@
 namespace meshfuse {
 namespace {
 
-MemoryView view_of_argument(const Program& program, const CallPlan& plan, size_t index) {
-  const Argument& argument = program.arguments()[index];
+compile::MemoryView view_of_argument(const compile::Program& program, const compile::CallPlan& plan,
+                                     size_t index) {
+  const compile::Argument& argument = program.arguments()[index];
   if (!argument.is_output) {
     return {plan.signature.extents(argument), plan.signature.strides(argument), argument.element_bytes};
   }
-  const CallPlan::Output& output = *plan.outputs[index - program.inputs().size()];
+  const compile::CallPlan::Output& output = *plan.outputs[index - program.inputs().size()];
   return {output.shape, output.strides, argument.element_bytes};
 }
 
 /// For two arguments whose spans meet, in the program's order.
-bool share_elements(const Program& program, const CallPlan& plan, const CallArguments& call, int first,
-                    int second) {
+bool share_elements(const compile::Program& program, const compile::CallPlan& plan, const CallArguments& call,
+                    int first, int second) {
   if (program.arguments()[second].into == first) return false;  // the plan expects it
-  return !interleave_without_overlap(view_of_argument(program, plan, first),
-                                     view_of_argument(program, plan, second),
-                                     call.addresses[second] - call.addresses[first]);
+  return !compile::interleave_without_overlap(view_of_argument(program, plan, first),
+                                              view_of_argument(program, plan, second),
+                                              call.addresses[second] - call.addresses[first]);
 }
 
 }  // namespace
 
-void MemoryCheck::run(const Program& program, const CallPlan& plan, const CallArguments& call,
-                      std::span<std::byte> workspace) {
+void MemoryCheck::run(const compile::Program& program, const compile::CallPlan& plan,
+                      const CallArguments& call, std::span<std::byte> workspace) {
   regions_.clear();
   for (int i = 0; i < std::ssize(call.addresses); ++i) {
-    const Argument& argument = program.arguments()[i];
-    const ByteRange& span = plan.argument_spans[i];
+    const compile::Argument& argument = program.arguments()[i];
+    const compile::ByteRange& span = plan.argument_spans[i];
     if (span.size() == 0 || (call.addresses[i] == nullptr && !call.signature.given(argument))) continue;
     if (call.addresses[i] == nullptr) fail("{} has elements, but its data is null", argument.label());
     const auto address = reinterpret_cast<std::uintptr_t>(call.addresses[i]);

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "compile/call_plan.h"
 #include "runtime/argument_reader.h"
-#include "runtime/call_plan.h"
 
 namespace meshfuse {
 
@@ -10,7 +10,7 @@ namespace meshfuse {
 class MemoryCheck {
  public:
   /// Skips the outputs that are yet to be allocated.
-  void run(const Program& program, const CallPlan& plan, const CallArguments& call,
+  void run(const compile::Program& program, const compile::CallPlan& plan, const CallArguments& call,
            std::span<std::byte> workspace);
 
  private:

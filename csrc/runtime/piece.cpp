@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "runtime/memory_view.h"
+#include "compile/memory_view.h"
 #include "support/check.h"
 
 namespace meshfuse {

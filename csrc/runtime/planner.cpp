@@ -1,60 +1,63 @@
 #include "meshfuse/planner.h"
 
 #include "codegen/prelude.h"
+#include "compile/declared_layout.h"
+#include "compile/plan_cache.h"
+#include "compile/step_queries.h"
 #include "device/cuda/nvrtc.h"
-#include "runtime/declared_layout.h"
-#include "runtime/describe.h"
-#include "runtime/plan_cache.h"
-#include "runtime/step_queries.h"
+#include "report/describe.h"
+#include "report/plan_dumps.h"
 #include "support/check.h"
 #include "text/writer.h"
 
 namespace meshfuse {
 namespace {
 
-CallPlan plan_as_declared(const Program& program, const PlanOptions& options) {
+compile::CallPlan plan_as_declared(const compile::Program& program, const PlanOptions& options) {
   const int world = program.graph().world_size();
   if (options.rank < 0 || options.rank >= world) {
     fail("there is no rank {}: the program runs on ranks 0 to {}", options.rank, world - 1);
   }
-  check_link_model(options.links);
-  PlanCache plans(program, fit_to_nvrtc(Target::named(options.arch)), options.rank,
-                  [&](int rank) { return rank / options.links.ranks_per_node; });
-  plans.dumps().write(Dump::Repro,
-                      [&] { return text::write_repro(program.fusion(), {.sizes = options.sizes}); });
-  return plans.plan_call(declared_signature(program, options.rank, options.sizes));
+  report::check_link_model(options.links);
+  const report::PlanDumps observer(program.graph(), options.rank);
+  compile::PlanCache plans(
+      program, fit_to_nvrtc(Target::named(options.arch)), options.rank,
+      [&](int rank) { return rank / options.links.ranks_per_node; }, &observer);
+  observer.dumps().write(report::Dump::Repro,
+                         [&] { return text::write_repro(program.fusion(), {.sizes = options.sizes}); });
+  return plans.plan_call(compile::declared_signature(program, options.rank, options.sizes));
 }
 
 }  // namespace
 
 Planner::Planner(const Fusion& fusion, const PlannerOptions& options)
-    : program_(std::make_shared<const Program>(fusion, options.strict_communication)) {}
+    : program_(std::make_shared<const compile::Program>(fusion, options.strict_communication)) {}
 
 const Fusion& Planner::fusion() const { return program_->fusion(); }
 
 Piece Planner::input_piece(std::string_view name, int rank, const SizeValues& sizes) const {
   const ir::Graph& graph = program_->graph();
-  return piece_of(graph[graph.inputs[program_->position_of(name, false)].tensor], rank,
-                  program_->bindings(program_->sizes_from(sizes)));
+  return compile::piece_of(graph[graph.inputs[program_->position_of(name, false)].tensor], rank,
+                           program_->bindings(program_->sizes_from(sizes)));
 }
 
 Piece Planner::output_piece(std::string_view name, int rank, const SizeValues& sizes) const {
   const std::vector<int64_t> values = program_->sizes_from(sizes);
   const auto distribution = program_->distribution(values);
   const ir::Graph& graph = distribution->graph;
-  return piece_of(graph[graph.outputs[program_->position_of(name, true)].tensor], rank,
-                  program_->bindings(values));
+  return compile::piece_of(graph[graph.outputs[program_->position_of(name, true)].tensor], rank,
+                           program_->bindings(values));
 }
 
 PlanDescription Planner::describe(const PlanOptions& options) const {
-  return describe_call(*program_, plan_as_declared(*program_, options), options.rank, options.arch,
-                       options.links);
+  return report::describe_call(*program_, plan_as_declared(*program_, options), options.rank, options.arch,
+                               options.links);
 }
 
 std::vector<EmittedKernel> Planner::emit(EmitFormat format, const PlanOptions& options) const {
-  const CallPlan call = plan_as_declared(*program_, options);
+  const compile::CallPlan call = plan_as_declared(*program_, options);
   std::vector<EmittedKernel> emitted;
-  for (const auto& [position, kernel] : kernels_of(call.plan())) {
+  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
     if (format == EmitFormat::Cuda) {
       emitted.push_back({kernel->name, std::string(cuda_intrinsics()) + kernel->source});
     } else {
@@ -70,13 +73,13 @@ std::string Planner::emit_source(const PlanOptions& options) const {
 }
 
 std::string Planner::emit_module(EmitFormat format, const PlanOptions& options) const {
-  const CallPlan call = plan_as_declared(*program_, options);
+  const compile::CallPlan call = plan_as_declared(*program_, options);
   std::string functions;
-  for (const auto& [position, kernel] : kernels_of(call.plan()))
+  for (const auto& [position, kernel] : compile::kernels_of(call.plan()))
     functions.append(functions.empty() ? "" : "\n").append(kernel->source, kernel->function_start);
   if (functions.empty()) return functions;
   // Each kernel's own prelude has only the parts that it calls.
-  const std::string source = prelude_for(functions) + functions;
+  const std::string source = codegen::prelude_for(functions) + functions;
   if (format == EmitFormat::Cuda) return std::string(cuda_intrinsics()) + source;
   NvrtcOutput output = compile_with_nvrtc(source, Target::named(options.arch));
   return std::move(format == EmitFormat::Ptx ? output.ptx : output.cubin);

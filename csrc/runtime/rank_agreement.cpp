@@ -10,7 +10,7 @@ namespace meshfuse {
 namespace {
 
 /// Without the scalars' defaults, which may differ among ranks, as seeds do.
-std::string text_that_ranks_share(const Program& program) {
+std::string text_that_ranks_share(const compile::Program& program) {
   text::CallFacts facts;
   for (const ir::ScalarDeclaration& scalar : program.graph().scalars) {
     facts.scalars[scalar.name] =
@@ -33,13 +33,13 @@ bool check_ranks_flag() {
 
 }  // namespace
 
-RankAgreement::RankAgreement(const Program& program, Communicator communicator, bool every_call)
+RankAgreement::RankAgreement(const compile::Program& program, Communicator communicator, bool every_call)
     : program_(program),
       communicator_(std::move(communicator)),
       every_call_(every_call || check_ranks_flag()),
       program_text_(text_that_ranks_share(program)) {}
 
-void RankAgreement::check(const Signature& signature) {
+void RankAgreement::check(const compile::Signature& signature) {
   const auto sizes = std::span(signature.values).first(program_.dims().size());
   if (!needs_comparing(sizes)) return;
   const std::scoped_lock comparing(comparing_);

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "compile/program.h"
 #include "meshfuse/communicator.h"
-#include "runtime/program.h"
 #include "support/fork.h"
 #include "support/work_lock.h"
 
@@ -16,10 +16,10 @@ namespace meshfuse {
 /// know alike. So those are never forgotten, unlike the entries of a cache.
 class RankAgreement {
  public:
-  RankAgreement(const Program& program, Communicator communicator, bool every_call);
+  RankAgreement(const compile::Program& program, Communicator communicator, bool every_call);
 
   /// Every rank throws the same Error, which names the difference. The communicator stays usable.
-  void check(const Signature& signature);
+  void check(const compile::Signature& signature);
   bool checks_every_call() const { return every_call_; }
 
  private:
@@ -35,7 +35,7 @@ class RankAgreement {
   void compare_lines(const std::string& text, std::string_view subject, const std::string& what) const;
   std::vector<std::string> exchange(const std::string& text, const std::string& what) const;
 
-  const Program& program_;
+  const compile::Program& program_;
   Communicator communicator_;
   bool every_call_;
   std::string program_text_;

@@ -2,24 +2,24 @@
 
 #include <algorithm>
 
-#include "runtime/step_queries.h"
-#include "runtime/tuning_record.h"
+#include "compile/step_queries.h"
+#include "compile/tuning_record.h"
 #include "support/check.h"
 
 namespace meshfuse {
 namespace {
 
-NodeOfRank nodes_of(const std::optional<Communicator>& communicator) {
+sharding::NodeOfRank nodes_of(const std::optional<Communicator>& communicator) {
   if (!communicator) return {};
   return [nodes = communicator->impl().nodes()](int rank) { return nodes[rank]; };
 }
 
-std::vector<KernelSource> kernel_sources(const Plan& plan) {
+std::vector<KernelSource> kernel_sources(const compile::Plan& plan) {
   std::vector<KernelSource> sources;
-  for (const auto& [position, kernel] : kernels_of(plan)) {
+  for (const auto& [position, kernel] : compile::kernels_of(plan)) {
     KernelSource& source = sources.emplace_back(KernelSource{
         kernel->name, kernel->source, kernel->synchronizes, kernel->block, kernel->shared_bytes});
-    for (const KernelParameter& parameter : kernel->parameters) {
+    for (const lower::KernelParameter& parameter : kernel->parameters) {
       source.parameters.push_back({parameter.name, parameter.written});
     }
   }
@@ -27,19 +27,19 @@ std::vector<KernelSource> kernel_sources(const Plan& plan) {
 }
 
 void add_emulator_checks(LoadedPlan& loaded) {
-  const CallPlan& call = loaded.call;
-  for (const auto& [position, kernel] : kernels_of(call.plan())) {
-    for (const KernelParameter& parameter : kernel->parameters) {
+  const compile::CallPlan& call = loaded.call;
+  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
+    for (const lower::KernelParameter& parameter : kernel->parameters) {
       ParameterBounds& bounds = loaded.steps[position].bounds.emplace_back();
-      if (parameter.kind == KernelParameter::Kind::Pointer) {
-        const CallPlan::Buffer& buffer = call.buffers[parameter.buffer];
+      if (parameter.kind == lower::KernelParameter::Kind::Pointer) {
+        const compile::CallPlan::Buffer& buffer = call.buffers[parameter.buffer];
         bounds = {buffer.span.begin, buffer.span.end, parameter.fully_written ? buffer.tensor_bytes : -1};
-      } else if (parameter.kind == KernelParameter::Kind::ErrorFlag) {
+      } else if (parameter.kind == lower::KernelParameter::Kind::ErrorFlag) {
         bounds.end = sizeof(std::int32_t);
       }
     }
   }
-  for (BufferId id = 0; id < std::ssize(call.buffers); ++id) {
+  for (dataflow::BufferId id = 0; id < std::ssize(call.buffers); ++id) {
     if (call.buffers[id].argument < 0 && call.buffers[id].span.size() > 0) {
       loaded.steps[call.reusable->buffers[id].first_use].fresh_buffers.push_back(id);
     }
@@ -56,8 +56,9 @@ RankRuntime::RankRuntime(const Fusion& fusion, Device device, std::optional<Comm
       communicator_(std::move(communicator)),
       reader_(program_, rank(), device_),
       index_errors_(device_.impl(), rank()),
-      plans_(program_, device_.impl().target(), rank(), nodes_of(communicator_),
-             [this](const Plan& plan) {
+      dumps_(program_.graph(), rank()),
+      plans_(program_, device_.impl().target(), rank(), nodes_of(communicator_), &dumps_,
+             [this](const compile::Plan& plan) {
                return recorded_variant(plan, device_.impl().target(), device_.kind() == DeviceKind::Emulator);
              }),
       loaded_(options.max_plans) {
@@ -74,24 +75,24 @@ CacheStatistics RankRuntime::statistics() const {
   return {program_.distribution_count(), plans_.plan_count(), call_count_};
 }
 
-CallPlan RankRuntime::plan(const Signature& signature) {
+compile::CallPlan RankRuntime::plan(const compile::Signature& signature) {
   const std::scoped_lock lock(planning_);
-  CallPlan call = plans_.plan_call(signature);
+  compile::CallPlan call = plans_.plan_call(signature);
   keep_plan_of(call);
   return call;
 }
 
-int64_t RankRuntime::workspace_bytes(const CallPlan& call) const {
+int64_t RankRuntime::workspace_bytes(const compile::CallPlan& call) const {
   const bool multiplies = std::ranges::any_of(
-      call.steps, [](const auto& step) { return std::holds_alternative<MatmulCall>(step); });
+      call.steps, [](const auto& step) { return std::holds_alternative<compile::MatmulCall>(step); });
   const auto scratch = multiplies ? static_cast<int64_t>(device_.impl().gemm_workspace_bytes()) : 0;
-  return call.workspace_bytes + (scratch > 0 ? scratch + kBufferAlignment : 0);
+  return call.workspace_bytes + (scratch > 0 ? scratch + compile::kBufferAlignment : 0);
 }
 
-std::shared_ptr<const LoadedPlan> RankRuntime::load(const Signature& signature) {
+std::shared_ptr<const LoadedPlan> RankRuntime::load(const compile::Signature& signature) {
   const std::scoped_lock lock(planning_);
   if (auto found = find(signature)) return found;  // another thread has just loaded it
-  CallPlan call = plans_.plan_call(signature);
+  compile::CallPlan call = plans_.plan_call(signature);
   keep_plan_of(call);
   const auto& kernels = loaded_.kernels_for(call.reusable, [&] { return compile(*call.reusable); });
   auto loaded = load_call(std::move(call), kernels);
@@ -100,16 +101,16 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load(const Signature& signature) 
   return loaded;
 }
 
-std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const CallPlan& call, int variant) {
+std::shared_ptr<const LoadedPlan> RankRuntime::load_variant(const compile::CallPlan& call, int variant) {
   const std::scoped_lock lock(planning_);
-  CallPlan varied = plans_.plan_variant(call, variant);
+  compile::CallPlan varied = plans_.plan_variant(call, variant);
   const LoadedPlans::Kernels kernels = compile(*varied.reusable);
   return load_call(std::move(varied), kernels);
 }
 
 void RankRuntime::adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant) {
-  record_variant(heuristic.call.plan(), device_.impl().target(), device_.kind() == DeviceKind::Emulator,
-                 variant);
+  compile::record_variant(heuristic.call.plan(), device_.impl().target(),
+                          device_.kind() == DeviceKind::Emulator, variant);
   const std::scoped_lock lock(planning_);
   plans_.prefer(best.call);
   keep_plan_of(best.call);
@@ -118,24 +119,25 @@ void RankRuntime::adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& b
 
 // Ranks evict at different times, which is safe: a rank plans alone, and its communication follows from the
 // program's distribution, which is never evicted.
-void RankRuntime::keep_plan_of(const CallPlan& call) {
+void RankRuntime::keep_plan_of(const compile::CallPlan& call) {
   if (const auto evicted = loaded_.keep(call.reusable)) plans_.forget(evicted);
 }
 
-LoadedPlans::Kernels RankRuntime::compile(const ReusablePlan& reusable) {
+LoadedPlans::Kernels RankRuntime::compile(const compile::ReusablePlan& reusable) {
   index_errors_.add_plan(reusable);
   return device_.impl().compile(kernel_sources(reusable.plan));
 }
 
-std::shared_ptr<const LoadedPlan> RankRuntime::load_call(CallPlan call, const LoadedPlans::Kernels& kernels) {
+std::shared_ptr<const LoadedPlan> RankRuntime::load_call(compile::CallPlan call,
+                                                         const LoadedPlans::Kernels& kernels) {
   auto loaded = std::make_shared<LoadedPlan>();
   loaded->workspace_bytes = workspace_bytes(call);
   loaded->steps.resize(call.steps.size());
   auto next_kernel = kernels.begin();
   for (size_t position = 0; position < call.steps.size(); ++position) {
     LoadedPlan::Step& step = loaded->steps[position];
-    if (std::holds_alternative<KernelCall>(call.steps[position])) step.kernel = *next_kernel++;
-    const auto* communication = std::get_if<CommunicationCall>(&call.steps[position]);
+    if (std::holds_alternative<compile::KernelCall>(call.steps[position])) step.kernel = *next_kernel++;
+    const auto* communication = std::get_if<compile::CommunicationCall>(&call.steps[position]);
     if (communication != nullptr && communication->transfer.collective) {
       MESHFUSE_ASSERT(communicator() != nullptr);
       step.group = communicator()->prepare(communication->transfer.collective->groups,

@@ -5,10 +5,10 @@
 #include "comm/communicator.h"
 #include "device/device.h"
 #include "meshfuse/executor.h"
+#include "report/plan_dumps.h"
 #include "runtime/argument_reader.h"
 #include "runtime/index_errors.h"
 #include "runtime/loaded_plans.h"
-#include "runtime/plan_cache.h"
 #include "runtime/rank_agreement.h"
 #include "support/work_lock.h"
 
@@ -21,7 +21,7 @@ class RankRuntime {
               const ExecutorOptions& options);
 
   const Planner& planner() const { return planner_; }
-  const Program& program() const { return program_; }
+  const compile::Program& program() const { return program_; }
   const ArgumentReader& reader() const { return reader_; }
   const Device& device() const { return device_; }
   /// Null for an executor that was given only a device.
@@ -30,16 +30,18 @@ class RankRuntime {
   RankAgreement* agreement() { return agreement_ ? &*agreement_ : nullptr; }
   int rank() const { return communicator_ ? communicator_->rank() : 0; }
   int world_size() const { return communicator_ ? communicator_->size() : 1; }
-  const Dumps& dumps() const { return plans_.dumps(); }
+  const report::Dumps& dumps() const { return dumps_.dumps(); }
   CacheStatistics statistics() const;
 
   /// Neither compiles nor communicates.
-  CallPlan plan(const Signature& signature);
-  int64_t workspace_bytes(const CallPlan& call) const;
+  compile::CallPlan plan(const compile::Signature& signature);
+  int64_t workspace_bytes(const compile::CallPlan& call) const;
   /// Null if the signature is new, or forgotten.
-  std::shared_ptr<const LoadedPlan> find(const Signature& signature) { return loaded_.find(signature); }
-  std::shared_ptr<const LoadedPlan> load(const Signature& signature);
-  std::shared_ptr<const LoadedPlan> load_variant(const CallPlan& call, int variant);
+  std::shared_ptr<const LoadedPlan> find(const compile::Signature& signature) {
+    return loaded_.find(signature);
+  }
+  std::shared_ptr<const LoadedPlan> load(const compile::Signature& signature);
+  std::shared_ptr<const LoadedPlan> load_variant(const compile::CallPlan& call, int variant);
   /// For this executor's later calls, and those of later processes.
   void adopt_variant(const LoadedPlan& heuristic, const LoadedPlan& best, int variant);
 
@@ -59,12 +61,12 @@ class RankRuntime {
 
  private:
   /// Counts a use of the call's plan, and evicts another if there are too many.
-  void keep_plan_of(const CallPlan& call);
-  LoadedPlans::Kernels compile(const ReusablePlan& reusable);
-  std::shared_ptr<const LoadedPlan> load_call(CallPlan call, const LoadedPlans::Kernels& kernels);
+  void keep_plan_of(const compile::CallPlan& call);
+  LoadedPlans::Kernels compile(const compile::ReusablePlan& reusable);
+  std::shared_ptr<const LoadedPlan> load_call(compile::CallPlan call, const LoadedPlans::Kernels& kernels);
 
   Planner planner_;
-  const Program& program_;
+  const compile::Program& program_;
   Device device_;
   std::optional<Communicator> communicator_;
   ArgumentReader reader_;
@@ -72,7 +74,8 @@ class RankRuntime {
   mutable IndexErrors index_errors_;
 
   WorkLock planning_;  ///< warm calls do not take it, so a thread that compiles does not hold them up
-  PlanCache plans_;
+  report::PlanDumps dumps_;
+  compile::PlanCache plans_;
   LoadedPlans loaded_;
   std::atomic<int64_t> call_count_ = 0;
 };

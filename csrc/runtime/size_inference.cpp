@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "runtime/rank_position.h"
+#include "compile/rank_position.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -11,17 +11,17 @@ namespace {
 
 bool is_whole_dim(const ir::Tensor& tensor, int dim) {
   if (!tensor.sharding || !tensor.sharding->mesh) return true;
-  const ir::Sharding& sharding = *tensor.sharding;
+  const layout::Sharding& sharding = *tensor.sharding;
   return std::ranges::all_of(sharding.dims[dim],
-                             [&](const ir::Cut& cut) { return sharding.mesh->axes[cut.axis].size == 1; });
+                             [&](const layout::Cut& cut) { return sharding.mesh->axes[cut.axis].size == 1; });
 }
 
 }  // namespace
 
-SizeInference::SizeInference(const Program& program, int rank)
+SizeInference::SizeInference(const compile::Program& program, int rank)
     : program_(program), rank_(rank), solver_(program.graph()) {
   const ir::Graph& graph = program.graph();
-  const RankPosition position(graph, rank);
+  const compile::RankPosition position(graph, rank);
   std::unordered_set<Expr> seen;
   for (size_t input = 0; input < graph.inputs.size(); ++input) {
     const ir::Tensor& tensor = graph[graph.inputs[input].tensor];
@@ -32,7 +32,7 @@ SizeInference::SizeInference(const Program& program, int rank)
   }
 }
 
-void SizeInference::run(const SizeValues& given, Signature& signature) const {
+void SizeInference::run(const SizeValues& given, compile::Signature& signature) const {
   solver_.solve(given, signature.values);
   const auto& dims = program_.graph().dims;
   for (size_t dim = 0; dim < dims.size(); ++dim) {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "compile/program.h"
 #include "ops/size_solver.h"
-#include "runtime/program.h"
 
 namespace meshfuse {
 
@@ -9,13 +9,13 @@ namespace meshfuse {
 /// equalities that the program requires, and last from the defaults. A shard's extent is never used.
 class SizeInference {
  public:
-  SizeInference(const Program& program, int rank);
+  SizeInference(const compile::Program& program, int rank);
 
   /// Writes the sizes into `signature`, which has the inputs' extents already. Allocates nothing.
-  void run(const SizeValues& given, Signature& signature) const;
+  void run(const SizeValues& given, compile::Signature& signature) const;
 
  private:
-  const Program& program_;
+  const compile::Program& program_;
   int rank_;
   SizeSolver solver_;
 };

@@ -30,7 +30,7 @@ void StepRunner::set_error_flag(const ErrorFlag& flag) {
 void StepRunner::set_scalars(std::span<const Number> scalars) {
   plan_->call.reusable->numbers.run(scalars, number_slots_);
   for (const auto& [index, slot, dtype] : plan_->call.number_arguments) {
-    kernel_arguments_[index] = argument_bits(number_slots_[slot], dtype);
+    kernel_arguments_[index] = compile::argument_bits(number_slots_[slot], dtype);
   }
 }
 
@@ -39,7 +39,7 @@ void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace
   arguments_ = arguments;
   workspace_ = workspace;
   stream_ = stream;
-  for (const CallPlan::LateArgument& pointer : plan_->call.pointer_arguments) {
+  for (const compile::CallPlan::LateArgument& pointer : plan_->call.pointer_arguments) {
     kernel_arguments_[pointer.index] = reinterpret_cast<std::uintptr_t>(address_of(pointer.source));
   }
   std::unique_lock<std::mutex> turn;
@@ -47,7 +47,7 @@ void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace
   for (size_t position = 0; position < plan_->steps.size(); ++position) {
     const std::string& label = plan_->call.reusable->step_labels[position];
     // A communication may wait for a rank that is itself waiting for its turn.
-    if (turn && std::holds_alternative<CommunicationCall>(plan_->call.steps[position])) turn.unlock();
+    if (turn && std::holds_alternative<compile::CommunicationCall>(plan_->call.steps[position])) turn.unlock();
     try {
       const ProfilerRange range(label.c_str());
       if (traces_steps_) trace("starts", label);
@@ -83,33 +83,33 @@ void StepRunner::trace(std::string_view event, std::string_view label) const {
   std::fputs(fmt::format("meshfuse: rank {} {} {}\n", runtime_.rank(), event, label).c_str(), stderr);
 }
 
-std::byte* StepRunner::address_of(BufferId buffer) const {
-  const CallPlan::Buffer& place = plan_->call.buffers[buffer];
+std::byte* StepRunner::address_of(dataflow::BufferId buffer) const {
+  const compile::CallPlan::Buffer& place = plan_->call.buffers[buffer];
   return place.argument >= 0 ? arguments_[place.argument] : workspace_ + place.workspace_offset;
 }
 
-std::byte* StepRunner::address_of(const std::optional<BufferOffset>& place) const {
+std::byte* StepRunner::address_of(const std::optional<compile::BufferOffset>& place) const {
   std::byte* base = place ? address_of(place->buffer) : nullptr;
   return place && base != nullptr ? base + place->bytes : nullptr;
 }
 
 void StepRunner::run_step(size_t position, KernelCounts* counts) {
   const LoadedPlan::Step& loaded = plan_->steps[position];
-  for (const BufferId buffer : loaded.fresh_buffers) {
+  for (const dataflow::BufferId buffer : loaded.fresh_buffers) {
     device_.discard(address_of(buffer), plan_->call.buffers[buffer].span.size());
   }
   const auto& step = plan_->call.steps[position];
-  if (const auto* launch = std::get_if<KernelCall>(&step)) {
+  if (const auto* launch = std::get_if<compile::KernelCall>(&step)) {
     loaded.kernel->launch(launch->grid, kernel_argument_addresses_.data() + launch->first_argument, stream_,
                           {loaded.bounds, counts});
-  } else if (const auto* matmul = std::get_if<MatmulCall>(&step)) {
+  } else if (const auto* matmul = std::get_if<compile::MatmulCall>(&step)) {
     multiply(*matmul);
   } else {
-    communicate(std::get<CommunicationCall>(step), position);
+    communicate(std::get<compile::CommunicationCall>(step), position);
   }
 }
 
-void StepRunner::multiply(const MatmulCall& matmul) {
+void StepRunner::multiply(const compile::MatmulCall& matmul) {
   Gemm gemm = matmul.gemm;
   gemm.a.data = address_of(matmul.a);
   gemm.b.data = address_of(matmul.b);
@@ -117,14 +117,14 @@ void StepRunner::multiply(const MatmulCall& matmul) {
   gemm.bias = address_of(matmul.bias);
   if (size_t spare = plan_->workspace_bytes - plan_->call.workspace_bytes; spare > 0) {
     void* scratch = workspace_ + plan_->call.workspace_bytes;
-    gemm.workspace_bytes = spare - kBufferAlignment;
-    gemm.workspace = std::align(kBufferAlignment, gemm.workspace_bytes, scratch, spare);
+    gemm.workspace_bytes = spare - compile::kBufferAlignment;
+    gemm.workspace = std::align(compile::kBufferAlignment, gemm.workspace_bytes, scratch, spare);
   }
   device_.gemm(gemm, stream_);
 }
 
-void StepRunner::communicate(const CommunicationCall& communication, size_t position) {
-  const Transfer& transfer = communication.transfer;
+void StepRunner::communicate(const compile::CommunicationCall& communication, size_t position) {
+  const sharding::Transfer& transfer = communication.transfer;
   const CommunicationSite site{plan_->call.reusable->step_labels[position], stream_};
   CommunicatorImpl* communicator = runtime_.communicator();
   std::byte* source = address_of(communication.source);
@@ -143,7 +143,7 @@ void StepRunner::communicate(const CommunicationCall& communication, size_t posi
       default: internal_error("{} is no collective", site.step);
     }
   }
-  for (const SelfCopy& copy : transfer.copies) {
+  for (const sharding::SelfCopy& copy : transfer.copies) {
     device_.copy(target + copy.target_offset, source + copy.source_offset, copy.bytes, stream_);
   }
   if (communicator == nullptr) return;

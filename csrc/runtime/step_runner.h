@@ -27,11 +27,11 @@ class StepRunner {
   /// Empties the L2 and records the first event. No other thread starts timing while the result is held.
   std::unique_lock<std::mutex> start_timing(RunMeasurements& measurements);
   void trace(std::string_view event, std::string_view label) const;
-  std::byte* address_of(BufferId buffer) const;
-  std::byte* address_of(const std::optional<BufferOffset>& place) const;
+  std::byte* address_of(dataflow::BufferId buffer) const;
+  std::byte* address_of(const std::optional<compile::BufferOffset>& place) const;
   void run_step(size_t position, KernelCounts* counts);
-  void multiply(const MatmulCall& matmul);
-  void communicate(const CommunicationCall& communication, size_t position);
+  void multiply(const compile::MatmulCall& matmul);
+  void communicate(const compile::CommunicationCall& communication, size_t position);
 
   const RankRuntime& runtime_;
   DeviceImpl& device_;

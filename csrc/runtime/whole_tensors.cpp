@@ -2,15 +2,15 @@
 
 #include <fmt/format.h>
 
-#include "runtime/declared_layout.h"
-#include "runtime/memory_view.h"
+#include "compile/declared_layout.h"
+#include "compile/memory_view.h"
 #include "support/check.h"
 
 namespace meshfuse {
 namespace {
 
 HostTensor download_own_piece(const RankRuntime& runtime, const DeviceTensors& outputs,
-                              const Argument& output, const Piece& piece, Stream stream) {
+                              const compile::Argument& output, const Piece& piece, Stream stream) {
   const auto found = outputs.find(output.name);
   if (found == outputs.end())
     fail("{} is missing; rank {} holds a piece of it", output.label(), runtime.rank());
@@ -44,19 +44,19 @@ void send_pieces_to_first_rank(const RankRuntime& runtime, std::span<HostTensor>
 }  // namespace
 
 DeviceTensors scatter_inputs(const RankRuntime& runtime, const HostTensors& inputs, const SizeValues& sizes) {
-  const Program& program = runtime.program();
+  const compile::Program& program = runtime.program();
   const ir::Graph& graph = program.graph();
   check_inputs(program.fusion(), inputs, {.sizes = sizes});
   const Bindings bound = program.bindings(program.sizes_from(sizes));
   DeviceTensors pieces;
   for (int i = 0; i < std::ssize(graph.inputs); ++i) {
-    const auto view = declared_view(graph, i, runtime.rank(), bound);
+    const auto view = compile::declared_view(graph, i, runtime.rank(), bound);
     if (!view) continue;
     const ir::InputDeclaration& input = graph.inputs[i];
     const HostTensor piece =
-        cut_piece(inputs.at(input.name), piece_of(graph[input.tensor], runtime.rank(), bound));
+        cut_piece(inputs.at(input.name), compile::piece_of(graph[input.tensor], runtime.rank(), bound));
     const DeviceTensor uploaded = upload(runtime.device(), piece, view->strides, view->offset);
-    if (MemoryView{view->shape, view->strides}.overlaps_itself() &&
+    if (compile::MemoryView{view->shape, view->strides}.overlaps_itself() &&
         download(runtime.device(), uploaded).bytes != piece.bytes) {
       fail("{}", ir::located(graph[input.tensor].origin,
                              fmt::format("strides [{}] give elements of input '{}' one address, and their "
@@ -74,7 +74,7 @@ Executor::Gathered gather_outputs(const RankRuntime& runtime, const DeviceTensor
   const int rank = runtime.rank(), world = runtime.world_size();
   Executor::Gathered gathered;
   if (rank == 0) gathered.pieces.resize(world);
-  for (const Argument& output : runtime.program().outputs()) {
+  for (const compile::Argument& output : runtime.program().outputs()) {
     std::vector<Piece> pieces(world);
     std::vector<HostTensor> values(world);
     for (int peer = 0; peer < world; ++peer) {

@@ -6,9 +6,9 @@
 
 #include "schedule/row_passes.h"
 #include "schedule/schedulers.h"
-#include "schedule/vectorization.h"
+#include "vectorize/proposal.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 namespace {
 
 constexpr int64_t kColumnBlockThreads = 256;
@@ -25,7 +25,7 @@ struct ColumnLaunch {
 
 ColumnLaunch choose_column_launch(const SchedulingContext& context, const Expr& vectors, const Expr& depth,
                                   int64_t lanes) {
-  const KernelProblem& problem = context.problem;
+  const dataflow::KernelProblem& problem = context.problem;
   Guards& guards = context.guards;
   const RowPasses passes = RowPasses::of(problem, RowHome::Registers);
   const int64_t words = passes.words_per_element(problem) * lanes;
@@ -62,33 +62,34 @@ ColumnLaunch choose_column_launch(const SchedulingContext& context, const Expr& 
 }  // namespace
 
 Proposal schedule_columns(const SchedulingContext& context) {
-  const KernelProblem& problem = context.problem;
+  const dataflow::KernelProblem& problem = context.problem;
   if (problem.reductions.empty()) return Declined{"it has no reduction"};
   KernelSchedule schedule{.domain = problem.domain};
-  ir::Domain& domain = schedule.domain;
+  layout::Domain& domain = schedule.domain;
 
-  const std::vector<ir::AxisId> kept_roots = problem.roots(false);
-  const ir::AxisId kept = domain.merge(kept_roots);
+  const std::vector<layout::AxisId> kept_roots = problem.roots(false);
+  const layout::AxisId kept = domain.merge(kept_roots);
   const int64_t lanes = context.guards.alignment(
-      domain[kept].extent, std::min(propose_vectors(context, kept_roots, false).lanes, kMaxStateLanes));
-  const ir::SplitAxes vectors = domain.split(kept, lanes, true);
+      domain[kept].extent,
+      std::min(vectorize::propose_vectors(context, kept_roots, false).lanes, kMaxStateLanes));
+  const layout::SplitAxes vectors = domain.split(kept, lanes, true);
 
-  std::vector<ir::AxisId> result_loops;
-  ir::AxisId depth = domain.merge(problem.roots(true));
+  std::vector<layout::AxisId> result_loops;
+  layout::AxisId depth = domain.merge(problem.roots(true));
   if (problem.block) {
-    const ir::SplitAxes parts = domain.outer_split(depth, problem.block->extent());
+    const layout::SplitAxes parts = domain.outer_split(depth, problem.block->extent());
     result_loops.push_back(domain.parallelize(parts.outer, ParallelType::BIDy));
     schedule.block = domain[parts.outer].index;
     depth = parts.inner;
   }
   const ColumnLaunch launch =
       choose_column_launch(context, domain[vectors.outer].extent, domain[depth].extent, lanes);
-  const ir::SplitAxes blocks = domain.split(vectors.outer, launch.across);
+  const layout::SplitAxes blocks = domain.split(vectors.outer, launch.across);
   result_loops.insert(result_loops.end(), {domain.parallelize(blocks.outer, ParallelType::BIDx),
                                            domain.parallelize(blocks.inner, ParallelType::TIDx)});
-  const ir::SplitAxes rounds = domain.split(depth, launch.down * launch.unroll);
+  const layout::SplitAxes rounds = domain.split(depth, launch.down * launch.unroll);
   if (launch.home != RowHome::Global) domain.fix_extent(rounds.outer, launch.rounds);
-  const ir::SplitAxes threads = domain.split(rounds.inner, launch.down);
+  const layout::SplitAxes threads = domain.split(rounds.inner, launch.down);
 
   Sweep sweep{.loops = result_loops,
               .home = launch.home,
@@ -107,4 +108,4 @@ Proposal schedule_columns(const SchedulingContext& context) {
   return schedule;
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

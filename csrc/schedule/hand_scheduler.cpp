@@ -2,10 +2,10 @@
 #include <bit>
 
 #include "schedule/schedulers.h"
-#include "schedule/vectorization.h"
 #include "support/check.h"
+#include "vectorize/proposal.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 namespace {
 
 using Step = ir::ScheduleStep;
@@ -34,7 +34,7 @@ class HandScheduler {
     int64_t unrolled = 1;
     for (const auto& [axis, step] : parallelized_) {
       const ParallelType type = domain_[axis].parallel;
-      if (type == ParallelType::Serial || ir::is_block_index(type)) continue;
+      if (type == ParallelType::Serial || layout::is_block_index(type)) continue;
       const int64_t extent = context_.guards.value(domain_[axis].extent);
       domain_.fix_extent(axis, extent);
       if (type == ParallelType::Unroll)
@@ -55,7 +55,7 @@ class HandScheduler {
   }
 
  private:
-  ir::AxisId serial_loop(const Step& step, int position) const {
+  layout::AxisId serial_loop(const Step& step, int position) const {
     if (domain_[loops_[position]].parallel != ParallelType::Serial) {
       refuse(step, "loop {} of {} is already parallelized; split and merge it first", position, name_);
     }
@@ -65,7 +65,7 @@ class HandScheduler {
   void apply(const Step& step) {
     const auto at = loops_.begin() + step.axis;
     if (step.kind == Step::Kind::Reorder) {
-      std::vector<ir::AxisId> reordered(loops_.size());
+      std::vector<layout::AxisId> reordered(loops_.size());
       std::ranges::transform(step.order, reordered.begin(), [&](int old) { return loops_[old]; });
       loops_ = std::move(reordered);
     } else if (step.kind == Step::Kind::Merge) {
@@ -73,15 +73,15 @@ class HandScheduler {
       loops_.erase(at + 1);
     } else if (step.kind == Step::Kind::Parallelize) {
       const bool exclusive = step.parallel != ParallelType::Unroll && step.parallel != ParallelType::Serial;
-      if (exclusive && std::ranges::any_of(loops_, [&](ir::AxisId loop) {
+      if (exclusive && std::ranges::any_of(loops_, [&](layout::AxisId loop) {
             return loop != *at && domain_[loop].parallel == step.parallel;
           })) {
         refuse(step, "another loop of {} already has this parallel type", name_);
       }
       parallelized_.emplace_back(domain_.parallelize(*at, step.parallel), &step);
     } else {
-      const ir::AxisId axis = serial_loop(step, step.axis);
-      const ir::SplitAxes parts =
+      const layout::AxisId axis = serial_loop(step, step.axis);
+      const layout::SplitAxes parts =
           step.kind == Step::Kind::OuterSplit
               ? domain_.outer_split(axis, step.factor)
               : domain_.split(axis, step.factor,
@@ -92,8 +92,8 @@ class HandScheduler {
   }
 
   /// `vectorize` is a demand on the scheduled tensor.
-  void check_vector(ir::AxisId axis, const Step& step) const {
-    const Access& store = problem_.store_access(0);
+  void check_vector(layout::AxisId axis, const Step& step) const {
+    const dataflow::Access& store = problem_.store_access(0);
     const int64_t lanes = domain_[axis].extent.offset();
     if (lanes > context_.target.max_vector_bytes / size_of(store.dtype)) {
       refuse(step,
@@ -109,25 +109,26 @@ class HandScheduler {
     const Expr lane = Expr::variable("lane", lanes);
     std::vector<Expr> variables(loops_.size());
     std::ranges::transform(loops_, variables.begin(),
-                           [&](ir::AxisId loop) { return loop == axis ? lane : domain_[loop].index; });
-    const LaneAccess access = project_access(problem_, store, domain_.index(loops_, variables), lane);
-    const Obstacle obstacle = obstacle_to(access, lanes, context_.guards);
-    if (obstacle == Obstacle::None) return;
-    const int width = widest_safe(access, context_.target.max_vector_bytes, context_.guards);
+                           [&](layout::AxisId loop) { return loop == axis ? lane : domain_[loop].index; });
+    const vectorize::LaneAccess access =
+        vectorize::project_access(problem_, store, domain_.index(loops_, variables), lane);
+    const vectorize::Obstacle obstacle = vectorize::obstacle_to(access, lanes, context_.guards);
+    if (obstacle == vectorize::Obstacle::None) return;
+    const int width = vectorize::widest_safe(access, context_.target.max_vector_bytes, context_.guards);
     refuse(step, "cannot vectorize {} by {}: {}. {}", name_, lanes,
-           obstacle == Obstacle::NotAdjacent ? "the lanes are not adjacent (contiguous) in memory"
-           : obstacle == Obstacle::Misaligned
+           obstacle == vectorize::Obstacle::NotAdjacent ? "the lanes are not adjacent (contiguous) in memory"
+           : obstacle == vectorize::Obstacle::Misaligned
                ? "some vectors would be misaligned"
                : "a split leaves a remainder that is not aligned to whole vectors",
-           explain_width(context_, store, domain_.roots_inside_out(axis), width, lanes).reason);
+           vectorize::explain_width(context_, store, domain_.roots_inside_out(axis), width, lanes).reason);
   }
 
   const SchedulingContext& context_;
-  const KernelProblem& problem_;
+  const dataflow::KernelProblem& problem_;
   std::string name_;
-  ir::Domain domain_;
-  std::vector<ir::AxisId> loops_;
-  std::vector<std::pair<ir::AxisId, const Step*>> parallelized_;
+  layout::Domain domain_;
+  std::vector<layout::AxisId> loops_;
+  std::vector<std::pair<layout::AxisId, const Step*>> parallelized_;
 };
 
 }  // namespace
@@ -138,4 +139,4 @@ Proposal schedule_by_hand(const SchedulingContext& context) {
   return HandScheduler(context).run();
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

@@ -4,16 +4,15 @@
 #include <string>
 #include <vector>
 
-#include "schedule/kernel_problem.h"
-#include "support/target.h"
+#include "dataflow/kernel_context.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 
 enum class MemorySpace : std::uint8_t { Global, Shared, Registers };
 
 /// A value that one stage leaves on chip for later ones.
 struct Staging {
-  ValueId value = 0;
+  dataflow::ValueId value = 0;
   /// In registers, its users must run the same unrolled and vectorized loops as its maker.
   MemorySpace space = MemorySpace::Registers;
   Expr position;  ///< in shared memory, over axes that all those stages determine; any padding or swizzle is
@@ -25,18 +24,18 @@ struct Staging {
 /// One loop nest. Everything that its work needs is inlined, back to loads and stagings.
 struct Stage {
   std::string purpose;
-  std::vector<ir::AxisId> loops;  ///< outermost first
+  std::vector<layout::AxisId> loops;  ///< outermost first
   int shared_loops = 0;     ///< how many of its serial loops it runs inside, together with the stage before
   bool is_edge = false;     ///< the scalar head or tail of a peeled axis
   std::vector<int> stores;  ///< positions in KernelProblem::stores
-  std::vector<ValueId> reductions;
+  std::vector<dataflow::ValueId> reductions;
   std::vector<int> fills, uses;  ///< positions in KernelSchedule::stagings
 };
 
 /// All that a scheduler decides.
 struct KernelSchedule {
   std::string scheduler;
-  ir::Domain domain;
+  layout::Domain domain;
   std::vector<Staging> stagings;
   std::vector<Stage> stages;
   Expr block;  ///< what KernelProblem::block stands for
@@ -49,10 +48,7 @@ struct KernelSchedule {
 };
 
 /// What every scheduler is given.
-struct SchedulingContext {
-  const KernelProblem& problem;
-  const Target& target;
-  Guards& guards;
+struct SchedulingContext : dataflow::KernelContext {
   int variant = 0;  ///< 0 is the heuristics' choice; others are neighbours of it, for tuning
 
   /// `choice` (a power of two) doubled or halved, if this is the variant that tries that.
@@ -64,4 +60,4 @@ struct SchedulingContext {
   }
 };
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 namespace {
 
 /// Outer reductions put lanes along kept elements; about this many make one full memory request.
@@ -10,7 +10,8 @@ constexpr int64_t kKeptPerNarrowBlock = 64;
 
 }  // namespace
 
-bool wants_several_blocks(const Frame& frame, bool normalizes, const Target& target, Guards& guards) {
+bool wants_several_blocks(const dataflow::Frame& frame, bool normalizes, const Target& target,
+                          Guards& guards) {
   const Expr columns = frame.columns();
   if (frame.reduces_innermost()) {
     return guards.holds(both(lt(normalizes ? 131072 : 32768, columns),
@@ -20,7 +21,8 @@ bool wants_several_blocks(const Frame& frame, bool normalizes, const Target& tar
   return guards.holds(both(long_enough, lt(frame.rows(), 2 * kKeptPerNarrowBlock * target.multiprocessors)));
 }
 
-int64_t blocks_per_reduction(const Frame& frame, bool across_rows, const Target& target, Guards& guards) {
+int64_t blocks_per_reduction(const dataflow::Frame& frame, bool across_rows, const Target& target,
+                             Guards& guards) {
   const int64_t multiprocessors = target.multiprocessors;
   if (across_rows) {
     // Six blocks an SM make whole waves whether one, two or three are resident. A long row leaves room
@@ -36,4 +38,4 @@ int64_t blocks_per_reduction(const Frame& frame, bool across_rows, const Target&
   return std::clamp<int64_t>(12 * multiprocessors / row_blocks, 1, most_useful);
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

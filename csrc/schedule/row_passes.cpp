@@ -5,25 +5,25 @@
 #include <algorithm>
 #include <unordered_map>
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 namespace {
 
-using Role = Member::Role;
+using Role = dataflow::Member::Role;
 
 /// Each pass with its work, and nothing kept yet.
-std::vector<RowPasses::Pass> order_work(const KernelProblem& problem) {
+std::vector<RowPasses::Pass> order_work(const dataflow::KernelProblem& problem) {
   std::vector<int> earliest_pass(problem.flow.size());
-  for (ValueId id = 0; id < problem.flow.size(); ++id) {
-    for (const ValueId input : problem.flow.inputs_of(id))
+  for (dataflow::ValueId id = 0; id < problem.flow.size(); ++id) {
+    for (const dataflow::ValueId input : problem.flow.inputs_of(id))
       earliest_pass[id] = std::max(earliest_pass[id], earliest_pass[input]);
-    if (problem.flow[id].kind == Value::Kind::Field) ++earliest_pass[id];
+    if (problem.flow[id].kind == dataflow::Value::Kind::Field) ++earliest_pass[id];
   }
   std::vector<RowPasses::Pass> passes;
   const auto pass = [&](size_t number) -> RowPasses::Pass& {
     passes.resize(std::max(passes.size(), number + 1));
     return passes[number];
   };
-  for (const ValueId reduction : problem.reductions)
+  for (const dataflow::ValueId reduction : problem.reductions)
     pass(earliest_pass[reduction]).reductions.push_back(reduction);
   // Storing last means that an in-place output never overwrites what another pass still reads.
   const std::vector<int> stores = problem.stores_with_role({Role::Elements});
@@ -33,37 +33,37 @@ std::vector<RowPasses::Pass> order_work(const KernelProblem& problem) {
 }
 
 /// Keeping such a value's operand is as good, and smaller.
-bool widens(const Dataflow& flow, ValueId id) {
-  const Value& value = flow[id];
+bool widens(const dataflow::Dataflow& flow, dataflow::ValueId id) {
+  const dataflow::Value& value = flow[id];
   return value.op.kind == ir::PointwiseKind::Cast &&
          size_of(value.dtype) > size_of(flow[value.operands[0]].dtype);
 }
 
 /// Lets each pass reuse the values that `keepable(value, pass that made it)` accepts.
 template <typename Keepable>
-RowPasses keeping(const KernelProblem& problem, const Keepable& keepable) {
+RowPasses keeping(const dataflow::KernelProblem& problem, const Keepable& keepable) {
   RowPasses result{order_work(problem)};
-  std::unordered_map<ValueId, int> made_in;
+  std::unordered_map<dataflow::ValueId, int> made_in;
   for (int number = 0; number < std::ssize(result.passes); ++number) {
     RowPasses::Pass& pass = result.passes[number];
-    std::vector<ValueId> targets = pass.reductions;
+    std::vector<dataflow::ValueId> targets = pass.reductions;
     for (const int store : pass.stores) targets.push_back(problem.stores[store].value);
-    const auto is_reused = [&](ValueId id) {
-      const Value::Kind kind = problem.flow[id].kind;
-      const bool is_work =
-          kind == Value::Kind::Load || kind == Value::Kind::Compute || kind == Value::Kind::Random;
+    const auto is_reused = [&](dataflow::ValueId id) {
+      const dataflow::Value::Kind kind = problem.flow[id].kind;
+      const bool is_work = kind == dataflow::Value::Kind::Load || kind == dataflow::Value::Kind::Compute ||
+                           kind == dataflow::Value::Kind::Random;
       return is_work && !widens(problem.flow, id) && (problem.roots_of(id) & problem.reduced) != 0 &&
              made_in.contains(id) && made_in[id] < number && keepable(id, made_in[id]);
     };
-    for (const ValueId id : problem.flow.needed_by(targets, [&](ValueId v) {
-           return problem.flow[v].kind == Value::Kind::Field || is_reused(v);
+    for (const dataflow::ValueId id : problem.flow.needed_by(targets, [&](dataflow::ValueId v) {
+           return problem.flow[v].kind == dataflow::Value::Kind::Field || is_reused(v);
          })) {
       if (!is_reused(id)) {
         made_in.emplace(id, number);
         continue;
       }
       pass.reuses.push_back(id);
-      std::vector<ValueId>& keeps = result.passes[made_in[id]].keeps;
+      std::vector<dataflow::ValueId>& keeps = result.passes[made_in[id]].keeps;
       if (std::ranges::count(keeps, id) == 0) keeps.push_back(id);
     }
   }
@@ -72,65 +72,71 @@ RowPasses keeping(const KernelProblem& problem, const Keepable& keepable) {
 
 }  // namespace
 
-RowPasses RowPasses::of(const KernelProblem& problem, RowHome home) {
+RowPasses RowPasses::of(const dataflow::KernelProblem& problem, RowHome home) {
   if (home != RowHome::Shared)
-    return keeping(problem, [&](ValueId, int) { return home == RowHome::Registers; });
+    return keeping(problem, [&](dataflow::ValueId, int) { return home == RowHome::Registers; });
   // Shared memory limits how many rows an SM holds, so keep the fewest bytes. What all rows have in
   // common stays in the cache anyway.
   const bool has_rows = !problem.roots(false).empty();
-  const auto is_own = [&](ValueId id) { return !has_rows || (problem.roots_of(id) & ~problem.reduced) != 0; };
-  const auto is_load = [&](ValueId id) { return problem.flow[id].kind == Value::Kind::Load; };
+  const auto is_own = [&](dataflow::ValueId id) {
+    return !has_rows || (problem.roots_of(id) & ~problem.reduced) != 0;
+  };
+  const auto is_load = [&](dataflow::ValueId id) {
+    return problem.flow[id].kind == dataflow::Value::Kind::Load;
+  };
 
-  const RowPasses loads = keeping(problem, [&](ValueId id, int) { return is_own(id) && is_load(id); });
-  const RowPasses results =
-      keeping(problem, [&](ValueId id, int pass) { return is_own(id) && (is_load(id) || pass == 0); });
+  const RowPasses loads =
+      keeping(problem, [&](dataflow::ValueId id, int) { return is_own(id) && is_load(id); });
+  const RowPasses results = keeping(
+      problem, [&](dataflow::ValueId id, int pass) { return is_own(id) && (is_load(id) || pass == 0); });
   return results.kept_bytes_per_element(problem) <= loads.kept_bytes_per_element(problem) ? results : loads;
 }
 
-int64_t RowPasses::kept_bytes_per_element(const KernelProblem& problem) const {
+int64_t RowPasses::kept_bytes_per_element(const dataflow::KernelProblem& problem) const {
   int64_t bytes = 0;
   for (const Pass& pass : passes) {
-    for (const ValueId id : pass.keeps) bytes += size_of(problem.flow[id].dtype);
+    for (const dataflow::ValueId id : pass.keeps) bytes += size_of(problem.flow[id].dtype);
   }
   return bytes;
 }
 
-int64_t RowPasses::words_per_element(const KernelProblem& problem) const {
-  const auto words = [&](ValueId id) { return size_of(problem.flow[id].dtype) > 4 ? 2 : 1; };
-  ir::RootSet along_lanes = problem.reduced;
+int64_t RowPasses::words_per_element(const dataflow::KernelProblem& problem) const {
+  const auto words = [&](dataflow::ValueId id) { return size_of(problem.flow[id].dtype) > 4 ? 2 : 1; };
+  layout::RootSet along_lanes = problem.reduced;
   if (!problem.segment.frame.reduces_innermost()) along_lanes = ~along_lanes;
   int64_t loaded_bytes = 0;
-  for (const Access& access : problem.accesses) {
+  for (const dataflow::Access& access : problem.accesses) {
     // What all lanes share costs each of them next to nothing.
-    const ir::RootSet varies = access.is_store ? 0 : problem.roots_of(access.load);
+    const layout::RootSet varies = access.is_store ? 0 : problem.roots_of(access.load);
     if ((varies & problem.reduced) != 0 && (varies & along_lanes) != 0) loaded_bytes += size_of(access.dtype);
   }
   int64_t peak = std::max<int64_t>((loaded_bytes + 3) / 4, 1);
-  std::vector<ValueId> live;
+  std::vector<dataflow::ValueId> live;
   for (size_t number = passes.size(); number-- > 1;) {
-    std::erase_if(live, [&](ValueId id) {
+    std::erase_if(live, [&](dataflow::ValueId id) {
       return std::ranges::count(passes[number].keeps, id) + std::ranges::count(passes[number].reuses, id) > 0;
     });
     live.insert(live.end(), passes[number].reuses.begin(), passes[number].reuses.end());
     int64_t total = 0;
-    for (const ValueId id : live) total += words(id);
+    for (const dataflow::ValueId id : live) total += words(id);
     peak = std::max(peak, total);
   }
-  for (const ValueId reduction : problem.reductions) {
+  for (const dataflow::ValueId reduction : problem.reductions) {
     if (problem.flow[reduction].reduced != problem.reduced) peak += words(reduction);
   }
   return peak;
 }
 
-void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
-                    const std::vector<ir::AxisId>& row_loops, int shared_loops, KernelSchedule& schedule) {
+void add_row_stages(const dataflow::KernelProblem& problem, std::span<const Sweep> sweeps,
+                    const std::vector<layout::AxisId>& row_loops, int shared_loops,
+                    KernelSchedule& schedule) {
   const auto add_stage = [&](Stage stage) {
     stage.shared_loops = schedule.stages.empty() ? 0 : shared_loops;
     schedule.stages.push_back(std::move(stage));
   };
   std::vector<RowPasses> work;
   for (const Sweep& sweep : sweeps) work.push_back(RowPasses::of(problem, sweep.home));
-  std::vector<std::unordered_map<ValueId, int>> stagings(sweeps.size());
+  std::vector<std::unordered_map<dataflow::ValueId, int>> stagings(sweeps.size());
   for (size_t number = 0; number < work.front().passes.size(); ++number) {
     for (size_t s = 0; s < sweeps.size(); ++s) {
       const Sweep& sweep = sweeps[s];
@@ -141,8 +147,8 @@ void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
           .is_edge = sweep.is_edge,
           .stores = pass.stores,
           .reductions = pass.reductions};
-      for (const ValueId id : pass.reuses) stage.uses.push_back(stagings[s].at(id));
-      for (const ValueId id : pass.keeps) {
+      for (const dataflow::ValueId id : pass.reuses) stage.uses.push_back(stagings[s].at(id));
+      for (const dataflow::ValueId id : pass.keeps) {
         const MemorySpace space =
             sweep.home == RowHome::Shared ? MemorySpace::Shared : MemorySpace::Registers;
         stagings[s][id] =
@@ -163,4 +169,4 @@ std::string_view name_of(RowHome home) {
                                     : "streamed";
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

@@ -6,30 +6,30 @@
 
 // A normalization is whatever needs a row's reductions before it can go over the row again. This finds
 // those passes in the dataflow, for both reduction schedulers.
-namespace meshfuse {
+namespace meshfuse::schedule {
 
 /// Where a row waits between passes.
 enum class RowHome : std::uint8_t { Registers, Shared, Global };
 
 struct RowPasses {
   struct Pass {
-    std::vector<ValueId> reductions;
+    std::vector<dataflow::ValueId> reductions;
     std::vector<int> stores;
-    std::vector<ValueId> keeps,
+    std::vector<dataflow::ValueId> keeps,
         reuses;  ///< values that it leaves for later passes, and takes from earlier ones
   };
   std::vector<Pass> passes;
 
-  static RowPasses of(const KernelProblem& problem, RowHome home);
+  static RowPasses of(const dataflow::KernelProblem& problem, RowHome home);
 
   /// Registers that one element of the row costs a thread, at the worst point.
-  int64_t words_per_element(const KernelProblem& problem) const;
-  int64_t kept_bytes_per_element(const KernelProblem& problem) const;
+  int64_t words_per_element(const dataflow::KernelProblem& problem) const;
+  int64_t kept_bytes_per_element(const dataflow::KernelProblem& problem) const;
 };
 
 /// One nest of loops over a row, or over a part of it.
 struct Sweep {
-  std::vector<ir::AxisId> loops;
+  std::vector<layout::AxisId> loops;
   RowHome home = RowHome::Registers;
   bool is_edge = false;
   Expr shared_position;
@@ -38,9 +38,9 @@ struct Sweep {
 
 /// Adds a stage for each pass and sweep, then one over `row_loops` for what is stored once a row. All
 /// of them run inside the same first `shared_loops` serial loops.
-void add_row_stages(const KernelProblem& problem, std::span<const Sweep> sweeps,
-                    const std::vector<ir::AxisId>& row_loops, int shared_loops, KernelSchedule& schedule);
+void add_row_stages(const dataflow::KernelProblem& problem, std::span<const Sweep> sweeps,
+                    const std::vector<layout::AxisId>& row_loops, int shared_loops, KernelSchedule& schedule);
 
 std::string_view name_of(RowHome home);
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

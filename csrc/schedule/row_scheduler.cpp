@@ -6,9 +6,9 @@
 #include "schedule/reduction_limits.h"
 #include "schedule/row_passes.h"
 #include "schedule/schedulers.h"
-#include "schedule/vectorization.h"
+#include "vectorize/proposal.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 namespace {
 
 constexpr int64_t kMinBlockThreads = 128;
@@ -40,7 +40,7 @@ RowLaunch launch_for_short_row(const SchedulingContext& context, const Expr& vec
 
 RowLaunch choose_row_launch(const SchedulingContext& context, const Expr& vectors, int64_t lanes,
                             int64_t min_threads, bool crosses) {
-  const KernelProblem& problem = context.problem;
+  const dataflow::KernelProblem& problem = context.problem;
   Guards& guards = context.guards;
   const RowPasses passes = RowPasses::of(problem, RowHome::Registers);
   const int64_t words = passes.words_per_element(problem) * lanes;
@@ -78,31 +78,31 @@ RowLaunch choose_row_launch(const SchedulingContext& context, const Expr& vector
 }  // namespace
 
 Proposal schedule_rows(const SchedulingContext& context) {
-  const KernelProblem& problem = context.problem;
+  const dataflow::KernelProblem& problem = context.problem;
   if (problem.reductions.empty()) return Declined{"it has no reduction"};
   if (!problem.segment.frame.reduces_innermost())
     return Declined{"the innermost dim in memory is not reduced"};
   KernelSchedule schedule{.domain = problem.domain};
-  ir::Domain& domain = schedule.domain;
-  const std::vector<int> cross_stores = problem.stores_with_role({Member::Role::CrossReduction});
+  layout::Domain& domain = schedule.domain;
+  const std::vector<int> cross_stores = problem.stores_with_role({dataflow::Member::Role::CrossReduction});
   const bool crosses = !cross_stores.empty();
 
   // Column sums need each thread to meet the same columns in every row, which rules out a head.
-  const std::vector<ir::AxisId> column_roots = problem.roots(true);
-  const ir::AxisId columns = domain.merge(column_roots);
+  const std::vector<layout::AxisId> column_roots = problem.roots(true);
+  const layout::AxisId columns = domain.merge(column_roots);
   const Expr length = domain[columns].extent;
-  VectorProposal vectors = propose_vectors(context, column_roots, !crosses);
+  vectorize::VectorProposal vectors = vectorize::propose_vectors(context, column_roots, !crosses);
   if (crosses || context.guards.holds(lt(length, 8 * vectors.lanes)))
     vectors.lanes = context.guards.alignment(length, vectors.lanes);
   const bool has_edges = vectors.head != 0 || !context.guards.holds(eq(length % vectors.lanes, 0));
-  const ir::PeeledAxes peeled = domain.peel(columns, vectors.head, vectors.lanes);
+  const layout::PeeledAxes peeled = domain.peel(columns, vectors.head, vectors.lanes);
 
-  std::vector<ir::AxisId> row_loops;
-  ir::AxisId own_vectors = peeled.vectors;
+  std::vector<layout::AxisId> row_loops;
+  layout::AxisId own_vectors = peeled.vectors;
   if (problem.block && !crosses) {
     // Whole lines for each block keep its requests from straddling sectors.
     const Expr blocks = problem.block->extent();
-    const ir::SplitAxes parts =
+    const layout::SplitAxes parts =
         domain.split(peeled.vectors, max(ceil_div(domain[peeled.vectors].extent, blocks * 8), 1) * 8);
     domain.fix_extent(parts.outer, blocks.offset());
     row_loops.push_back(domain.parallelize(parts.outer, ParallelType::BIDy));
@@ -112,12 +112,12 @@ Proposal schedule_rows(const SchedulingContext& context) {
   const RowLaunch launch = choose_row_launch(context, domain[own_vectors].extent, vectors.lanes,
                                              has_edges ? 2 * vectors.lanes : 1, crosses);
 
-  ir::AxisId rows = domain.merge(problem.roots(false));
+  layout::AxisId rows = domain.merge(problem.roots(false));
   const int64_t rows_per_block = std::max<int64_t>(kMinBlockThreads / launch.threads, 1);
-  const ir::SplitAxes row_blocks = domain.split(rows, rows_per_block);
+  const layout::SplitAxes row_blocks = domain.split(rows, rows_per_block);
   rows = row_blocks.outer;
   if (crosses) {
-    const ir::SplitAxes turns = domain.split(rows, problem.block->extent());
+    const layout::SplitAxes turns = domain.split(rows, problem.block->extent());
     schedule.block = domain[turns.inner].index;
     row_loops.push_back(turns.outer);
     rows = turns.inner;
@@ -125,17 +125,17 @@ Proposal schedule_rows(const SchedulingContext& context) {
   row_loops.insert(row_loops.end(), {domain.parallelize(rows, ParallelType::BIDx),
                                      domain.parallelize(row_blocks.inner, ParallelType::TIDy)});
 
-  const ir::SplitAxes rounds = domain.split(own_vectors, launch.threads * launch.unroll);
+  const layout::SplitAxes rounds = domain.split(own_vectors, launch.threads * launch.unroll);
   if (launch.rounds > 0) domain.fix_extent(rounds.outer, launch.rounds);
   // Column sums stay in registers only if their loops are unrolled. A loop of one turn keeps the
   // rounds out of the tile, whose loads are all in flight together.
-  const ir::SplitAxes turns_of_row = domain.split(rounds.outer, 1);
+  const layout::SplitAxes turns_of_row = domain.split(rounds.outer, 1);
   if (crosses) domain.parallelize(turns_of_row.outer, ParallelType::Unroll);
-  const ir::SplitAxes threads = domain.split(rounds.inner, launch.threads);
-  const std::vector<ir::AxisId> column_loops{turns_of_row.outer, turns_of_row.inner,
-                                             domain.parallelize(threads.inner, ParallelType::TIDx),
-                                             domain.parallelize(threads.outer, ParallelType::Unroll),
-                                             domain.parallelize(peeled.lane, ParallelType::Vectorize)};
+  const layout::SplitAxes threads = domain.split(rounds.inner, launch.threads);
+  const std::vector<layout::AxisId> column_loops{turns_of_row.outer, turns_of_row.inner,
+                                                 domain.parallelize(threads.inner, ParallelType::TIDx),
+                                                 domain.parallelize(threads.outer, ParallelType::Unroll),
+                                                 domain.parallelize(peeled.lane, ParallelType::Vectorize)};
   std::vector<Sweep> sweeps{
       {.loops = row_loops,
        .home = launch.home,
@@ -143,11 +143,11 @@ Proposal schedule_rows(const SchedulingContext& context) {
        .shared_elements = launch.rounds * launch.threads * launch.unroll * vectors.lanes}};
   sweeps[0].loops.insert(sweeps[0].loops.end(), column_loops.begin(), column_loops.end());
   if (has_edges) {
-    const ir::SplitAxes scalars = domain.split(peeled.edge, launch.threads);
+    const layout::SplitAxes scalars = domain.split(peeled.edge, launch.threads);
     sweeps.push_back({.loops = row_loops, .is_edge = true});
     // Of the blocks that share a row, the first takes its edges.
     std::erase_if(sweeps[1].loops,
-                  [&](ir::AxisId loop) { return domain[loop].parallel == ParallelType::BIDy; });
+                  [&](layout::AxisId loop) { return domain[loop].parallel == ParallelType::BIDy; });
     sweeps[1].loops.insert(sweeps[1].loops.end(),
                            {scalars.outer, domain.parallelize(scalars.inner, ParallelType::TIDx)});
   }
@@ -164,4 +164,4 @@ Proposal schedule_rows(const SchedulingContext& context) {
   return schedule;
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

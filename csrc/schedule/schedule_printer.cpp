@@ -4,22 +4,22 @@
 
 #include "ir/printer.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 
-std::string tensor_domains_text(const Segmentation& segmentation, const Bindings& call) {
+std::string tensor_domains_text(const ir::Graph& graph, const dataflow::MemoryMap& memory,
+                                const Bindings& call) {
   std::string text;
-  for (ir::TensorId id = 0; id < segmentation.graph.size(); ++id) {
-    if (segmentation.graph[id].is_number) continue;
-    const bool placed = segmentation.memory.contains(id);
-    text += ir::tensor_text(segmentation.graph, id,
-                            placed ? segmentation.memory[id].allocation : ir::Allocation{}, call);
+  for (ir::TensorId id = 0; id < graph.size(); ++id) {
+    if (graph[id].is_number) continue;
+    const bool placed = memory.contains(id);
+    text += ir::tensor_text(graph, id, placed ? memory[id].allocation : layout::Allocation{}, call);
   }
   return text;
 }
 
-std::string loop_domains_text(const KernelProblem& problem, const KernelSchedule& schedule,
+std::string loop_domains_text(const dataflow::KernelProblem& problem, const KernelSchedule& schedule,
                               const Bindings& call) {
-  const Member& reference = *problem.reference;
+  const dataflow::Member& reference = *problem.reference;
   std::string text =
       fmt::format("  the first axes are the local dims [{}] of {}{}\n", fmt::join(reference.order, ", "),
                   reference.reduces() ? "the operand of " : "", problem.graph.label(reference.tensor));
@@ -30,4 +30,4 @@ std::string loop_domains_text(const KernelProblem& problem, const KernelSchedule
   return text;
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

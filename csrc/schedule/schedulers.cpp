@@ -4,7 +4,7 @@
 
 #include "support/check.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 
 KernelSchedule schedule_kernel(const SchedulingContext& context) {
   struct Scheduler {
@@ -37,4 +37,4 @@ KernelSchedule schedule_kernel(const SchedulingContext& context) {
   internal_error("every scheduler declined a segment");
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

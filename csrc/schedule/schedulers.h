@@ -5,7 +5,7 @@
 
 #include "schedule/kernel_schedule.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 
 struct Declined {
   std::string reason;
@@ -23,4 +23,4 @@ Proposal schedule_pointwise(const SchedulingContext& context);
 /// The first scheduler's that does not decline, with the others' reasons among its notes.
 KernelSchedule schedule_kernel(const SchedulingContext& context);
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

@@ -5,10 +5,10 @@
 #include <algorithm>
 
 #include "schedule/schedulers.h"
-#include "schedule/vectorization.h"
 #include "symbolic/linearize.h"
+#include "vectorize/proposal.h"
 
-namespace meshfuse {
+namespace meshfuse::schedule {
 namespace {
 
 constexpr int64_t kMinTiledExtent = 8;
@@ -16,12 +16,12 @@ constexpr int64_t kTileThreads = 128;
 constexpr int64_t kMaxTileBytes = 48 * int64_t{1024};
 constexpr int64_t kTileVectorBytes = kMaxSharedVectorBytes;
 
-bool has_unit_stride(const Access& access, const ir::Axis& root) {
+bool has_unit_stride(const dataflow::Access& access, const layout::Axis& root) {
   return substitute(access.offset, {{root.index, root.index + 1}}) - access.offset == 1;
 }
 
 /// A `d` for which `e` holds `axis / d` or `axis % d`, and which divides the axis.
-std::optional<Expr> hidden_factor(const Expr& e, const ir::Axis& axis) {
+std::optional<Expr> hidden_factor(const Expr& e, const layout::Axis& axis) {
   for (const Expr& part : parts_of(e)) {
     if (part.kind() != Expr::Kind::Div && part.kind() != Expr::Kind::Mod) continue;
     const Expr& d = part.operands()[1];
@@ -33,20 +33,20 @@ std::optional<Expr> hidden_factor(const Expr& e, const ir::Axis& axis) {
 
 /// Splits the roots again where a reshape has merged dims that some access keeps apart, and rewrites
 /// the accesses over the resulting axes.
-std::vector<ir::AxisId> expose_dims(ir::Domain& domain, std::vector<ir::AxisId> axes,
-                                    std::vector<Access>& accesses) {
+std::vector<layout::AxisId> expose_dims(layout::Domain& domain, std::vector<layout::AxisId> axes,
+                                        std::vector<dataflow::Access>& accesses) {
   for (size_t i = 0; i < axes.size();) {
     std::optional<Expr> factor;
-    for (const Access& access : accesses)
+    for (const dataflow::Access& access : accesses)
       factor = factor ? factor : hidden_factor(access.offset, domain[axes[i]]);
     if (!factor) {
       ++i;
       continue;
     }
-    const ir::SplitAxes parts = domain.split(axes[i], *factor, true);
+    const layout::SplitAxes parts = domain.split(axes[i], *factor, true);
     const Substitution in_parts{
         {domain[axes[i]].index, domain[parts.outer].index * *factor + domain[parts.inner].index}};
-    for (Access& access : accesses) {
+    for (dataflow::Access& access : accesses) {
       access.offset = recombine(substitute(access.offset, in_parts));
       access.mask = substitute(access.mask, in_parts);
     }
@@ -58,26 +58,27 @@ std::vector<ir::AxisId> expose_dims(ir::Domain& domain, std::vector<ir::AxisId> 
 
 /// One way of running over a tile: `inner` along memory, in vectors of `lanes`.
 struct Direction {
-  ir::AxisId outer, inner;
+  layout::AxisId outer, inner;
   int64_t lanes;
 
-  std::vector<ir::AxisId> loops(ir::Domain& domain, ir::AxisId block, int64_t threads) const {
-    const ir::SplitAxes vectors = domain.split(inner, lanes);
-    const ir::SplitAxes work = domain.split(domain.merge(outer, vectors.outer), threads);
+  std::vector<layout::AxisId> loops(layout::Domain& domain, layout::AxisId block, int64_t threads) const {
+    const layout::SplitAxes vectors = domain.split(inner, lanes);
+    const layout::SplitAxes work = domain.split(domain.merge(outer, vectors.outer), threads);
     return {block, domain.parallelize(work.inner, ParallelType::TIDx),
             domain.parallelize(work.outer, ParallelType::Unroll),
             domain.parallelize(vectors.inner, ParallelType::Vectorize)};
   }
 
   /// Lanes that no access can move together would only keep neighbouring threads apart.
-  void narrow_to_achieved(const SchedulingContext& context, ir::Domain domain, ir::AxisId block) {
-    const std::vector<ir::AxisId> nest = loops(domain, block, 1);
-    const ir::LoopIndexing indexing = domain.index(nest);
+  void narrow_to_achieved(const SchedulingContext& context, layout::Domain domain, layout::AxisId block) {
+    const std::vector<layout::AxisId> nest = loops(domain, block, 1);
+    const layout::LoopIndexing indexing = domain.index(nest);
     int achieved = 1;
-    for (const Access& access : context.problem.accesses) {
-      const LaneAccess projected =
-          project_access(context.problem, access, indexing, domain[nest.back()].index);
-      achieved = std::max(achieved, widest_safe(projected, context.target.max_vector_bytes, context.guards));
+    for (const dataflow::Access& access : context.problem.accesses) {
+      const vectorize::LaneAccess projected =
+          vectorize::project_access(context.problem, access, indexing, domain[nest.back()].index);
+      achieved = std::max(achieved,
+                          vectorize::widest_safe(projected, context.target.max_vector_bytes, context.guards));
     }
     lanes = achieved;
   }
@@ -85,7 +86,7 @@ struct Direction {
 
 /// Rows of a tile run `across`. Each is rotated by one piece for every vector that it is down, so the
 /// threads that walk down a column meet different banks.
-Expr swizzled(const ir::Domain& domain, const Direction& along, const Direction& across, DType dtype) {
+Expr swizzled(const layout::Domain& domain, const Direction& along, const Direction& across, DType dtype) {
   const int64_t side = domain[along.inner].extent.offset();
   const int64_t bank_word = std::max(4 / size_of(dtype), 1);
   const int64_t piece =
@@ -98,20 +99,21 @@ Expr swizzled(const ir::Domain& domain, const Direction& along, const Direction&
 }  // namespace
 
 Proposal schedule_transpose(const SchedulingContext& context) {
-  const KernelProblem& problem = context.problem;
-  if (!problem.reductions.empty() || problem.reference->role == Member::Role::Scatter)
+  const dataflow::KernelProblem& problem = context.problem;
+  if (!problem.reductions.empty() || problem.reference->role == dataflow::Member::Role::Scatter)
     return Declined{"it reduces or scatters"};
   KernelSchedule schedule{.domain = problem.domain};
-  ir::Domain& domain = schedule.domain;
-  std::vector<Access> accesses = problem.accesses;
-  const std::vector<ir::AxisId> dims = expose_dims(domain, problem.roots(false), accesses);
-  const std::vector<std::vector<ir::AxisId>> runs = coalesce_axes(problem, domain, dims, accesses);
-  std::vector<Access> crossing;
+  layout::Domain& domain = schedule.domain;
+  std::vector<dataflow::Access> accesses = problem.accesses;
+  const std::vector<layout::AxisId> dims = expose_dims(domain, problem.roots(false), accesses);
+  const std::vector<std::vector<layout::AxisId>> runs =
+      vectorize::coalesce_axes(problem, domain, dims, accesses);
+  std::vector<dataflow::Access> crossing;
   size_t across = 0;
   for (size_t run = 0; run + 1 < runs.size(); ++run) {
-    std::vector<Access> found = accesses;
-    std::erase_if(found, [&](const Access& access) {
-      const ir::Axis& innermost = domain[runs.back().back()];
+    std::vector<dataflow::Access> found = accesses;
+    std::erase_if(found, [&](const dataflow::Access& access) {
+      const layout::Axis& innermost = domain[runs.back().back()];
       return !has_unit_stride(access, domain[runs[run].back()]) ||
              !depends_on(access.offset, innermost.index) || has_unit_stride(access, innermost) ||
              !problem.flow.bounded_in(access.offset + access.mask).empty();
@@ -121,24 +123,24 @@ Proposal schedule_transpose(const SchedulingContext& context) {
     across = run;
   }
   if (crossing.empty()) return Declined{"no access runs across the innermost loop"};
-  std::vector<ir::AxisId> axes(runs.size());
+  std::vector<layout::AxisId> axes(runs.size());
   std::ranges::transform(runs, axes.begin(),
-                         [&](const std::vector<ir::AxisId>& run) { return domain.merge(run); });
+                         [&](const std::vector<layout::AxisId>& run) { return domain.merge(run); });
   if (!context.guards.holds(
           le(kMinTiledExtent, min(domain[axes.back()].extent, domain[axes[across]].extent)))) {
     return Declined{fmt::format("a side of the tile would have under {} elements", kMinTiledExtent)};
   }
   // Eight 16-byte vectors are 128 contiguous bytes, on both sides.
   const auto sizes =
-      std::ranges::minmax(accesses, {}, [](const Access& access) { return size_of(access.dtype); });
+      std::ranges::minmax(accesses, {}, [](const dataflow::Access& access) { return size_of(access.dtype); });
   const int64_t lanes = std::min(kTileVectorBytes / size_of(sizes.min.dtype),
                                  std::max<int64_t>(8, kTileVectorBytes / size_of(sizes.max.dtype)));
   const int64_t side = 8 * lanes;
-  const ir::SplitAxes along_tiles = domain.split(axes.back(), side);
-  const ir::SplitAxes across_tiles = domain.split(axes[across], side);
+  const layout::SplitAxes along_tiles = domain.split(axes.back(), side);
+  const layout::SplitAxes across_tiles = domain.split(axes[across], side);
   axes.back() = along_tiles.outer;
   axes[across] = across_tiles.outer;
-  const ir::AxisId block = domain.parallelize(domain.merge(axes), ParallelType::BIDx);
+  const layout::AxisId block = domain.parallelize(domain.merge(axes), ParallelType::BIDx);
   Direction lengthwise{across_tiles.inner, along_tiles.inner, lanes};
   Direction crosswise{along_tiles.inner, across_tiles.inner, lanes};
   lengthwise.narrow_to_achieved(context, domain, block);
@@ -153,10 +155,10 @@ Proposal schedule_transpose(const SchedulingContext& context) {
                   .stores = problem.all_stores()};
   Stage writing{.purpose = "write across the tile", .loops = reading.loops};
   int64_t bytes = 0;
-  for (const Access& access : crossing) {
+  for (const dataflow::Access& access : crossing) {
     bytes += side * side * size_of(access.dtype);
     if (bytes > kMaxTileBytes) break;
-    const ValueId value = access.is_store ? problem.stores[access.store].value : access.load;
+    const dataflow::ValueId value = access.is_store ? problem.stores[access.store].value : access.load;
     const int staging = schedule.add_staging(
         {value, MemorySpace::Shared, swizzled(domain, lengthwise, crosswise, access.dtype), side * side});
     (access.is_store ? computing : reading).fills.push_back(staging);
@@ -174,4 +176,4 @@ Proposal schedule_transpose(const SchedulingContext& context) {
   return schedule;
 }
 
-}  // namespace meshfuse
+}  // namespace meshfuse::schedule

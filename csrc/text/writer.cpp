@@ -82,10 +82,10 @@ class Writer {
     return bound;
   }
 
-  void write_mesh(const ir::Mesh& mesh) {
+  void write_mesh(const layout::Mesh& mesh) {
     bool renamed = false;
     std::vector<std::string> arguments;
-    for (const ir::MeshAxis& axis : mesh.axes) {
+    for (const layout::MeshAxis& axis : mesh.axes) {
       const std::string& bound = axes_[&mesh].emplace_back(identifier(axis.name));
       renamed = renamed || bound != axis.name;
       arguments.push_back(fmt::format("{}={}", bound, axis.size));
@@ -177,7 +177,7 @@ class Writer {
                                    })->first);
                    },
                    [&](ops::TensorReference tensor) { return tensors_[tensor.id]; },
-                   [&](const ir::Mesh* mesh) { return meshes_.at(mesh); },
+                   [&](const layout::Mesh* mesh) { return meshes_.at(mesh); },
                    [&](const ops::AxisReference& use) {
                      const string& axis = axes_.at(use.mesh)[use.cut.axis];
                      return use.cut.cyclic_block == 0
@@ -230,8 +230,8 @@ class Writer {
   // How each thing that has been declared is spelled.
   std::vector<std::string> tensors_;
   std::unordered_map<Expr, std::string> dims_;
-  std::unordered_map<const ir::Mesh*, std::string> meshes_;
-  std::unordered_map<const ir::Mesh*, std::vector<std::string>> axes_;
+  std::unordered_map<const layout::Mesh*, std::string> meshes_;
+  std::unordered_map<const layout::Mesh*, std::vector<std::string>> axes_;
 };
 
 }  // namespace

@@ -12,7 +12,7 @@
 
 namespace meshfuse {
 
-namespace ir {
+namespace layout {
 struct Mesh;
 }
 namespace ops {
@@ -26,9 +26,9 @@ class MESHFUSE_API MeshAxis {
 
  private:
   friend struct ops::Access;
-  MeshAxis(std::shared_ptr<const ir::Mesh> mesh, int position)
+  MeshAxis(std::shared_ptr<const layout::Mesh> mesh, int position)
       : mesh_(std::move(mesh)), position_(position) {}
-  std::shared_ptr<const ir::Mesh> mesh_;
+  std::shared_ptr<const layout::Mesh> mesh_;
   int position_;
 };
 
@@ -42,8 +42,8 @@ class MESHFUSE_API Mesh {
 
  private:
   friend struct ops::Access;
-  explicit Mesh(std::shared_ptr<const ir::Mesh> mesh) : mesh_(std::move(mesh)) {}
-  std::shared_ptr<const ir::Mesh> mesh_;
+  explicit Mesh(std::shared_ptr<const layout::Mesh> mesh) : mesh_(std::move(mesh)) {}
+  std::shared_ptr<const layout::Mesh> mesh_;
 };
 
 /// How one dim of a tensor is cut over mesh axes.

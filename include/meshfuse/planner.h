@@ -12,7 +12,9 @@
 
 namespace meshfuse {
 
+namespace compile {
 class Program;
+}
 
 struct PlannerOptions {
   /// Refuses any communication that the program did not ask for, naming the op.
@@ -54,10 +56,10 @@ class MESHFUSE_API Planner {
   /// That file, or the one PTX module or cubin that it compiles to.
   std::string emit_module(EmitFormat format, const PlanOptions& options = {}) const;
 
-  const std::shared_ptr<const Program>& program() const { return program_; }
+  const std::shared_ptr<const compile::Program>& program() const { return program_; }
 
  private:
-  std::shared_ptr<const Program> program_;
+  std::shared_ptr<const compile::Program> program_;
 };
 
 }  // namespace meshfuse

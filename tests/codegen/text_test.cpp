@@ -18,8 +18,8 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
 
-TEST(Identifiers, AreDistinctAndPlain) {
-  Identifiers names;
+TEST(codegen::Identifiers, AreDistinctAndPlain) {
+  codegen::Identifiers names;
   EXPECT_EQ(names.fresh("layer.0/weight", "_g"), "layer_0_weight_g");
   EXPECT_EQ(names.fresh("layer 0 weight", "_g"), "layer_0_weight_g2");
   EXPECT_EQ(names.fresh("9*/\n#", "_g"), "t_g");
@@ -50,11 +50,11 @@ TEST(CudaText, IndicesAreWideOnlyWhenTheyMustBe) {
 }
 
 TEST(Prelude, HoldsWhatAKernelNeedsAndNoMore) {
-  const std::string prelude = prelude_for("op::floor_divide(a, b);  // op::gelu");
+  const std::string prelude = codegen::prelude_for("op::floor_divide(a, b);  // op::gelu");
   EXPECT_THAT(prelude, AllOf(HasSubstr(" floor_divide("), HasSubstr("T fmod("), HasSubstr("f64 fmod("),
                              HasSubstr("struct Either<false")));
   EXPECT_THAT(prelude, Not(AnyOf(HasSubstr("gelu"), HasSubstr("namespace fast"), HasSubstr(" load("))));
-  EXPECT_EQ(prelude_for("a + b"), "");
+  EXPECT_EQ(codegen::prelude_for("a + b"), "");
 }
 
 /// The reference has conversions of its own, and casts leave it no tolerance.

@@ -3,11 +3,11 @@
 #include <numeric>
 
 #include "codegen/cuda_writer.h"
+#include "compile/pipeline.h"
 #include "device/device.h"
 #include "device/emulator/emulator_device.h"
 #include "meshfuse/program_text.h"
 #include "ops/fusion_access.h"
-#include "runtime/pipeline.h"
 #include "schedule/schedulers.h"
 
 namespace meshfuse::harness {
@@ -28,30 +28,32 @@ SingleKernel::SingleKernel(std::string_view program, int rank, std::string_view 
     call[symbol] = evaluate(value, call);
     return symbol;
   };
-  ExternalViews views{.outputs = std::vector<std::optional<ExternalView>>(graph.outputs.size())};
+  dataflow::ExternalViews views{.outputs =
+                                    std::vector<std::optional<dataflow::ExternalView>>(graph.outputs.size())};
   for (const ir::InputDeclaration& input : graph.inputs) {
-    ExternalView view{parameter("address", input.offset * size_of(graph[input.tensor].dtype))};
+    dataflow::ExternalView view{parameter("address", input.offset * size_of(graph[input.tensor].dtype))};
     for (const Expr& stride : graph[input.tensor].layout({input.order, input.strides}).strides)
       view.strides.push_back(parameter("stride", stride));
     views.inputs.push_back(std::move(view));
   }
   guards_ = std::make_unique<Guards>(std::move(call));
-  segmentation_ = segment(distribute(graph, false, *guards_), views, rank, target_, *guards_);
+  segmentation_ = fuse::segment(compile::distribute(graph, false, *guards_), views, rank, target_, *guards_);
   if (segmentation_.segments.empty()) return;
-  if (const auto* kernel = std::get_if<KernelSegment>(&segmentation_.segments.front())) {
-    problem_ = std::make_unique<KernelProblem>(segmentation_.graph, segmentation_.memory, *kernel);
+  if (const auto* kernel = std::get_if<dataflow::KernelSegment>(&segmentation_.segments.front())) {
+    problem_ = std::make_unique<dataflow::KernelProblem>(segmentation_.graph, segmentation_.memory, *kernel);
   }
 }
 
-kir::Kernel SingleKernel::lower(const KernelSchedule& schedule) {
-  return kir::legalize(kir::lower_stages(context(), schedule).kernel);
+lower::Kernel SingleKernel::lower(const schedule::KernelSchedule& schedule) {
+  return lower::legalize(lower::lower_stages(context(), schedule).kernel);
 }
 
-kir::Kernel SingleKernel::lower() { return lower(schedule_kernel(context())); }
+lower::Kernel SingleKernel::lower() { return lower(schedule::schedule_kernel(context())); }
 
-std::vector<std::vector<float>> SingleKernel::run(kir::Kernel kernel) {
-  const GeneratedKernel generated = write_cuda(
-      kir::hoist_indices(kir::bind_sizes(std::move(kernel), *guards_)), segmentation_.graph, "tampered", 0);
+std::vector<std::vector<float>> SingleKernel::run(lower::Kernel kernel) {
+  const codegen::GeneratedKernel generated =
+      codegen::write_cuda(lower::hoist_indices(lower::bind_sizes(std::move(kernel), *guards_)),
+                          segmentation_.graph, "tampered", 0);
   KernelSource source{.name = generated.name,
                       .text = generated.source,
                       .synchronizes = generated.synchronizes,
@@ -65,17 +67,17 @@ std::vector<std::vector<float>> SingleKernel::run(kir::Kernel kernel) {
   std::vector<void*> arguments(count);
   std::vector<ParameterBounds> bounds(count);
   for (size_t i = 0; i < count; ++i) {
-    const KernelParameter& parameter = generated.parameters[i];
+    const lower::KernelParameter& parameter = generated.parameters[i];
     source.parameters.push_back({parameter.name, parameter.written});
-    if (parameter.kind != KernelParameter::Kind::Pointer) {
+    if (parameter.kind != lower::KernelParameter::Kind::Pointer) {
       words[i] = guards_->hint(parameter.value);
-      const MagicDivisor magic = MagicDivisor::of(words[i]);
-      if (parameter.kind == KernelParameter::Kind::Divisor)
+      const lower::MagicDivisor magic = lower::MagicDivisor::of(words[i]);
+      if (parameter.kind == lower::KernelParameter::Kind::Divisor)
         words[i] = int64_t{magic.shift} << 32 | magic.multiplier;
       arguments[i] = &words[i];
       continue;
     }
-    const PlanBuffer& buffer = segmentation_.memory.buffers()[parameter.buffer];
+    const dataflow::PlanBuffer& buffer = segmentation_.memory.buffers()[parameter.buffer];
     const int64_t bytes =
         guards_->hint(segmentation_.graph[buffer.tensor].layout().element_count()) * size_of(parameter.dtype);
     memory[i].resize((bytes + 3) / 4);

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "fuse/segmentation.h"
 #include "lower/passes.h"
-#include "schedule/segmentation.h"
 
 namespace meshfuse::harness {
 
@@ -17,23 +17,23 @@ class SingleKernel {
 
   /// Whether that kernel is all that the rank does.
   bool is_whole_program() const { return problem_ && segmentation_.segments.size() == 1; }
-  const KernelProblem& problem() const { return *problem_; }
-  SchedulingContext context() { return {*problem_, target_, *guards_}; }
+  const dataflow::KernelProblem& problem() const { return *problem_; }
+  schedule::SchedulingContext context() { return {{*problem_, target_, *guards_}}; }
 
   /// Up to the point at which the verifier sees it.
-  kir::Kernel lower(const KernelSchedule& schedule);
-  kir::Kernel lower();
-  void verify(const kir::Kernel& kernel) { kir::verify(kernel, target_, *guards_); }
+  lower::Kernel lower(const schedule::KernelSchedule& schedule);
+  lower::Kernel lower();
+  void verify(const lower::Kernel& kernel) { lower::verify(kernel, target_, *guards_); }
 
   /// Runs a kernel on the emulator without verifying it, and returns its outputs' memory as f32.
   /// Element i of input number k is i + 10000 k, if that input is f32.
-  std::vector<std::vector<float>> run(kir::Kernel kernel);
+  std::vector<std::vector<float>> run(lower::Kernel kernel);
 
  private:
   Target target_;
   std::unique_ptr<Guards> guards_;
-  Segmentation segmentation_;
-  std::unique_ptr<KernelProblem> problem_;
+  fuse::Segmentation segmentation_;
+  std::unique_ptr<dataflow::KernelProblem> problem_;
 };
 
 }  // namespace meshfuse::harness

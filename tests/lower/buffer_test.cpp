@@ -4,13 +4,13 @@
 #include "lower/builder.h"
 #include "meshfuse/error.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-LinearRange tile_at_2_3(int64_t element_offset, const ir::Shape& extent) {
+LinearRange tile_at_2_3(int64_t element_offset, const layout::Shape& extent) {
   const std::vector<Buffer> buffers{{.name = "a", .shape = {8, 8}, .element_offset = element_offset}};
   return AccessPointer(buffers, 0, DType::F32, {2, 3}, extent, AccessMask::Read).range(buffers);
 }
@@ -56,7 +56,7 @@ output(y, order=[0, 1]))");
 Kernel shared_traffic(std::string_view order) {
   Builder builder;
   for (const char* name : {"a", "b"})
-    builder.kernel().add_buffer({.name = name, .space = MemorySpace::Shared, .shape = {1024}});
+    builder.kernel().add_buffer({.name = name, .space = schedule::MemorySpace::Shared, .shape = {1024}});
   const Expr thread = Expr::variable("thread", 1024);
   for (const char step : order) {
     const BufferRef buffer = std::tolower(step) - 'a';
@@ -88,4 +88,4 @@ TEST(SharedStorage, ReusingSpaceWaitsForItsLastReaders) {
 }
 
 }  // namespace
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

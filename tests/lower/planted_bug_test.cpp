@@ -5,7 +5,7 @@
 #include "lower/builder.h"
 #include "meshfuse/error.h"
 
-namespace meshfuse::kir {
+namespace meshfuse::lower {
 namespace {
 
 using harness::SingleKernel;
@@ -68,19 +68,19 @@ TEST(PlantedBug, AVectorOverTheTargetsLimit) {
 class HandStagedTiles : public testing::Test {
  protected:
   void SetUp() override {
-    const KernelProblem& problem = program.problem();
-    KernelSchedule schedule{.domain = problem.domain};
-    ir::Domain& domain = schedule.domain;
-    const auto loops = [&](ir::AxisId outer, ir::AxisId inner) {
-      const ir::SplitAxes vectors = domain.split(inner, 4);
+    const dataflow::KernelProblem& problem = program.problem();
+    schedule::KernelSchedule schedule{.domain = problem.domain};
+    layout::Domain& domain = schedule.domain;
+    const auto loops = [&](layout::AxisId outer, layout::AxisId inner) {
+      const layout::SplitAxes vectors = domain.split(inner, 4);
       return std::vector{domain.parallelize(domain.merge(outer, vectors.outer), ParallelType::TIDx),
                          domain.parallelize(vectors.inner, ParallelType::Vectorize)};
     };
     std::vector<int> tiles;
-    for (const Access& access : problem.accesses) {
+    for (const dataflow::Access& access : problem.accesses) {
       if (!access.is_store)
         tiles.push_back(schedule.add_staging(
-            {access.load, MemorySpace::Shared, domain[1].index * 32 + domain[0].index, 1024}));
+            {access.load, schedule::MemorySpace::Shared, domain[1].index * 32 + domain[0].index, 1024}));
     }
     schedule.stages = {{.loops = loops(1, 0), .fills = tiles},
                        {.loops = loops(0, 1), .stores = {0}, .uses = tiles}};
@@ -173,4 +173,4 @@ TEST(MagicDivisor, DividesEvery31BitNumberThatWasTried) {
 }
 
 }  // namespace
-}  // namespace meshfuse::kir
+}  // namespace meshfuse::lower

@@ -148,7 +148,7 @@ TEST(Outputs, ADemandedShardingIsAReshardThatKeepsTheName) {
   const ir::Graph& graph = graph_of(f);
   const ir::Tensor& output = graph[graph.outputs[0].tensor];
   ASSERT_TRUE(output.as<ir::Reshard>());
-  EXPECT_EQ(output.sharding, ir::Sharding::replicated(graph.meshes[1], 1));
+  EXPECT_EQ(output.sharding, layout::Sharding::replicated(graph.meshes[1], 1));
   EXPECT_EQ(output.name, "y");
   EXPECT_EQ(graph[output.operands[0]].hand_schedule.size(), 1);
   EXPECT_EQ(f.world_size(), 6);

@@ -2,9 +2,9 @@
 #include <random>
 #include <set>
 
+#include "compile/memory_view.h"
 #include "meshfuse/ops.h"
 #include "runtime/fixtures.h"
-#include "runtime/memory_view.h"
 
 namespace meshfuse {
 namespace {
@@ -133,7 +133,7 @@ TEST(Arguments, TheWorldMustBeLargeEnough) {
 TEST(Overlap, AgreesWithListingEveryByte) {
   std::mt19937 random(3);
   const auto below = [&](int n) { return static_cast<std::int64_t>(random() % n); };
-  const auto bytes_of = [](const MemoryView& view, std::int64_t start) {
+  const auto bytes_of = [](const compile::MemoryView& view, std::int64_t start) {
     std::set<std::int64_t> bytes;
     for (std::int64_t i = 0; i < view.element_count() * view.element_bytes; ++i) {
       const std::int64_t element = i / view.element_bytes, columns = view.extents[1];
@@ -148,13 +148,13 @@ TEST(Overlap, AgreesWithListingEveryByte) {
     const std::int64_t pitch = below(25) - 12, distance = 2 * (below(20) - 10);
     const std::vector<std::int64_t> extents{1 + below(4), 1 + below(4), 1 + below(4), 1 + below(4)},
         strides{pitch, below(5) - 2, pitch * (1 + below(2)), below(5) - 2};
-    const MemoryView a{std::span(extents).first(2), std::span(strides).first(2), 4};
-    const MemoryView b{std::span(extents).last(2), std::span(strides).last(2), 2};
+    const compile::MemoryView a{std::span(extents).first(2), std::span(strides).first(2), 4};
+    const compile::MemoryView b{std::span(extents).last(2), std::span(strides).last(2), 2};
     const std::set<std::int64_t> of_a = bytes_of(a, 0);
     ASSERT_EQ(a.overlaps_itself(), std::ssize(of_a) < a.element_count() * 4);
     ASSERT_EQ(a.span().begin, *of_a.begin());
     ASSERT_EQ(a.span().end, *of_a.rbegin() + 1);
-    if (!interleave_without_overlap(a, b, distance)) continue;
+    if (!compile::interleave_without_overlap(a, b, distance)) continue;
     ++proven_apart;
     for (const std::int64_t byte : bytes_of(b, distance)) ASSERT_FALSE(of_a.contains(byte));
   }

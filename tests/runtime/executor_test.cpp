@@ -3,12 +3,12 @@
 #include <random>
 #include <thread>
 
+#include "compile/declared_layout.h"
+#include "compile/memory_view.h"
+#include "compile/plan_cache.h"
+#include "compile/tuning_record.h"
 #include "device/device.h"
-#include "runtime/declared_layout.h"
 #include "runtime/fixtures.h"
-#include "runtime/memory_view.h"
-#include "runtime/plan_cache.h"
-#include "runtime/tuning_record.h"
 
 namespace meshfuse {
 namespace {
@@ -92,7 +92,7 @@ TEST_F(ExecutorTest, NoPlanGoesStaleOverRandomShapesStridesAndAlignments) {
     if (pick({0, 0, 0, 1}) == 1) std::ranges::reverse(order);
     std::vector<std::int64_t> padded = tensor.shape;
     padded[order.back()] += pick({0, 0, 1, 4});
-    std::vector<std::int64_t> strides = dense_strides(padded, order);
+    std::vector<std::int64_t> strides = compile::dense_strides(padded, order);
     const int step = pick({1, 1, 1, 1, 2});
     for (std::int64_t& stride : strides) stride *= step;
     strides[random() % strides.size()] *= pick({1, 1, 1, 1, 1, -1});
@@ -226,7 +226,7 @@ TEST_F(ExecutorTest, TuningKeepsTheFastestVariantForLaterExecutors) {
   BoundCall call = executor.bind(inputs);
   std::vector<double> seconds;
   const TuningTrial best = call.tune(1, [&](const TuningTrial& trial) { seconds.push_back(trial.seconds); });
-  ASSERT_EQ(seconds.size(), kLaunchVariants);
+  ASSERT_EQ(seconds.size(), compile::kLaunchVariants);
   EXPECT_EQ(seconds[best.variant], std::ranges::min(seconds));
   expect_axpy(executor, 512, 512);
 
@@ -245,13 +245,15 @@ TEST_F(ExecutorTest, ARecordedVariantReplacesTheHeuristicsChoice) {
     const StepDescription step = Executor(fusion, device).bind(inputs).describe().steps.at(0);
     return std::pair(step.grid, step.block);
   };
-  const Program program(fusion, false);
+  const compile::Program program(fusion, false);
   const Target& target = device.impl().target();
-  const CallPlan call = PlanCache(program, target, 0, {}).plan_call(declared_signature(program, 0, {}));
+  const compile::CallPlan call =
+      compile::PlanCache(program, target, 0, {}).plan_call(compile::declared_signature(program, 0, {}));
   const auto heuristic = launch();
-  record_variant(call.plan(), target, device.kind() == DeviceKind::Emulator, 1);
+  compile::record_variant(call.plan(), target, device.kind() == DeviceKind::Emulator, 1);
   EXPECT_NE(launch(), heuristic);
-  record_variant(call.plan(), target, device.kind() == DeviceKind::Emulator, kLaunchVariants);
+  compile::record_variant(call.plan(), target, device.kind() == DeviceKind::Emulator,
+                          compile::kLaunchVariants);
   EXPECT_EQ(launch(), heuristic);
 }
 

@@ -41,7 +41,7 @@ struct OpEvaluation {
 
   /// Whether the rank is at coordinate 0 of each axis that is partial in the result but not in `before`.
   bool counts(const std::vector<int>& before = {}) const {
-    const ir::Sharding sharding = tensor.layout().sharding;
+    const layout::Sharding sharding = tensor.layout().sharding;
     return std::ranges::all_of(sharding.partial, [&](int axis) {
       return std::ranges::count(before, axis) > 0 ||
              sharding.mesh->coordinate_of(rank).value_or(Index{})[axis] == 0;
@@ -51,7 +51,7 @@ struct OpEvaluation {
   double input(int position, const Index& at) const {
     const auto whole = static_cast<double>(
         (flat_position(at, extents_of(tensor, sizes)) * 37 + int64_t{5} * position) % 101 - 50);
-    const ir::Sharding sharding = tensor.layout().sharding;
+    const layout::Sharding sharding = tensor.layout().sharding;
     int64_t addends = 1;
     for (const int axis : sharding.partial) addends *= sharding.mesh->axes[axis].size;
     return counts() ? whole - static_cast<double>(addends - 1) : 1;
@@ -150,7 +150,8 @@ struct OpEvaluation {
 
 /// By tensor, then by rank.
 std::vector<std::vector<Piece>> interpret(const ir::Graph& graph, int world, const Bindings& sizes,
-                                          const NodeOfRank& node_of, std::vector<Transfer>& transfers) {
+                                          const sharding::NodeOfRank& node_of,
+                                          std::vector<sharding::Transfer>& transfers) {
   std::vector<std::vector<Piece>> pieces(graph.size(), std::vector<Piece>(world));
   for (ir::TensorId id = 0; id < graph.size(); ++id) {
     const ir::Tensor& tensor = graph[id];
@@ -172,7 +173,7 @@ std::vector<std::vector<Piece>> interpret(const ir::Graph& graph, int world, con
 }
 
 /// The rank's piece, plus those of the ranks that differ from it only along partial axes.
-Piece summed_piece(const std::vector<Piece>& pieces, const ir::Sharding& sharding, int rank) {
+Piece summed_piece(const std::vector<Piece>& pieces, const layout::Sharding& sharding, int rank) {
   if (sharding.partial.empty() || !sharding.includes(rank)) return pieces[rank];
   const auto group_of = [&](int member) {
     Index place = sharding.mesh->coordinate_of(member).value_or(Index{});
@@ -189,17 +190,18 @@ Piece summed_piece(const std::vector<Piece>& pieces, const ir::Sharding& shardin
 
 }  // namespace
 
-std::vector<Transfer> expect_same_outputs(const ir::Graph& program, const ir::Graph& distributed,
-                                          const Bindings& sizes, const NodeOfRank& node_of) {
+std::vector<sharding::Transfer> expect_same_outputs(const ir::Graph& program, const ir::Graph& distributed,
+                                                    const Bindings& sizes,
+                                                    const sharding::NodeOfRank& node_of) {
   ir::Graph unsharded = program;
   for (ir::Tensor& tensor : unsharded.tensors) tensor.sharding.reset();
-  std::vector<Transfer> transfers;
+  std::vector<sharding::Transfer> transfers;
   const auto expected = interpret(unsharded, 1, sizes, {}, transfers);
   const auto pieces = interpret(distributed, program.world_size(), sizes, node_of, transfers);
   for (size_t i = 0; i < program.outputs.size(); ++i) {
     const ir::TensorId asked = program.outputs[i].tensor;
     const ir::TensorId given = distributed.outputs[i].tensor;
-    const ir::Sharding sharding = distributed[given].layout().sharding;
+    const layout::Sharding sharding = distributed[given].layout().sharding;
     if (program[asked].as<ir::Reshard>() != nullptr) {
       EXPECT_EQ(program[asked].sharding, sharding);
     }

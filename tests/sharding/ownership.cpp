@@ -5,8 +5,8 @@
 
 namespace meshfuse::sharding_tests {
 
-std::shared_ptr<const ir::Mesh> make_mesh(const std::vector<int64_t>& sizes, std::vector<int> devices) {
-  auto mesh = std::make_shared<ir::Mesh>();
+std::shared_ptr<const layout::Mesh> make_mesh(const std::vector<int64_t>& sizes, std::vector<int> devices) {
+  auto mesh = std::make_shared<layout::Mesh>();
   int64_t count = 1;
   for (const int64_t size : sizes) {
     mesh->add_axis(std::string(1, static_cast<char>('a' + mesh->axes.size())), size);
@@ -27,14 +27,14 @@ Index extents_of(const ir::Tensor& tensor, const Bindings& sizes) {
 }
 
 Index held_indices(const ir::Tensor& tensor, size_t dim, int rank, const Bindings& sizes) {
-  const ir::Sharding sharding = tensor.layout().sharding;
+  const layout::Sharding sharding = tensor.layout().sharding;
   if (!sharding.includes(rank)) return {};
-  const std::vector<ir::Cut>& cuts = sharding.dims[dim];
+  const std::vector<layout::Cut>& cuts = sharding.dims[dim];
   const int64_t extent = evaluate(tensor.shape[dim], sizes);
-  const std::optional<ir::Window> window = cuts.empty() ? std::nullopt : cuts.front().window;
+  const std::optional<layout::Window> window = cuts.empty() ? std::nullopt : cuts.front().window;
   Index held(window ? evaluate(window->extent, sizes) : extent);
   std::iota(held.begin(), held.end(), 0);
-  for (const ir::Cut& cut : cuts) {
+  for (const layout::Cut& cut : cuts) {
     const int64_t devices = sharding.mesh->axes[cut.axis].size;
     const int64_t place = sharding.mesh->coordinate_of(rank).value_or(Index{})[cut.axis];
     const int64_t block = cut.cyclic_block == 0 ? (std::ssize(held) + devices - 1) / devices
@@ -74,7 +74,7 @@ std::vector<int> Dice::permutation(int count) {
   return order;
 }
 
-std::shared_ptr<const ir::Mesh> Dice::mesh() {
+std::shared_ptr<const layout::Mesh> Dice::mesh() {
   const std::vector<Index> shapes{{1},    {2},    {3},       {4},       {2, 2},
                                   {2, 3}, {4, 2}, {2, 1, 2}, {2, 2, 2}, {3, 2, 2}};
   const Index& shape = shapes[below(std::ssize(shapes))];
@@ -85,8 +85,9 @@ std::shared_ptr<const ir::Mesh> Dice::mesh() {
   return make_mesh(shape, devices);
 }
 
-ir::Sharding Dice::sharding(const std::shared_ptr<const ir::Mesh>& mesh, size_t rank, bool may_be_partial) {
-  ir::Sharding sharding = ir::Sharding::replicated(mesh, rank);
+layout::Sharding Dice::sharding(const std::shared_ptr<const layout::Mesh>& mesh, size_t rank,
+                                bool may_be_partial) {
+  layout::Sharding sharding = layout::Sharding::replicated(mesh, rank);
   for (const int axis : permutation(static_cast<int>(mesh->axes.size()))) {
     if (may_be_partial && below(5) == 0) {
       sharding.partial.push_back(axis);

@@ -1,4 +1,4 @@
-#include "sharding/propagation.h"
+#include "sharding/propagate/propagation.h"
 
 #include <fmt/core.h>
 #include <gmock/gmock.h>
@@ -9,8 +9,8 @@
 #include "ir/printer.h"
 #include "meshfuse/program_text.h"
 #include "ops/fusion_access.h"
-#include "sharding/transfer.h"
-#include "sharding/wire_layout.h"
+#include "sharding/reshard/transfer.h"
+#include "sharding/reshard/wire_layout.h"
 
 namespace meshfuse::sharding_tests {
 namespace {
@@ -21,16 +21,16 @@ using testing::HasSubstr;
 struct Propagated {
   explicit Propagated(const Fusion& fusion, bool strict = false)
       : guards(bind_sizes(graph_of(fusion), {})),
-        graph(propagate_shardings(graph_of(fusion), strict, guards)) {
+        graph(sharding::propagate_shardings(graph_of(fusion), strict, guards)) {
     std::vector<int64_t> by_rank(graph.world_size());
     for (ir::TensorId id = 0; id < graph.size(); ++id) {
       const auto* op = graph[id].as<ir::Communicate>();
       if (op == nullptr) continue;
       communications += (communications.empty() ? "" : " ") + std::string(name_of(op->kind));
-      const WireLayout wire = wire_layout(graph, id, {});
+      const sharding::WireLayout wire = sharding::wire_layout(graph, id, {});
       for (int rank = 0; rank < graph.world_size(); ++rank) {
         by_rank[rank] +=
-            plan_transfer(graph, id, wire.source, wire.target, guards.call(), rank).bytes_received;
+            sharding::plan_transfer(graph, id, wire.source, wire.target, guards.call(), rank).bytes_received;
       }
     }
     most_received = std::ranges::max(by_rank);

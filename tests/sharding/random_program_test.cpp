@@ -5,7 +5,7 @@
 
 #include "ir/printer.h"
 #include "sharding/interpreter.h"
-#include "sharding/propagation.h"
+#include "sharding/propagate/propagation.h"
 
 namespace meshfuse::sharding_tests {
 namespace {
@@ -18,7 +18,7 @@ class RandomProgram {
   explicit RandomProgram(unsigned seed) : dice_(seed) {
     graph.meshes = {dice_.mesh()};
     if (dice_.below(4) == 0) graph.meshes.push_back(dice_.mesh());
-    ir::Shape shape(1 + dice_.below(3));
+    layout::Shape shape(1 + dice_.below(3));
     for (Expr& extent : shape) extent = random_extent();
     values_ = {input(shape)};
     for (int count = 1 + dice_.below(7); count > 0; --count) {
@@ -35,7 +35,7 @@ class RandomProgram {
   Bindings sizes;
 
  private:
-  int64_t count_of(const ir::Shape& shape) const { return evaluate(product(shape), sizes); }
+  int64_t count_of(const layout::Shape& shape) const { return evaluate(product(shape), sizes); }
 
   Expr random_extent() {
     const int64_t value = dice_.below(2) == 0 ? 1 + dice_.below(7) : 4 + 4 * dice_.below(2);
@@ -45,7 +45,7 @@ class RandomProgram {
     return graph.dims.back().symbol;
   }
 
-  TensorId add(ir::Op op, std::vector<TensorId> operands, ir::Shape shape) {
+  TensorId add(ir::Op op, std::vector<TensorId> operands, layout::Shape shape) {
     return graph.add({.op = std::move(op),
                       .operands = std::move(operands),
                       .dtype = DType::F64,
@@ -58,7 +58,7 @@ class RandomProgram {
     return id;
   }
 
-  TensorId input(const ir::Shape& shape) {
+  TensorId input(const layout::Shape& shape) {
     graph.inputs.push_back({"x", sharded(add(ir::Input{static_cast<int>(graph.inputs.size())}, {}, shape))});
     return graph.inputs.back().tensor;
   }
@@ -72,7 +72,7 @@ class RandomProgram {
   }
 
   /// An earlier value, a repeated number, a ramp or a new input.
-  TensorId shaped(const ir::Shape& shape) {
+  TensorId shaped(const layout::Shape& shape) {
     const auto earlier = std::ranges::find_if(values_, [&](TensorId id) { return graph[id].shape == shape; });
     if (earlier != values_.end() && dice_.below(2) == 0) return *earlier;
     if (dice_.below(6) == 0) return add(ir::Broadcast{}, {number(ir::Constant{3.0})}, shape);
@@ -80,13 +80,13 @@ class RandomProgram {
     return input(shape);
   }
 
-  TensorId indices(const ir::Shape& shape, const Expr& limit) {
+  TensorId indices(const layout::Shape& shape, const Expr& limit) {
     return add(ir::Pointwise{ir::PointwiseKind::Remainder}, {shaped(shape), number(ir::SizeValue{limit})},
                shape);
   }
 
   TensorId broadcast(TensorId x) {
-    ir::Shape shape = graph[x].shape;
+    layout::Shape shape = graph[x].shape;
     const int dim = dice_.below(std::ssize(shape) + 1);
     std::vector<int> dims(shape.size());
     for (int d = 0; d < std::ssize(dims); ++d) dims[d] = d < dim ? d : d + 1;
@@ -95,7 +95,7 @@ class RandomProgram {
   }
 
   TensorId reshape(TensorId x) {
-    ir::Shape shape(1 + dice_.below(3), 1);
+    layout::Shape shape(1 + dice_.below(3), 1);
     for (Expr extent : graph[x].shape) {
       for (const int64_t prime : {2, 2, 2, 3}) {
         if (extent % prime != 0) continue;
@@ -110,10 +110,10 @@ class RandomProgram {
   }
 
   TensorId op_on(TensorId x) {
-    const ir::Shape shape = graph[x].shape;
+    const layout::Shape shape = graph[x].shape;
     const int dim = dice_.below(std::ssize(shape));
     const auto resized = [&](const Expr& extent) {
-      ir::Shape other = shape;
+      layout::Shape other = shape;
       other[dim] = extent;
       return other;
     };
@@ -124,7 +124,7 @@ class RandomProgram {
       case 2: return reshape(x);
       case 3: {
         const std::vector<int> dims = dice_.permutation(graph[x].rank());
-        ir::Shape permuted;
+        layout::Shape permuted;
         for (const int d : dims) permuted.push_back(shape[d]);
         return add(ir::Permute{dims}, {x}, permuted);
       }
@@ -136,7 +136,7 @@ class RandomProgram {
       }
       case 5: return add(ir::Concat{dim}, {shaped(resized(n)), x}, resized(n + shape[dim]));
       case 6: {
-        ir::Shape kept = shape;
+        layout::Shape kept = shape;
         kept.erase(kept.begin() + dim);
         return add(ir::Reduce{dice_.below(3) > 0 ? ir::ReduceKind::Sum : ir::ReduceKind::Max, {dim}}, {x},
                    kept);
@@ -167,7 +167,7 @@ TEST(RandomProgram, EachRankHoldsWhatItReadsAndGetsItsPieces) {
     const RandomProgram random(seed);
     SCOPED_TRACE("seed " + std::to_string(seed));
     Guards guards(random.sizes);
-    const ir::Graph distributed = propagate_shardings(random.graph, false, guards);
+    const ir::Graph distributed = sharding::propagate_shardings(random.graph, false, guards);
     SCOPED_TRACE(math_text(distributed));
     EXPECT_NO_THROW(expect_same_outputs(random.graph, distributed, random.sizes));
 

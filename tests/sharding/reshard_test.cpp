@@ -5,8 +5,8 @@
 
 #include "ir/printer.h"
 #include "sharding/interpreter.h"
-#include "sharding/propagation.h"
-#include "sharding/wire_layout.h"
+#include "sharding/propagate/propagation.h"
+#include "sharding/reshard/wire_layout.h"
 
 namespace meshfuse::sharding_tests {
 namespace {
@@ -15,7 +15,8 @@ using Kind = ir::CommunicationKind;
 
 /// A program of one reshard, and its propagation.
 struct OneReshard {
-  OneReshard(const ir::Shape& shape, const ir::Sharding& from, const ir::Sharding& to, Bindings given = {})
+  OneReshard(const layout::Shape& shape, const layout::Sharding& from, const layout::Sharding& to,
+             Bindings given = {})
       : sizes(std::move(given)) {
     program.meshes = {from.mesh};
     if (to.mesh != from.mesh) program.meshes.push_back(to.mesh);
@@ -25,7 +26,7 @@ struct OneReshard {
     program.inputs = {{"x", 0}};
     program.outputs = {{"y", 1}};
     Guards guards(sizes);
-    distributed = propagate_shardings(program, true, guards);
+    distributed = sharding::propagate_shardings(program, true, guards);
     for (ir::TensorId id = 0; id < distributed.size(); ++id) {
       if (const auto* op = distributed[id].as<ir::Communicate>()) {
         kinds.push_back(op->kind);
@@ -34,14 +35,15 @@ struct OneReshard {
     }
   }
 
-  Transfer transfer(int rank, const NodeOfRank& node_of = {}) const {
-    const WireLayout wire = wire_layout(distributed, last, {});
+  sharding::Transfer transfer(int rank, const sharding::NodeOfRank& node_of = {}) const {
+    const sharding::WireLayout wire = sharding::wire_layout(distributed, last, {});
     return plan_transfer(distributed, last, wire.source, wire.target, sizes, rank, node_of);
   }
 
   /// Simulates it, and expects each rank to receive the elements that it lacks and no others.
-  std::vector<Transfer> expect_exact(const NodeOfRank& node_of = {}) const {
-    const std::vector<Transfer> transfers = expect_same_outputs(program, distributed, sizes, node_of);
+  std::vector<sharding::Transfer> expect_exact(const sharding::NodeOfRank& node_of = {}) const {
+    const std::vector<sharding::Transfer> transfers =
+        expect_same_outputs(program, distributed, sizes, node_of);
     EXPECT_LE(kinds.size(), 1);
     for (int rank = 0; rank < program.world_size(); ++rank) {
       const std::vector<Index> held = held_elements(program[0], rank, sizes);
@@ -60,13 +62,13 @@ struct OneReshard {
 };
 
 /// Every way to deal the three axes out to three dims, in any order, or leave them unused.
-std::vector<ir::Sharding> all_shardings(const std::shared_ptr<const ir::Mesh>& mesh) {
-  std::vector<ir::Sharding> all{ir::Sharding::replicated(mesh, 3)};
+std::vector<layout::Sharding> all_shardings(const std::shared_ptr<const layout::Mesh>& mesh) {
+  std::vector<layout::Sharding> all{layout::Sharding::replicated(mesh, 3)};
   for (int axis = 0; axis < 3; ++axis) {
-    for (const ir::Sharding& fewer : std::vector(all)) {
+    for (const layout::Sharding& fewer : std::vector(all)) {
       for (size_t d = 0; d < 3; ++d) {
         for (int64_t place = 0; place <= std::ssize(fewer.dims[d]); ++place) {
-          std::vector<ir::Cut>& cuts = all.emplace_back(fewer).dims[d];
+          std::vector<layout::Cut>& cuts = all.emplace_back(fewer).dims[d];
           cuts.insert(cuts.begin() + place, {axis});
         }
       }
@@ -76,10 +78,10 @@ std::vector<ir::Sharding> all_shardings(const std::shared_ptr<const ir::Mesh>& m
 }
 
 TEST(Reshard, EveryPairOnACubeReceivesExactlyWhatItLacks) {
-  const std::vector<ir::Sharding> shardings = all_shardings(make_mesh({2, 2, 2}));
+  const std::vector<layout::Sharding> shardings = all_shardings(make_mesh({2, 2, 2}));
   ASSERT_EQ(shardings.size(), 106);
-  for (const ir::Sharding& from : shardings) {
-    for (const ir::Sharding& to : shardings) {
+  for (const layout::Sharding& from : shardings) {
+    for (const layout::Sharding& to : shardings) {
       const OneReshard reshard({64, 64, 64}, from, to);
       ASSERT_LE(reshard.kinds.size(), 1);
       for (int rank = 0; rank < 8; ++rank) {
@@ -92,10 +94,12 @@ TEST(Reshard, EveryPairOnACubeReceivesExactlyWhatItLacks) {
           held *= std::max<int64_t>(
               std::min(has.back(), needs.back()) - std::max(has.front(), needs.front()) + 1, 0);
         }
-        const Transfer transfer = reshard.kinds.empty() ? Transfer{} : reshard.transfer(rank);
+        const sharding::Transfer transfer =
+            reshard.kinds.empty() ? sharding::Transfer{} : reshard.transfer(rank);
         ASSERT_EQ(transfer.bytes_received, 8 * (needed - held)) << to_string(from) << " to " << to_string(to);
         std::set<int> senders;
-        for (const TransferRun& run : transfer.receives) ASSERT_TRUE(senders.insert(run.peer).second);
+        for (const sharding::TransferRun& run : transfer.receives)
+          ASSERT_TRUE(senders.insert(run.peer).second);
       }
     }
   }
@@ -107,7 +111,7 @@ TEST(Reshard, RandomLayoutsDeliverEveryPiece) {
     const auto mesh = dice.mesh();
     const auto other_mesh = dice.below(3) == 0 ? dice.mesh() : mesh;
     Bindings sizes;
-    ir::Shape shape(dice.below(4));
+    layout::Shape shape(dice.below(4));
     for (Expr& extent : shape) {
       const int64_t value =
           dice.below(2) == 0 ? dice.below(shape.size() == 1 ? 60 : 10) : 4 + 4 * dice.below(3);
@@ -118,7 +122,8 @@ TEST(Reshard, RandomLayoutsDeliverEveryPiece) {
     const OneReshard reshard(shape, dice.sharding(mesh, shape.size(), partial),
                              dice.sharding(other_mesh, shape.size(), partial), sizes);
     SCOPED_TRACE("seed " + std::to_string(seed) + "\n" + math_text(reshard.distributed));
-    const NodeOfRank node_of = dice.below(2) == 0 ? NodeOfRank() : [](int rank) { return rank / 3; };
+    const sharding::NodeOfRank node_of =
+        dice.below(2) == 0 ? sharding::NodeOfRank() : [](int rank) { return rank / 3; };
     if (partial) {
       expect_same_outputs(reshard.program, reshard.distributed, sizes, node_of);
     } else {
@@ -129,11 +134,10 @@ TEST(Reshard, RandomLayoutsDeliverEveryPiece) {
 
 TEST(Reshard, NamesThePattern) {
   const auto mesh = make_mesh({2, 2});
-  const ir::Cut a{0};
-  const ir::Cut b{1};
-  const auto kinds = [](const ir::Shape& shape, const ir::Sharding& from, const ir::Sharding& to) {
-    return OneReshard(shape, from, to).kinds;
-  };
+  const layout::Cut a{0};
+  const layout::Cut b{1};
+  const auto kinds = [](const layout::Shape& shape, const layout::Sharding& from,
+                        const layout::Sharding& to) { return OneReshard(shape, from, to).kinds; };
   using Kinds = std::vector<Kind>;
   EXPECT_EQ(kinds({8, 8}, {mesh, {{a}, {}}}, {mesh, {{a}, {b}}}), Kinds{});
   EXPECT_EQ(kinds({8, 8}, {mesh, {{a, b}, {}}}, {make_mesh({4}), {{a}, {}}}), Kinds{});
@@ -152,23 +156,23 @@ TEST(Reshard, NamesThePattern) {
 TEST(Reshard, ReplicasShareTheSending) {
   const auto mesh = make_mesh({4, 4});
   const OneReshard reshard({16}, {mesh, {{{0}}}}, {mesh, {{{1}}}});
-  for (const Transfer& transfer : reshard.expect_exact()) EXPECT_LE(transfer.sends.size(), 1);
+  for (const sharding::Transfer& transfer : reshard.expect_exact()) EXPECT_LE(transfer.sends.size(), 1);
 }
 
 TEST(Reshard, SendersAreOnTheReceiversNodeWhereOneIs) {
   const auto mesh = make_mesh({2, 4});
   const OneReshard reshard({16}, {mesh, {{{1}}}}, {mesh, {{{0}}}});
-  const std::vector<Transfer> transfers = reshard.expect_exact([](int rank) { return rank / 4; });
+  const std::vector<sharding::Transfer> transfers = reshard.expect_exact([](int rank) { return rank / 4; });
   for (int rank = 0; rank < 8; ++rank) {
     EXPECT_FALSE(transfers[rank].receives.empty());
-    for (const TransferRun& run : transfers[rank].receives) EXPECT_EQ(run.peer / 4, rank / 4);
+    for (const sharding::TransferRun& run : transfers[rank].receives) EXPECT_EQ(run.peer / 4, rank / 4);
   }
 }
 
 TEST(Reshard, TwoCyclicLayoutsTakeOneMessageAPair) {
   const auto mesh = make_mesh({4});
   const OneReshard reshard({301}, {mesh, {{{0, 2}}}}, {mesh, {{{0, 3}}}});
-  for (const Transfer& transfer : reshard.expect_exact()) EXPECT_LE(transfer.receives.size(), 3);
+  for (const sharding::Transfer& transfer : reshard.expect_exact()) EXPECT_LE(transfer.receives.size(), 3);
 }
 
 TEST(Reshard, ADimThatCannotBeTiledTakesNoMoreMessagesForTheDimsBesideIt) {
@@ -183,34 +187,35 @@ TEST(Reshard, ADimThatCannotBeTiledTakesNoMoreMessagesForTheDimsBesideIt) {
 
 TEST(Reshard, MessagesPassTwoGibibytes) {
   const auto mesh = make_mesh({2});
-  const Transfer transfer =
+  const sharding::Transfer transfer =
       OneReshard({1 << 17, 1 << 17}, {mesh, {{{0}}, {}}}, {mesh, {{}, {{0}}}}).transfer(0);
   ASSERT_EQ(transfer.receives.size(), 1);
   EXPECT_EQ(transfer.receives[0].offset, int64_t{1} << 35);
   EXPECT_EQ(transfer.receives[0].bytes, int64_t{1} << 35);
 }
 
-TEST(WireLayout, TilesOnlyWhereTheOrderScattersMessages) {
+TEST(sharding::WireLayout, TilesOnlyWhereTheOrderScattersMessages) {
   const auto mesh = make_mesh({4});
   const OneReshard rows_to_columns({8, 64}, {mesh, {{{0}}, {}}}, {mesh, {{}, {{0}}}});
-  const WireLayout row_major = wire_layout(rows_to_columns.distributed, rows_to_columns.last, {});
+  const sharding::WireLayout row_major =
+      sharding::wire_layout(rows_to_columns.distributed, rows_to_columns.last, {});
   EXPECT_TRUE(row_major.source.tiled_by);
   EXPECT_FALSE(row_major.target.tiled_by);
-  const WireLayout column_major =
-      wire_layout(rows_to_columns.distributed, rows_to_columns.last, std::vector{1, 0});
+  const sharding::WireLayout column_major =
+      sharding::wire_layout(rows_to_columns.distributed, rows_to_columns.last, std::vector{1, 0});
   EXPECT_FALSE(column_major.source.tiled_by);
   EXPECT_TRUE(column_major.target.tiled_by);
 }
 
-TEST(WireLayout, EvenTilesKeepVectorsContiguous) {
+TEST(sharding::WireLayout, EvenTilesKeepVectorsContiguous) {
   const auto mesh = make_mesh({2, 4});
-  const std::vector<std::vector<ir::Cut>> cuts{{}, {{0}}, {{1}}, {{1}, {0}}, {{0, 16}}, {{1, 8}}};
+  const std::vector<std::vector<layout::Cut>> cuts{{}, {{0}}, {{1}}, {{1}, {0}}, {{0, 16}}, {{1, 8}}};
   const Expr row = Expr::variable("row", 6);
   const Expr lane = Expr::variable("lane", 8);
-  for (const std::vector<ir::Cut>& own : cuts) {
-    for (const std::vector<ir::Cut>& other : cuts) {
-      const ir::LocalLayout layout =
-          ir::local_layout({6, 512}, {mesh, {{}, own}}, {.tiled_by = ir::Sharding{mesh, {{}, other}}});
+  for (const std::vector<layout::Cut>& own : cuts) {
+    for (const std::vector<layout::Cut>& other : cuts) {
+      const layout::LocalLayout layout = layout::local_layout(
+          {6, 512}, {mesh, {{}, own}}, {.tiled_by = layout::Sharding{mesh, {{}, other}}});
       const Expr vector = Expr::variable("vector", layout.dims[1].extent() / 8);
       const Expr offset = layout.offset(std::vector{row, layout.dims[1].to_global(vector * 8 + lane)});
       EXPECT_FALSE(depends_on(offset - lane, lane)) << to_string(offset);

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <deque>
 
-#include "sharding/wire_layout.h"
+#include "sharding/reshard/wire_layout.h"
 
 namespace meshfuse::sharding_tests {
 namespace {
@@ -18,7 +18,7 @@ constexpr int64_t kElementBytes = sizeof(double);
 /// Evaluates the symbolic offset that a kernel would use.
 class Addressing {
  public:
-  Addressing(const ir::Tensor& tensor, const ir::Allocation& allocation, Bindings sizes)
+  Addressing(const ir::Tensor& tensor, const layout::Allocation& allocation, Bindings sizes)
       : mesh_(tensor.layout().sharding.mesh), values_(std::move(sizes)) {
     for (const Expr& extent : tensor.shape) coordinates_.push_back(Expr::variable("i", extent));
     offset_ = tensor.layout(allocation).offset(coordinates_);
@@ -32,7 +32,7 @@ class Addressing {
   }
 
  private:
-  std::shared_ptr<const ir::Mesh> mesh_;
+  std::shared_ptr<const layout::Mesh> mesh_;
   Bindings values_;
   std::vector<Expr> coordinates_;
   Expr offset_;
@@ -47,18 +47,19 @@ void copy_run(const Buffer& from, int64_t from_offset, Buffer& to, int64_t to_of
   }
 }
 
-void run_messages(std::span<const Transfer> transfers, const std::vector<Buffer>& sources,
+void run_messages(std::span<const sharding::Transfer> transfers, const std::vector<Buffer>& sources,
                   std::vector<Buffer>& targets) {
-  std::map<std::pair<int, int>, std::deque<TransferRun>> in_flight;
+  std::map<std::pair<int, int>, std::deque<sharding::TransferRun>> in_flight;
   for (int rank = 0; rank < std::ssize(transfers); ++rank) {
     EXPECT_FALSE(transfers[rank].collective);
-    for (const TransferRun& send : transfers[rank].sends) in_flight[{rank, send.peer}].push_back(send);
+    for (const sharding::TransferRun& send : transfers[rank].sends)
+      in_flight[{rank, send.peer}].push_back(send);
   }
   for (int rank = 0; rank < std::ssize(transfers); ++rank) {
-    for (const SelfCopy& copy : transfers[rank].copies)
+    for (const sharding::SelfCopy& copy : transfers[rank].copies)
       copy_run(sources[rank], copy.source_offset, targets[rank], copy.target_offset, copy.bytes);
-    for (const TransferRun& receive : transfers[rank].receives) {
-      std::deque<TransferRun>& queue = in_flight[{receive.peer, rank}];
+    for (const sharding::TransferRun& receive : transfers[rank].receives) {
+      std::deque<sharding::TransferRun>& queue = in_flight[{receive.peer, rank}];
       ASSERT_FALSE(queue.empty()) << "rank " << rank << " waits for " << receive.peer;
       ASSERT_EQ(queue.front().bytes, receive.bytes);
       copy_run(sources[receive.peer], queue.front().offset, targets[rank], receive.offset, receive.bytes);
@@ -69,14 +70,14 @@ void run_messages(std::span<const Transfer> transfers, const std::vector<Buffer>
     EXPECT_TRUE(queue.empty()) << "nobody receives from " << ranks.first;
 }
 
-void run_collective(std::span<const Transfer> transfers, const std::vector<Buffer>& sources,
+void run_collective(std::span<const sharding::Transfer> transfers, const std::vector<Buffer>& sources,
                     std::vector<Buffer>& targets) {
   const Kind kind = transfers.front().kind;
-  const Collective first = transfers.front().collective.value_or(Collective{});
+  const sharding::Collective first = transfers.front().collective.value_or(sharding::Collective{});
   for (const std::vector<int>& group : first.groups) {
-    const int64_t count = transfers[group.front()].collective.value_or(Collective{}).count;
+    const int64_t count = transfers[group.front()].collective.value_or(sharding::Collective{}).count;
     for (int64_t place = 0; place < std::ssize(group); ++place) {
-      const Collective own = transfers[group[place]].collective.value_or(Collective{});
+      const sharding::Collective own = transfers[group[place]].collective.value_or(sharding::Collective{});
       ASSERT_EQ(own.groups, first.groups);
       ASSERT_EQ(own.groups.at(own.own_group), group);
       ASSERT_EQ(own.count, count);
@@ -99,8 +100,9 @@ void run_collective(std::span<const Transfer> transfers, const std::vector<Buffe
 
 std::vector<Piece> communicate(const ir::Graph& graph, ir::TensorId tensor, const std::vector<Piece>& pieces,
                                const Bindings& sizes, const std::vector<int>& order,
-                               std::vector<Transfer>& transfers, const NodeOfRank& node_of) {
-  const WireLayout wire = wire_layout(graph, tensor, order);
+                               std::vector<sharding::Transfer>& transfers,
+                               const sharding::NodeOfRank& node_of) {
+  const sharding::WireLayout wire = sharding::wire_layout(graph, tensor, order);
   Addressing stores(graph[graph[tensor].operands.front()], wire.source, sizes);
   Addressing loads(graph[tensor], wire.target, sizes);
   const size_t world = pieces.size();
@@ -111,9 +113,10 @@ std::vector<Piece> communicate(const ir::Graph& graph, ir::TensorId tensor, cons
     for (const auto& [element, value] : pieces[rank]) sources[rank].at(stores.offset(rank, element)) = value;
     wanted[rank] = held_elements(graph[tensor], rank, sizes);
     targets[rank].assign(wanted[rank].size(), NAN);
-    transfers.push_back(plan_transfer(graph, tensor, wire.source, wire.target, sizes, rank, node_of));
+    transfers.push_back(
+        sharding::plan_transfer(graph, tensor, wire.source, wire.target, sizes, rank, node_of));
   }
-  const std::span<const Transfer> planned = std::span(transfers).last(world);
+  const std::span<const sharding::Transfer> planned = std::span(transfers).last(world);
   (planned.front().collective ? run_collective : run_messages)(planned, sources, targets);
   std::vector<Piece> results(world);
   for (int rank = 0; rank < std::ssize(pieces); ++rank) {

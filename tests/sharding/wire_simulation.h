@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "sharding/ownership.h"
-#include "sharding/transfer.h"
+#include "sharding/reshard/transfer.h"
 
 namespace meshfuse::sharding_tests {
 
@@ -15,6 +15,7 @@ using Piece = std::map<Index, double>;
 /// carries out the transfers on those buffers, and loads the results. Appends to `transfers`.
 std::vector<Piece> communicate(const ir::Graph& graph, ir::TensorId tensor, const std::vector<Piece>& pieces,
                                const Bindings& sizes, const std::vector<int>& order,
-                               std::vector<Transfer>& transfers, const NodeOfRank& node_of = {});
+                               std::vector<sharding::Transfer>& transfers,
+                               const sharding::NodeOfRank& node_of = {});
 
 }  // namespace meshfuse::sharding_tests

@@ -1,0 +1,71 @@
+#pragma once
+
+#include "compile/memory_view.h"
+#include "compile/reusable_plan.h"
+#include "device/gemm.h"
+#include "device/kernel.h"
+#include "sharding/reshard/transfer.h"
+
+namespace meshfuse::compile {
+
+struct BufferOffset {
+  dataflow::BufferId buffer = 0;
+  int64_t bytes = 0;
+};
+
+struct KernelCall {
+  Grid grid{};
+  int first_argument = 0;  ///< in CallPlan::kernel_arguments
+};
+
+struct MatmulCall {
+  Gemm gemm;  ///< without its pointers
+  BufferOffset a, b, result;
+  std::optional<BufferOffset> bias;
+};
+
+struct CommunicationCall {
+  sharding::Transfer transfer;
+  std::optional<BufferOffset> source, target;
+};
+
+/// A plan evaluated for one signature: the host program, short only of addresses and scalars.
+struct CallPlan {
+  struct Buffer {
+    int argument = -1;  ///< the program's input or output that it is; -1 in the workspace
+    int64_t workspace_offset = 0;
+    ByteRange span;  ///< from its address
+    int64_t tensor_bytes = 0;
+  };
+  struct Output {
+    std::vector<int64_t> shape, strides;
+  };
+  /// A kernel argument that each run fills in.
+  struct LateArgument {
+    int index = 0;
+    int source = 0;  ///< a buffer, or a slot of the number program
+    DType dtype = DType::I64;
+  };
+
+  std::shared_ptr<const ReusablePlan> reusable;
+  Signature signature;
+  std::vector<Buffer> buffers;
+  std::vector<std::optional<Output>> outputs;  ///< nothing where the rank holds no piece
+  std::vector<ByteRange> argument_spans;       ///< empty where the rank holds no element
+  int64_t workspace_bytes = 0;
+  std::vector<std::variant<KernelCall, MatmulCall, CommunicationCall>> steps;
+
+  /// Every kernel's arguments end to end, each in the low bytes of its word.
+  std::vector<std::uint64_t> kernel_arguments;
+  std::vector<LateArgument> pointer_arguments, number_arguments;
+  std::vector<int> flag_arguments;
+  std::vector<Number> number_slots;
+
+  const Plan& plan() const { return reusable->plan; }
+};
+
+CallPlan evaluate_plan(const Program& program, std::shared_ptr<const ReusablePlan> reusable,
+                       const Signature& signature, const ExpressionTable::Values& values, int rank,
+                       const sharding::NodeOfRank& node_of);
+
+}  // namespace meshfuse::compile

@@ -1,0 +1,180 @@
+#include "compile/reusable_plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "compile/rank_position.h"
+#include "compile/step_queries.h"
+#include "support/overloaded.h"
+
+namespace meshfuse::compile {
+namespace {
+
+/// A stride's sign is part of its symbol's range, so the planners may rely on it.
+std::vector<Expr> signature_symbols(const Program& program, const Signature& signature) {
+  std::vector<Expr> symbols = program.dims();
+  for (size_t i = 0; i < program.arguments().size(); ++i) {
+    const Argument& argument = program.arguments()[i];
+    const std::string prefix =
+        argument.is_output ? fmt::format("out{}", i - program.inputs().size()) : fmt::format("in{}", i);
+    symbols.push_back(Expr::parameter(prefix + "_given"));
+    symbols.push_back(Expr::parameter(prefix + "_address"));
+    for (int dim = 0; dim < argument.rank; ++dim) {
+      const Interval range = signature.strides(argument)[dim] < 0 ? Interval{.max = -1} : Interval{.min = 0};
+      symbols.push_back(Expr::parameter(fmt::format("{}_stride{}", prefix, dim), range));
+    }
+    for (int dim = 0; dim < argument.rank; ++dim) {
+      symbols.push_back(Expr::parameter(fmt::format("{}_extent{}", prefix, dim)));
+    }
+  }
+  return symbols;
+}
+
+dataflow::ExternalViews external_views(const Program& program, const Signature& signature,
+                                       std::span<const Expr> symbols) {
+  const auto view_of = [&](const Argument& argument) {
+    const auto strides = symbols.subspan(argument.stride_index(0), argument.rank);
+    return dataflow::ExternalView{symbols[argument.misalignment_index()], {strides.begin(), strides.end()}};
+  };
+  dataflow::ExternalViews views;
+  for (const Argument& input : program.inputs()) views.inputs.push_back(view_of(input));
+  for (const Argument& output : program.outputs()) {
+    auto& view = views.outputs.emplace_back();
+    if (output.into) {
+      view = views.inputs[*output.into];
+    } else if (signature.given(output)) {
+      view = view_of(output);
+    }
+  }
+  return views;
+}
+
+std::vector<ReusablePlan::Buffer> buffer_lifetimes(const Plan& plan) {
+  std::vector<ReusablePlan::Buffer> buffers;
+  for (const dataflow::PlanBuffer& buffer : plan.buffers) {
+    const ir::Tensor& tensor = plan.graph[buffer.tensor];
+    buffers.push_back({.tensor_bytes = tensor.layout().element_count() * size_of(tensor.dtype)});
+  }
+  for (int position = 0; position < std::ssize(plan.steps); ++position) {
+    for (const BufferUse& use : buffers_used_by(plan.steps[position])) {
+      ReusablePlan::Buffer& buffer = buffers[use.buffer];
+      if (buffer.last_use < 0) buffer.first_use = position;
+      buffer.last_use = position;
+    }
+  }
+  return buffers;
+}
+
+void add_step_expressions(const PlanStep& step, std::vector<Expr>& all) {
+  const auto add = [&](std::initializer_list<Expr> some) { all.insert(all.end(), some); };
+  std::visit(Overloaded{[&](const codegen::GeneratedKernel& kernel) {
+                          add({kernel.grid[0], kernel.grid[1], kernel.grid[2]});
+                          for (const lower::KernelParameter& parameter : kernel.parameters)
+                            add({parameter.value});
+                        },
+                        [&](const host::MatmulStep& matmul) {
+                          add({matmul.batches, matmul.m, matmul.n, matmul.k});
+                          for (const host::MatrixView* m : {&matmul.a, &matmul.b, &matmul.result}) {
+                            add({m->start.byte_offset, m->row_stride, m->column_stride, m->batch_stride});
+                          }
+                          if (matmul.bias) add({matmul.bias->byte_offset});
+                        },
+                        [&](const host::CommunicationStep& communication) {
+                          if (communication.source) add({communication.source->byte_offset});
+                          if (communication.target) add({communication.target->byte_offset});
+                        }},
+             step.work);
+}
+
+NumberProgram numbers_of_kernels(const Plan& plan) {
+  std::vector<ir::TensorId> wanted;
+  for (const auto& [position, kernel] : kernels_of(plan)) {
+    for (const lower::KernelParameter& parameter : kernel->parameters) {
+      if (parameter.kind == lower::KernelParameter::Kind::Number) wanted.push_back(parameter.tensor);
+    }
+  }
+  return {plan.graph, wanted};
+}
+
+std::vector<int> negative_values(const Signature& signature) {
+  std::vector<int> positions;
+  for (int i = 0; i < std::ssize(signature.values); ++i) {
+    if (signature.values[i] < 0) positions.push_back(i);
+  }
+  return positions;
+}
+
+}  // namespace
+
+Bindings PlanParameters::bind(const Signature& signature) const {
+  Bindings bound = coordinates;
+  for (size_t i = 0; i < symbols.size(); ++i) bound.emplace(symbols[i], signature.values[i]);
+  return bound;
+}
+
+std::shared_ptr<const ReusablePlan> make_plan(const Program& program, const Distribution& distribution,
+                                              const Signature& signature, const PipelineOptions& options) {
+  PlanParameters parameters{signature_symbols(program, signature),
+                            RankPosition(distribution.graph, options.rank).coordinates()};
+  const dataflow::ExternalViews views = external_views(program, signature, parameters.symbols);
+  Guards guards(parameters.bind(signature));
+  Plan plan = plan_rank(distribution.graph, views, options, guards);
+
+  NumberProgram numbers = numbers_of_kernels(plan);
+  std::vector<Expr> expressions = numbers.sizes();
+  const RankPosition position(plan.graph, options.rank);
+  std::vector<std::optional<ReusablePlan::Output>> outputs(views.outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const ir::Tensor& tensor = plan.graph[plan.graph.outputs[i].tensor];
+    if (!position.holds(tensor)) continue;
+    const layout::LocalLayout layout = tensor.layout(plan.output_allocations[i]);
+    const auto& supplied = views.outputs[i];
+    const auto& output = outputs[i].emplace(ReusablePlan::Output{
+        layout.extents(), supplied ? supplied->strides : layout.strides, supplied.has_value()});
+    expressions.insert(expressions.end(), output.extents.begin(), output.extents.end());
+    expressions.insert(expressions.end(), output.strides.begin(), output.strides.end());
+  }
+  std::vector<ReusablePlan::Buffer> buffers = buffer_lifetimes(plan);
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    expressions.insert(expressions.end(), {buffers[i].tensor_bytes, plan.buffers[i].bytes});
+  }
+  std::vector<std::string> labels;
+  for (const PlanStep& step : plan.steps) {
+    add_step_expressions(step, expressions);
+    labels.push_back(step_label(plan, step));
+  }
+
+  ExpressionTable guard_table(parameters.symbols, parameters.coordinates, plan.guards);
+  ExpressionTable expression_table(parameters.symbols, parameters.coordinates, expressions);
+  return std::make_shared<const ReusablePlan>(ReusablePlan{
+      std::move(plan), std::move(parameters), std::move(outputs), std::move(buffers), std::move(labels),
+      std::move(numbers), negative_values(signature), std::move(guard_table), std::move(expression_table)});
+}
+
+std::optional<ExpressionTable::Values> ReusablePlan::match(const Program& program,
+                                                           const Signature& signature) const {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const auto& output = outputs[i];
+    if (output && output->supplied && !signature.given(program.outputs()[i])) return std::nullopt;
+  }
+  if (negative_values(signature) != negative_strides || !guards.all_hold(signature.values))
+    return std::nullopt;
+  ExpressionTable::Values values = expressions.evaluate(signature.values);
+  // A plan that chose an output's layout also serves a caller who supplies just that layout.
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    const Argument& argument = program.outputs()[i];
+    const auto& output = outputs[i];
+    if (!output || output->supplied || !signature.given(argument)) continue;
+    if (signature.misalignment(argument) != 0) return std::nullopt;
+    for (int dim = 0; dim < argument.rank; ++dim) {
+      if (signature.extents(argument)[dim] > 1 &&
+          signature.strides(argument)[dim] != values(output->strides[dim])) {
+        return std::nullopt;
+      }
+    }
+  }
+  return values;
+}
+
+}  // namespace meshfuse::compile

@@ -1,0 +1,107 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "ir/graph.h"
+#include "layout/domain.h"
+
+namespace meshfuse::dataflow {
+
+using ValueId = int;
+/// Global, whatever the sharding: only loads and stores turn them into places in a device's piece.
+using Coordinates = std::vector<Expr>;
+
+/// One element of a tensor, at coordinates that are functions of a kernel's root axes.
+struct Value {
+  enum class Kind : std::uint8_t {
+    Load,    ///< of `tensor` at `coordinates`, where `expr` holds; 0 elsewhere
+    Number,  ///< the number `tensor`
+    Zero,
+    Absent,     ///< an addend that this device lacks: -0, which changes no sum, not even a zero's sign
+    Index,      ///< `expr`, as i64 or bool
+    Compute,    ///< `op` of the operands
+    Random,     ///< operands: seed, stream, counter and word
+    Bounded,    ///< binds the variable `coordinates[0]` to the operand, or to its own last value if that is
+                ///< out of range, which is an error where `expr` holds
+    Reduction,  ///< the state of `tensor` over the `reduced` roots; operands: the element (and its position),
+                ///< or fields
+    Field,      ///< number `expr` of a Reduction
+  };
+  Kind kind = Kind::Zero;
+  DType dtype = DType::F32;
+  std::vector<ValueId> operands;
+  Expr expr;
+  ir::TensorId tensor = 0;
+  Coordinates coordinates;
+  ir::Pointwise op;
+  layout::RootSet reduced = 0;
+
+  bool operator==(const Value&) const = default;
+};
+
+/// Inlines ops by substitution: each maps its result's coordinates to its operands', down to tensors
+/// that are in memory. Equal values are made once, and operands come before their users.
+class Dataflow {
+ public:
+  struct Addend {
+    Coordinates at;  ///< in the result
+    Expr mask;       ///< whether that is on this device
+    ValueId value;
+  };
+
+  Dataflow(const ir::Graph& graph, std::function<bool(ir::TensorId)> in_memory)
+      : graph_(&graph), in_memory_(std::move(in_memory)) {}
+
+  /// A load if the tensor is in memory, else its op. Nothing is loaded where `mask` fails.
+  ValueId read(ir::TensorId id, Coordinates at, const Expr& mask = 1);
+  /// The tensor's op, wherever the tensor is.
+  ValueId compute(ir::TensorId id, const Coordinates& at, const Expr& mask = 1);
+  /// The state of a Reduce whose operand is visited at `at` (less any dim of fields).
+  ValueId reduce(ir::TensorId id, const Coordinates& at, layout::RootSet reduced);
+  /// What a ScatterAdd adds for the element of its source at `at`.
+  Addend scatter(ir::TensorId id, const Coordinates& at);
+  /// From now on `value` is the tensor: the caller knows that it is only read where it was computed.
+  void define(ir::TensorId id, ValueId value) { defined_[id] = value; }
+  ValueId field(ValueId reduction, int64_t number);
+
+  const Value& operator[](ValueId id) const { return values_[id]; }
+  ValueId size() const { return static_cast<ValueId>(values_.size()); }
+  /// Its operands, and the Bounded values whose variables it mentions.
+  std::vector<ValueId> inputs_of(ValueId id) const;
+  std::vector<ValueId> bounded_in(const Expr& e) const;
+  /// `targets` and all that they need, ascending, without looking behind values that `stop` accepts.
+  std::vector<ValueId> needed_by(std::span<const ValueId> targets,
+                                 const std::function<bool(ValueId)>& stop) const;
+  /// Every tensor that was inlined.
+  const std::vector<ir::TensorId>& evaluated() const { return evaluated_; }
+
+ private:
+  struct ValueHash {
+    size_t operator()(const Value& value) const;
+  };
+  ValueId add(Value value);
+  ValueId index(const Expr& e, DType dtype);
+  ValueId choose(const Expr& condition, ValueId if_true, ValueId if_false);
+  ValueId zero(DType dtype) { return add({.kind = Value::Kind::Zero, .dtype = dtype}); }
+  ValueId absent(DType dtype) { return add({.kind = Value::Kind::Absent, .dtype = dtype}); }
+  ValueId read_operand(ir::TensorId id, int position, const Coordinates& at, const Expr& mask);
+  /// The element of an index tensor as a variable; `extent` stands for any index out of range.
+  Expr bounded_index(ir::TensorId index, const Coordinates& at, const Expr& extent, const Expr& mask = 1);
+  ValueId concatenate(ir::TensorId id, int dim, const Coordinates& at, const Expr& mask);
+  ValueId gather(ir::TensorId id, int dim, const Coordinates& at, const Expr& mask);
+  ValueId reshard(ir::TensorId id, const Coordinates& at, const Expr& mask);
+
+  const ir::Graph* graph_;
+  std::function<bool(ir::TensorId)> in_memory_;
+  std::vector<Value> values_;
+  std::unordered_map<Value, ValueId, ValueHash> ids_;
+  std::unordered_map<Value, ValueId, ValueHash> reads_;  ///< by the Load that each read stands for
+  std::unordered_map<ir::TensorId, ValueId> defined_;
+  std::unordered_map<Expr, ValueId> bounded_;
+  std::vector<ir::TensorId> evaluated_;
+};
+
+}  // namespace meshfuse::dataflow

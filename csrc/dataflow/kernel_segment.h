@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "ir/graph.h"
+
+namespace meshfuse::dataflow {
+
+/// The space that a kernel iterates over, as alternating runs of kept and reduced elements,
+/// outermost first. A *row* is one choice of the kept indices; its elements are the *columns*.
+struct Frame {
+  struct Run {
+    Expr extent;
+    bool reduced = false;
+    bool operator==(const Run&) const = default;
+  };
+  std::vector<Run> runs;
+
+  void append(const Expr& extent, bool reduced);
+  Expr elements() const;
+  Expr rows() const;
+  Expr columns() const;
+  /// The row of the element at a row-major position.
+  Expr row_of(const Expr& position) const;
+  /// Rows run along memory.
+  bool reduces_innermost() const { return runs.empty() || runs.back().reduced; }
+  /// With kept and reduced exchanged.
+  Frame crossed() const;
+  bool operator==(const Frame&) const = default;
+};
+
+/// A materialized tensor's place in a kernel.
+struct Member {
+  enum class Role : std::uint8_t {
+    Elements,        ///< one element for each element of the frame
+    Rows,            ///< one element for each row
+    RowReduction,    ///< reduces each row
+    CrossReduction,  ///< reduces across rows, to one state for each column and block
+    Scatter,         ///< the adds of a ScatterAdd, one for each element of the frame
+  };
+  ir::TensorId tensor = 0;
+  Role role = Role::Elements;
+  /// The dims that it iterates over, outermost first. Row-major positions in this order are the frame's.
+  std::vector<int> order;
+
+  bool reduces() const { return role == Role::RowReduction || role == Role::CrossReduction; }
+};
+
+struct KernelSegment {
+  Frame frame;
+  std::vector<Member> members;  ///< producers first
+};
+
+/// The local dims that a member iterates over: a reduction's are its operand's (less any dim of
+/// fields), and a scatter's its source's.
+std::vector<layout::LocalDim> iterated_dims(const ir::Graph& graph, ir::TensorId id, bool scatters);
+
+/// The dims of a member's tensor, outermost first, less any for blocks or fields.
+std::vector<int> result_order(const ir::Graph& graph, const Member& member);
+
+}  // namespace meshfuse::dataflow

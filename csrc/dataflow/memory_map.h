@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "dataflow/buffers.h"
+#include "dataflow/dataflow.h"
+#include "symbolic/guards.h"
+
+namespace meshfuse::dataflow {
+
+/// Where a materialized tensor lies, or would lie if some other step needed it.
+struct Storage {
+  layout::Allocation allocation;
+  Expr address;  ///< as far as alignment goes: 0 for memory that is aligned to 256 bytes
+  std::optional<BufferId> buffer;
+};
+
+class MemoryMap {
+ public:
+  bool contains(ir::TensorId id) const { return storage_.contains(id); }
+  const Storage& operator[](ir::TensorId id) const { return storage_.at(id); }
+
+  void place(ir::TensorId id, layout::Allocation allocation) {
+    storage_[id] = {.allocation = std::move(allocation)};
+  }
+  void place_external(Storage storage, PlanBuffer buffer);
+  /// The tensor's buffer, which is new workspace if it had none.
+  BufferId require_buffer(const ir::Graph& graph, ir::TensorId id);
+  std::vector<PlanBuffer>& buffers() { return buffers_; }
+  const std::vector<PlanBuffer>& buffers() const { return buffers_; }
+
+  Expr offset(const ir::Graph& graph, ir::TensorId id, const Coordinates& at) const {
+    return graph[id].layout((*this)[id].allocation).offset(at);
+  }
+
+ private:
+  std::unordered_map<ir::TensorId, Storage> storage_;
+  std::vector<PlanBuffer> buffers_;
+};
+
+/// A caller's view in the simplest terms that its guards allow: a dense stride becomes the product of
+/// the extents inside it, which is what lets neighbouring dims merge.
+Storage storage_of_view(const ir::Tensor& tensor, const ExternalView& view, Guards& guards);
+
+/// Dims by falling stride. Those of stride 0 keep their place.
+std::vector<int> order_by_stride(const std::vector<int64_t>& strides);
+
+}  // namespace meshfuse::dataflow

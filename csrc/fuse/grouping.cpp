@@ -1,0 +1,318 @@
+#include "fuse/grouping.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "layout/memory_order.h"
+#include "schedule/reduction_limits.h"
+#include "symbolic/linearize.h"
+
+namespace meshfuse::fuse {
+namespace {
+
+// Past these a kernel runs out of registers or parameters, and is slow to compile.
+constexpr int kMaxValuesInKernel = 400;
+constexpr size_t kMaxTensorsInKernel = 40;
+constexpr int kMaxReductionsInKernel = 8;
+constexpr size_t kFellowReadersTried = 3;
+
+bool has_room(const Group& group, int values, size_t tensors) {
+  return group.open && group.values + values <= kMaxValuesInKernel &&
+         group.reads.size() + group.segment.members.size() + tensors <= kMaxTensorsInKernel &&
+         group.count(dataflow::Member::Role::RowReduction) < kMaxReductionsInKernel;
+}
+
+layout::Shape extents_in_order(const Node& node, const std::vector<int>& order) {
+  layout::Shape extents;
+  for (const int d : order) extents.push_back(node.extents[d]);
+  return extents;
+}
+
+}  // namespace
+
+int Group::count(dataflow::Member::Role role) const {
+  return static_cast<int>(std::ranges::count(segment.members, role, &dataflow::Member::role));
+}
+
+std::vector<int> Grouping::producers(const Node& node) const {
+  std::vector<int> found;
+  for (const Node::Read& read : node.reads) {
+    const auto producer = group_of_.find(read.tensor);
+    if (producer != group_of_.end() && std::ranges::count(found, producer->second) == 0)
+      found.push_back(producer->second);
+  }
+  std::ranges::sort(found, std::greater(), [&](int group) { return groups_[group].time; });
+  return found;
+}
+
+std::vector<int> Grouping::fellow_readers(const Node& node) const {
+  std::vector<int> found;
+  for (const Node::Read& read : node.reads) {
+    const auto steps_through = [&](const Expr& variable) {
+      return variable == 0 ||
+             std::ranges::any_of(read.at, [&](const Expr& e) { return depends_on(e, variable); });
+    };
+    // The merges of one kernel's per-block states belong together too.
+    if (const auto* states = graph_[read.tensor].as<ir::Reduce>(); states != nullptr && states->per_block) {
+      for (const dataflow::Member& sibling : groups_[group_of_.at(read.tensor)].segment.members) {
+        if (sibling.reduces() && readers_.contains(sibling.tensor))
+          found.push_back(readers_.at(sibling.tensor).back());
+      }
+    }
+    const auto readers = readers_.find(read.tensor);
+    if (readers == readers_.end() || !std::ranges::all_of(node.variables, steps_through)) continue;
+    std::copy_n(readers->second.rbegin(), std::min(kFellowReadersTried, readers->second.size()),
+                std::back_inserter(found));
+  }
+  return found;
+}
+
+std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
+  const std::vector<int> makers = producers(node);
+  std::vector<int> candidates = makers;
+  // A reduction can absorb the node's other producers, even those of one element a row.
+  std::ranges::stable_partition(candidates, [&](int group) { return groups_[group].reduces(); });
+  std::ranges::copy(fellow_readers(node), std::back_inserter(candidates));
+  for (size_t i = 0; i < candidates.size(); ++i) {
+    const Group& group = groups_[candidates[i]];
+    const bool late_enough =
+        makers.empty() || group.time >= groups_[makers.front()].time || group.first_reader == Group::kNever;
+    if (!late_enough || !has_room(group, node.values, node.reads.size())) continue;
+    if (node.avoids_row_kernels && group.reduces_rows()) continue;
+    if (i < makers.size()) {
+      for (const std::vector<int>& order : candidate_orders(node, candidates[i])) {
+        if (auto fit = fit_in_order(node, candidates[i], order)) return fit;
+      }
+    } else if (group.extents == extents_in_order(node, node.write_order) ||
+               (!group.transposes && node.write_order == node.read_order)) {
+      auto fit = fit_in_order(node, candidates[i], node.write_order);
+      if (fit && fit->member.role != dataflow::Member::Role::Rows) return fit;
+    }
+  }
+  return std::nullopt;
+}
+
+std::string Grouping::why_apart(const Node& node) const {
+  if (node.avoids_row_kernels)
+    return "its rows do not fit on chip, and a reduction of columns reads them anyway";
+  const std::vector<int> makers = producers(node);
+  if (makers.empty()) return "no earlier kernel goes over the same elements";
+  const Group& latest = groups_[makers.front()];
+  const auto is_from_it = [&](const Node::Read& read) {
+    return group_of_.contains(read.tensor) && group_of_.at(read.tensor) == makers.front();
+  };
+  const std::string needed = "it needs " + graph_.label(std::ranges::find_if(node.reads, is_from_it)->tensor);
+  if (latest.segment.members.empty()) return needed + ", which comes from a matmul or a collective";
+  if (!latest.open) return needed + ", whose kernel stands alone";
+  if (!has_room(latest, node.values, node.reads.size())) return needed + ", whose kernel is full";
+  return needed + " at elements that other threads or blocks compute, or in another memory order";
+}
+
+Grouping::Fit Grouping::new_group(const Node& node, bool open) {
+  groups_.push_back({.segment = {.frame = node.frame(node.write_order)},
+                     .open = open,
+                     .time = ++now_,
+                     .extents = extents_in_order(node, node.write_order)});
+  const dataflow::Member::Role role = node.scatters ? dataflow::Member::Role::Scatter
+                                      : graph_[node.tensor].as<ir::Reduce>() != nullptr
+                                          ? dataflow::Member::Role::RowReduction
+                                          : dataflow::Member::Role::Elements;
+  return {static_cast<int>(groups_.size()) - 1, {node.tensor, role, node.write_order}};
+}
+
+/// Moves another producer of the node into its group, if that runs over the same frame.
+void Grouping::absorb(const Node& node, const Fit& fit, int other) {
+  Group& host = groups_[fit.group];
+  Group& guest = groups_[other];
+  if (node.avoids_row_kernels && guest.reduces_rows()) return;
+  const bool as_rows = fit.member.role == dataflow::Member::Role::Rows && !guest.reduces();
+  if (!guest.open || guest.first_reader <= host.time || guest.row_blocks || guest.cross_blocks ||
+      host.row_blocks || !has_room(host, guest.values, guest.reads.size() + guest.segment.members.size())) {
+    return;
+  }
+  if (guest.reduces() && host.reduces()
+          ? guest.segment.frame != host.segment.frame
+          : guest.segment.frame.elements() !=
+                (as_rows ? host.segment.frame.rows() : host.segment.frame.elements())) {
+    return;
+  }
+  if (guest.reduces() != host.reduces() && (guest.transposes || host.transposes)) return;
+  dataflow::Member as = fit.member;
+  if (as_rows) as.role = dataflow::Member::Role::Elements;
+  if (!reads_in_place(node, other, as, guest.segment.frame)) return;
+
+  if (guest.reduces()) host.segment.frame = guest.segment.frame;
+  for (dataflow::Member& member : guest.segment.members) {
+    if (as_rows) member.role = dataflow::Member::Role::Rows;
+    group_of_[member.tensor] = fit.group;
+  }
+  host.segment.members.insert(host.segment.members.begin(), guest.segment.members.begin(),
+                              guest.segment.members.end());
+  host.reads.merge(guest.reads);
+  host.values += guest.values;
+  host.transposes = host.transposes || guest.transposes;
+  host.first_reader = std::min(host.first_reader, guest.first_reader);
+  guest = {};
+}
+
+void Grouping::join(const Node& node, const Fit& fit) {
+  Group& group = groups_[fit.group];
+  const std::vector<int> makers = producers(node);
+  if (!makers.empty() && groups_[makers.front()].time > group.time) group.time = ++now_;
+  if (fit.turns_frame) {
+    for (dataflow::Member& member : group.segment.members) {
+      if (member.reduces()) member.role = dataflow::Member::Role::CrossReduction;
+    }
+    group.cross_blocks = std::exchange(group.row_blocks, std::nullopt);
+  }
+  if (fit.member.role == dataflow::Member::Role::RowReduction)
+    group.segment.frame = node.frame(fit.member.order);
+  group.segment.members.push_back(fit.member);
+  group.values += node.values;
+  if (fit.member.role == dataflow::Member::Role::Elements && node.transposes_in(fit.member.order))
+    group.transposes = true;
+  group_of_[fit.member.tensor] = fit.group;
+  for (const int maker : makers) {
+    if (maker != fit.group && group.open) absorb(node, fit, maker);
+  }
+  std::vector<ir::TensorId> reads(node.reads.size());
+  std::ranges::transform(node.reads, reads.begin(), &Node::Read::tensor);
+  record_reads(fit.group, reads);
+}
+
+int Grouping::add_library_call(ir::TensorId result, std::span<const ir::TensorId> reads) {
+  groups_.push_back({.time = ++now_});
+  const int group = static_cast<int>(groups_.size()) - 1;
+  group_of_[result] = group;
+  record_reads(group, reads);
+  return group;
+}
+
+void Grouping::record_reads(int group, std::span<const ir::TensorId> reads) {
+  for (const ir::TensorId read : reads) {
+    const auto producer = group_of_.find(read);
+    if (producer != group_of_.end() && producer->second == group) continue;
+    if (groups_[group].reads.insert(read).second && groups_[group].open) readers_[read].push_back(group);
+    if (producer == group_of_.end()) continue;
+    int& first_reader = groups_[producer->second].first_reader;
+    first_reader = std::min(first_reader, groups_[group].time);
+  }
+}
+
+using Role = dataflow::Member::Role;
+
+const dataflow::Member* Grouping::member_in(int group, ir::TensorId id) const {
+  const std::vector<dataflow::Member>& members = groups_[group].segment.members;
+  const auto found = std::ranges::find(members, id, &dataflow::Member::tensor);
+  return found == members.end() ? nullptr : &*found;
+}
+
+/// The frame's element, or row, at which the member computes its element `at`.
+Expr Grouping::position_in(const dataflow::Member& member, const dataflow::Coordinates& at) const {
+  const ir::Tensor& tensor = graph_[member.tensor];
+  const std::vector<layout::LocalDim> dims = tensor.layout().dims;
+  Expr position = 0;
+  for (const int d : dataflow::result_order(graph_, member)) {
+    if (dims[d].extent() != 1) position = recombine(position * dims[d].extent() + dims[d].to_local(at[d]));
+  }
+  return position;
+}
+
+std::vector<std::vector<int>> Grouping::candidate_orders(const Node& node, int group) const {
+  std::vector<std::vector<int>> orders;
+  const auto offer = [&](const std::vector<int>& order) {
+    if (std::ranges::count(orders, order) == 0) orders.push_back(order);
+  };
+  offer(node.write_order);
+  offer(node.read_order);
+  for (const Node::Read& read : node.reads) {
+    const dataflow::Member* member = member_in(group, read.tensor);
+    if (member == nullptr) continue;
+    const std::vector<int64_t> strides = node.strides_in(position_in(*member, read.at), guards_);
+    std::vector<int> order = dataflow::order_by_stride(strides);
+    offer(order);
+    const bool rows_first = groups_[group].segment.frame.reduces_innermost();
+    std::ranges::stable_partition(order, [&](int d) { return (strides[d] != 0) == rows_first; });
+    offer(order);
+  }
+  offer(layout::row_major_order(node.extents.size()));
+  return orders;
+}
+
+bool Grouping::reads_in_place(const Node& node, int group, const dataflow::Member& as,
+                              const dataflow::Frame& frame) const {
+  const Expr position = node.position(as.order);
+  return std::ranges::all_of(node.reads, [&](const Node::Read& read) {
+    const dataflow::Member* member = member_in(group, read.tensor);
+    if (member == nullptr) return true;
+    if (const auto* reduce = graph_[read.tensor].as<ir::Reduce>()) {
+      if (reduce->per_block || (ir::field_count(reduce->kind) > 1 && !read.at.back().constant()))
+        return false;
+    }
+    if (member->role == Role::Elements)
+      return as.role != Role::Rows && position_in(*member, read.at) == position;
+    return position_in(*member, read.at) == (as.role == Role::Rows ? position : frame.row_of(position));
+  });
+}
+
+bool Grouping::can_cross(const dataflow::Frame& rows, std::span<const ir::TensorId> reductions) {
+  const auto is_sum = [&](ir::TensorId id) {
+    const auto* reduce = graph_[id].as<ir::Reduce>();
+    return reduce->kind == ir::ReduceKind::Sum && !reduce->merges_states;
+  };
+  int64_t words = 0;
+  for (const ir::TensorId id : reductions) words += size_of(graph_[id].dtype) / 4;
+  return rows.runs.size() == 2 && rows.reduces_innermost() &&
+         std::ssize(reductions) <= schedule::kMaxCrossReductions && std::ranges::all_of(reductions, is_sum) &&
+         guards_.holds(le(rows.columns() * words, schedule::kMaxColumnSumWords));
+}
+
+std::optional<Grouping::Fit> Grouping::fit_reduction(const Node& node, int index,
+                                                     const std::vector<int>& order) {
+  const Group& group = groups_[index];
+  const dataflow::Frame& frame = group.segment.frame;
+  const dataflow::Frame own = node.frame(order);
+  Fit fit{index, {node.tensor, Role::RowReduction, order}};
+  if (own.elements() != frame.elements() || !reads_in_place(node, index, fit.member, frame))
+    return std::nullopt;
+  if (!group.reduces()) return group.transposes ? std::nullopt : std::optional(fit);
+  if (own == frame) return fit;
+  if (own != frame.crossed()) return std::nullopt;
+
+  std::vector<ir::TensorId> crossing;
+  for (const dataflow::Member& member : group.segment.members) {
+    if (member.role == (frame.reduces_innermost() ? Role::CrossReduction : Role::RowReduction))
+      crossing.push_back(member.tensor);
+  }
+  if (frame.reduces_innermost()) {
+    crossing.push_back(node.tensor);
+    fit.member.role = Role::CrossReduction;
+    return !group.row_blocks && can_cross(frame, crossing) ? std::optional(fit) : std::nullopt;
+  }
+  const bool uses_them = std::ranges::any_of(
+      node.reads, [&](const Node::Read& read) { return member_in(index, read.tensor) != nullptr; });
+  if ((uses_them && !group.row_blocks) || !can_cross(own, crossing)) return std::nullopt;
+  fit.turns_frame = true;
+  if (group.row_blocks) return fit;
+  std::ranges::copy(crossing, std::back_inserter(better_per_block_));
+  return std::nullopt;
+}
+
+std::optional<Grouping::Fit> Grouping::fit_in_order(const Node& node, int index,
+                                                    const std::vector<int>& order) {
+  if (graph_[node.tensor].as<ir::Reduce>() != nullptr) return fit_reduction(node, index, order);
+  const Group& group = groups_[index];
+  const dataflow::Frame& frame = group.segment.frame;
+  const Expr elements = product(node.extents);
+  // A reduction kernel has no tiles to transpose through.
+  const bool coalesced = !group.reduces() || !node.transposes_in(order);
+  Fit fit{index, {node.tensor, Role::Elements, order}};
+  if (elements == frame.elements() && coalesced && reads_in_place(node, index, fit.member, frame)) return fit;
+  fit.member.role = Role::Rows;
+  if (group.reduces() && !group.row_blocks && elements == frame.rows() &&
+      reads_in_place(node, index, fit.member, frame))
+    return fit;
+  return std::nullopt;
+}
+
+}  // namespace meshfuse::fuse

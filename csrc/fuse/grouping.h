@@ -1,0 +1,83 @@
+#pragma once
+
+#include <limits>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "fuse/node.h"
+
+namespace meshfuse::fuse {
+
+/// A step in the making.
+struct Group {
+  static constexpr int kNever = std::numeric_limits<int>::max();
+
+  dataflow::KernelSegment
+      segment;        ///< without members for a library call, and once merged into another group
+  bool open = false;  ///< may take more members
+  int time = 0;       ///< steps run in this order, and only read from earlier ones: there can be no cycle
+  int first_reader = kNever;  ///< no later than the time of any step that reads it
+  std::unordered_set<ir::TensorId> reads;
+  int values = 0;
+  bool transposes = false;                       ///< writes in another order than it reads
+  layout::Shape extents;                         ///< of its first member, in order
+  std::optional<Expr> row_blocks, cross_blocks;  ///< stand for the number of blocks of per-block reductions
+
+  int count(dataflow::Member::Role role) const;
+  bool reduces() const { return count(dataflow::Member::Role::RowReduction) > 0; }
+  /// Along memory.
+  bool reduces_rows() const { return reduces() && segment.frame.reduces_innermost(); }
+};
+
+/// Fuses nodes into kernels, one at a time in topological order. A node joins a group when it reads
+/// that group's tensors only at the element, or the row, that the same thread has just computed.
+class Grouping {
+ public:
+  struct Fit {
+    int group = 0;
+    dataflow::Member member;
+    bool turns_frame = false;  ///< the group's reductions become cross reductions of the node's frame
+  };
+
+  Grouping(const ir::Graph& graph, Guards& guards) : graph_(graph), guards_(guards) {}
+
+  /// The best group for the node: one that makes what it reads, else one that reads the same.
+  std::optional<Fit> find_fit(const Node& node);
+  /// Why `find_fit` found none.
+  std::string why_apart(const Node& node) const;
+  /// An empty group at the end of time.
+  Fit new_group(const Node& node, bool open);
+  void join(const Node& node, const Fit& fit);
+  /// Returns the group that stands for it.
+  int add_library_call(ir::TensorId result, std::span<const ir::TensorId> reads);
+
+  std::vector<Group>& groups() { return groups_; }
+  /// Reductions that could have shared a read with a row kernel, had they been per block.
+  const std::vector<ir::TensorId>& better_per_block() const { return better_per_block_; }
+
+ private:
+  std::vector<int> producers(const Node& node) const;
+  std::vector<int> fellow_readers(const Node& node) const;
+  const dataflow::Member* member_in(int group, ir::TensorId id) const;
+  Expr position_in(const dataflow::Member& member, const dataflow::Coordinates& at) const;
+  std::vector<std::vector<int>> candidate_orders(const Node& node, int group) const;
+  bool reads_in_place(const Node& node, int group, const dataflow::Member& as,
+                      const dataflow::Frame& frame) const;
+  std::optional<Fit> fit_in_order(const Node& node, int group, const std::vector<int>& order);
+  std::optional<Fit> fit_reduction(const Node& node, int group, const std::vector<int>& order);
+  bool can_cross(const dataflow::Frame& rows, std::span<const ir::TensorId> reductions);
+  void absorb(const Node& node, const Fit& fit, int other);
+  void record_reads(int group, std::span<const ir::TensorId> reads);
+
+  const ir::Graph& graph_;
+  Guards& guards_;
+  std::vector<Group> groups_;
+  std::unordered_map<ir::TensorId, int> group_of_;
+  std::unordered_map<ir::TensorId, std::vector<int>> readers_;
+  std::vector<ir::TensorId> better_per_block_;
+  int now_ = 0;
+};
+
+}  // namespace meshfuse::fuse

@@ -1,0 +1,83 @@
+#include "fuse/library_calls.h"
+
+namespace meshfuse::fuse {
+namespace {
+
+struct Run {
+  Expr extent = 1;
+  Expr stride = 0;
+};
+
+/// Dims [first, last) as one, if each continues the next.
+std::optional<Run> collapse(const StridedView& view, size_t first, size_t last, Guards& guards) {
+  std::optional<Run> run;
+  for (size_t d = last; d-- > first;) {
+    if (guards.holds(eq(view.extents[d], 1))) continue;
+    if (run && !guards.holds(eq(view.strides[d], run->stride * run->extent))) return std::nullopt;
+    run = run ? Run{run->extent * view.extents[d], run->stride} : Run{view.extents[d], view.strides[d]};
+  }
+  return run.value_or(Run{});
+}
+
+}  // namespace
+
+host::BufferPointer StridedView::start(const ir::Graph& graph, dataflow::MemoryMap& memory) const {
+  return {memory.require_buffer(graph, base), offset * size_of(graph[base].dtype)};
+}
+
+std::optional<StridedView> strided_view(const ir::Graph& graph, const dataflow::MemoryMap& memory,
+                                        ir::TensorId id) {
+  StridedView view;
+  std::vector<Expr> variables;
+  dataflow::Coordinates at;
+  const layout::LocalLayout layout = graph[id].layout();
+  for (const layout::LocalDim& dim : layout.dims) {
+    view.extents.push_back(dim.extent());
+    variables.push_back(dim.extent() == 1 ? Expr(0) : Expr::variable("d", dim.extent()));
+    at.push_back(dim.to_global(variables.back()));
+  }
+  dataflow::Dataflow flow(graph, [&](ir::TensorId other) { return memory.contains(other); });
+  const dataflow::Value load = flow[flow.read(id, at)];
+  if (load.kind != dataflow::Value::Kind::Load || load.expr != 1) return std::nullopt;
+  view.base = load.tensor;
+  view.offset = memory.offset(graph, load.tensor, load.coordinates);
+  for (const Expr& variable : variables) {
+    const Expr stride =
+        variable == 0 ? 0
+                      : substitute(view.offset, {{variable, 1}}) - substitute(view.offset, {{variable, 0}});
+    if (!stride.is_uniform()) return std::nullopt;
+    view.strides.push_back(stride);
+    view.offset = view.offset - stride * variable;
+  }
+  return view.offset.is_uniform() ? std::optional(view) : std::nullopt;
+}
+
+bool is_laid_out_as(const StridedView& view, const ir::Tensor& tensor, const layout::Allocation& wanted,
+                    Guards& guards) {
+  if (wanted.tiled_by) return false;
+  const layout::LocalLayout layout = tensor.layout(wanted);
+  Expr same = 1;
+  for (size_t d = 0; d < view.strides.size(); ++d)
+    same = both(same, either(le(view.extents[d], 1), eq(view.strides[d], layout.strides[d])));
+  return guards.holds(either(same, eq(layout.element_count(), 0)));
+}
+
+std::optional<MatrixStrides> as_matrices(const StridedView& view, bool stacks_rows, Guards& guards) {
+  const size_t rank = view.extents.size();
+  const size_t first_row_dim = stacks_rows ? 0 : rank - 2;
+  if (guards.holds(eq(product(view.extents), 0))) return MatrixStrides{max(view.extents.back(), 1), 1, 0};
+  const auto batch = collapse(view, 0, first_row_dim, guards);
+  const auto rows = collapse(view, first_row_dim, rank - 1, guards);
+  const auto columns = collapse(view, rank - 1, rank, guards);
+  if (!batch || !rows || !columns || !guards.holds(le(0, batch->stride))) return std::nullopt;
+  const auto leading_stride = [&](const Run& inner, const Run& outer) -> std::optional<Expr> {
+    if (inner.extent != 1 && !guards.holds(eq(inner.stride, 1))) return std::nullopt;
+    if (outer.extent == 1) return inner.extent;
+    return guards.holds(le(inner.extent, outer.stride)) ? std::optional(outer.stride) : std::nullopt;
+  };
+  if (const auto stride = leading_stride(*columns, *rows)) return MatrixStrides{*stride, 1, batch->stride};
+  if (const auto stride = leading_stride(*rows, *columns)) return MatrixStrides{1, *stride, batch->stride};
+  return std::nullopt;
+}
+
+}  // namespace meshfuse::fuse

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+
+#include "dataflow/memory_map.h"
+#include "host/steps.h"
+
+// What matmuls and collectives, which take plain strided memory, can use without a copy.
+namespace meshfuse::fuse {
+
+/// A device's piece of a tensor as strides into a materialized one.
+struct StridedView {
+  ir::TensorId base = 0;
+  Expr offset;
+  layout::Shape extents;
+  std::vector<Expr> strides;
+
+  host::BufferPointer start(const ir::Graph& graph, dataflow::MemoryMap& memory) const;
+};
+
+/// Nothing unless the tensor is materialized, or only rearranges one that is.
+std::optional<StridedView> strided_view(const ir::Graph& graph, const dataflow::MemoryMap& memory,
+                                        ir::TensorId id);
+
+/// Whether the view is laid out as `wanted`, which has no explicit strides.
+bool is_laid_out_as(const StridedView& view, const ir::Tensor& tensor, const layout::Allocation& wanted,
+                    Guards& guards);
+
+struct MatrixStrides {
+  Expr row, column, batch;
+};
+
+/// The view as a batch of matrices that a GEMM can take. With `stacks_rows`, its batch dims must
+/// continue its rows, making one tall matrix.
+std::optional<MatrixStrides> as_matrices(const StridedView& view, bool stacks_rows, Guards& guards);
+
+}  // namespace meshfuse::fuse

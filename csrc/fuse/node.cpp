@@ -1,0 +1,96 @@
+#include "fuse/node.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "layout/memory_order.h"
+#include "symbolic/linearize.h"
+
+namespace meshfuse::fuse {
+
+Node Node::of(const ir::Graph& graph, const dataflow::MemoryMap& memory, const Guards& guards,
+              ir::TensorId id, bool scatters) {
+  Node node{.tensor = id, .scatters = scatters};
+  dataflow::Coordinates at;
+  for (const layout::LocalDim& dim : dataflow::iterated_dims(graph, id, scatters)) {
+    node.extents.push_back(dim.extent());
+    node.variables.push_back(dim.extent() == 1 ? Expr(0)
+                                               : Expr::variable(fmt::format("d{}", at.size()), dim.extent()));
+    at.push_back(dim.to_global(node.variables.back()));
+  }
+  node.reduced.resize(at.size());
+
+  dataflow::Dataflow flow(graph, [&](ir::TensorId other) { return memory.contains(other); });
+  const auto* reduce = graph[id].as<ir::Reduce>();
+  if (reduce != nullptr) {
+    for (const int d : reduce->dims) node.reduced[d] = true;
+    flow.reduce(id, at, 0);
+  } else if (scatters) {
+    flow.scatter(id, at);
+  } else {
+    flow.compute(id, at);
+  }
+  node.values = flow.size();
+
+  std::vector<int64_t> leading_strides(at.size());
+  std::pair<int64_t, int> leading_size;
+  for (dataflow::ValueId v = 0; v < flow.size(); ++v) {
+    if (flow[v].kind != dataflow::Value::Kind::Load) continue;
+    node.reads.push_back({flow[v].tensor, flow[v].coordinates});
+    if (at.size() < 2) continue;
+    std::vector<int64_t> strides =
+        node.strides_in(memory.offset(graph, flow[v].tensor, flow[v].coordinates), guards);
+    const std::pair size(std::ssize(strides) - std::ranges::count(strides, 0), size_of(flow[v].dtype));
+    if (size <= leading_size) continue;
+    leading_size = size;
+    leading_strides = std::move(strides);
+  }
+  node.read_order = dataflow::order_by_stride(leading_strides);
+  node.write_order = node.read_order;
+  if (memory.contains(id) && reduce == nullptr && !scatters) {
+    node.write_order = layout::explicit_order(memory[id].allocation.order, at.size());
+  }
+  return node;
+}
+
+dataflow::Frame Node::frame(const std::vector<int>& order) const {
+  dataflow::Frame frame;
+  for (const int d : order) frame.append(extents[d], reduced[d]);
+  return frame;
+}
+
+Expr Node::position(const std::vector<int>& order) const {
+  Expr flat = 0;
+  for (const int d : order) flat = flat * extents[d] + variables[d];
+  return flat;
+}
+
+std::vector<int64_t> Node::strides_in(const Expr& e, const Guards& guards) const {
+  // Parameters that segmentation itself made have no value yet, and any large one will do.
+  constexpr int64_t kUndecidedExtent = 64;
+  Bindings point;
+  for (const Expr& symbol : symbols_of(e)) {
+    const auto known = guards.call().find(symbol);
+    point[symbol] = known != guards.call().end() ? known->second : symbol.is_uniform() ? kUndecidedExtent : 0;
+  }
+  const int64_t origin = evaluate(e, point);
+  std::vector<int64_t> strides(variables.size());
+  for (size_t d = 0; d < variables.size(); ++d) {
+    if (!point.contains(variables[d])) continue;
+    point[variables[d]] = 1;
+    strides[d] = evaluate(e, point) - origin;
+    point[variables[d]] = 0;
+  }
+  return strides;
+}
+
+bool Node::transposes_in(const std::vector<int>& order) const {
+  const auto innermost = [&](const std::vector<int>& dims) {
+    const auto found = std::find_if(dims.rbegin(), dims.rend(), [&](int d) { return extents[d] != 1; });
+    return found == dims.rend() ? -1 : *found;
+  };
+  return innermost(order) != innermost(read_order) || innermost(order) != innermost(write_order);
+}
+
+}  // namespace meshfuse::fuse

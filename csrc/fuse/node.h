@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "dataflow/kernel_segment.h"
+#include "dataflow/memory_map.h"
+
+namespace meshfuse::fuse {
+
+/// What segmentation knows about one materialized tensor: its expression, inlined down to other
+/// materialized tensors, over variables of its own.
+struct Node {
+  struct Read {
+    ir::TensorId tensor;
+    dataflow::Coordinates at;
+  };
+
+  ir::TensorId tensor = 0;
+  bool scatters = false;
+  bool avoids_row_kernels = false;
+  layout::Shape extents;  ///< of the dims that it iterates over
+  std::vector<Expr> variables;
+  std::vector<bool> reduced;
+  std::vector<Read> reads;
+  int values = 0;
+  std::vector<int> read_order;   ///< the memory order of its largest read
+  std::vector<int> write_order;  ///< that of its result where that is already fixed, else `read_order`
+
+  static Node of(const ir::Graph& graph, const dataflow::MemoryMap& memory, const Guards& guards,
+                 ir::TensorId id, bool scatters);
+
+  dataflow::Frame frame(const std::vector<int>& order) const;
+  /// The row-major position of the current element when dims are taken in `order`.
+  Expr position(const std::vector<int>& order) const;
+  /// How far `e` moves for one step along each dim.
+  std::vector<int64_t> strides_in(const Expr& e, const Guards& guards) const;
+  /// Whether iterating in `order` would run across the memory that it reads or writes.
+  bool transposes_in(const std::vector<int>& order) const;
+};
+
+}  // namespace meshfuse::fuse

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "layout/sharding.h"
+
+namespace meshfuse::layout {
+
+using Shape = std::vector<Expr>;
+
+/// The allocation domain: how a device's piece of a tensor lies in its memory.
+struct Allocation {
+  std::vector<int> order;     ///< dims from outermost to innermost; empty is row-major
+  std::vector<Expr> strides;  ///< by dim, in elements; empty is dense in `order`
+  /// The other end of a reshard. The piece is then stored as dense tiles, one for each part that
+  /// the other sharding cuts it into, so that each message is one run of memory.
+  std::optional<Sharding> tiled_by;
+  bool operator==(const Allocation&) const = default;
+};
+
+/// The indices of one dim that a device holds, in ascending order.
+class LocalDim {
+ public:
+  LocalDim(const Expr& global_extent, const Mesh* mesh, std::span<const Cut> cuts,
+           std::span<const Expr> coordinate);
+
+  const Expr& extent() const { return extent_; }
+  Expr to_global(const Expr& local) const;
+  /// How many held indices, from position `local` on, are consecutive in the global dim.
+  Expr consecutive_from(const Expr& local) const;
+  /// For an index that the device holds.
+  Expr to_local(const Expr& global) const;
+  /// For an index within the global extent.
+  Expr holds(const Expr& global) const;
+  /// How many held indices are below `global`, which may be anything from 0 to the global extent.
+  Expr count_below(const Expr& global) const;
+
+ private:
+  struct Level {
+    Expr block;  ///< the chunk length, or the cyclic block
+    Expr coordinate;
+    Expr start;  ///< of the device's first block
+    int64_t devices;
+    bool cyclic;
+    Expr count_below(const Expr& index) const;
+    Expr to_inner(const Expr& index) const;
+    Expr to_outer(const Expr& index) const;
+  };
+  void look_through(const Window& window, const Expr& global_extent);
+
+  std::vector<Level> levels_;
+  Expr extent_;
+};
+
+/// What a device holds of a tensor, and where.
+struct LocalLayout {
+  std::vector<LocalDim> dims;
+  std::vector<Expr> strides;  ///< of an allocation that is not tiled
+  Shape global_shape;
+  Sharding sharding;
+  Allocation allocation;
+
+  Shape extents() const;
+  Expr element_count() const;
+  /// In elements from the start of the piece.
+  Expr offset(std::span<const Expr> global_coordinates) const;
+};
+
+/// The one answer to "what does this device hold?". `coordinate` has an entry for each mesh axis;
+/// left empty, it is the mesh's coordinate parameters, so that the answer serves every device.
+LocalLayout local_layout(const Shape& shape, const Sharding& sharding, const Allocation& allocation = {},
+                         std::span<const Expr> coordinate = {});
+
+}  // namespace meshfuse::layout

@@ -1,0 +1,324 @@
+#include "lower/tile_lowering.h"
+
+#include <algorithm>
+
+#include "support/check.h"
+
+namespace meshfuse::lower {
+
+TileLowering::TileLowering(KernelState& state, const schedule::Stage& stage, const LoopNest& nest)
+    : state_(state), builder_(state.builder), problem_(state.context.problem), stage_(stage), nest_(nest) {
+  const dataflow::Dataflow& flow = problem_.flow;
+  for (const int staging : stage.uses) used_stagings_[state.schedule.stagings[staging].value] = staging;
+  std::vector<dataflow::ValueId> targets = stage.reductions;
+  for (const int staging : stage.fills) targets.push_back(state.schedule.stagings[staging].value);
+  for (const int store : stage.stores) {
+    targets.push_back(problem_.stores[store].value);
+    for (const Expr& e : problem_.stores[store].at)
+      std::ranges::copy(flow.bounded_in(e), std::back_inserter(targets));
+  }
+  needed_ = flow.needed_by(targets, [&](dataflow::ValueId id) {
+    return flow[id].kind == dataflow::Value::Kind::Field || used_stagings_.contains(id);
+  });
+  for (const dataflow::ValueId id : needed_) {
+    const auto inherits = [&](dataflow::ValueId input) { return varies_everywhere_.contains(input); };
+    if (used_stagings_.contains(id) || std::ranges::any_of(flow.inputs_of(id), inherits))
+      varies_everywhere_.insert(id);
+  }
+}
+
+void TileLowering::close_to(size_t depth) {
+  builder_.close_to(depth);
+  std::erase_if(computed_, [&](const auto& entry) { return entry.second.depth > depth; });
+}
+
+ValueRef TileLowering::value(dataflow::ValueId id) {
+  if (const auto found = computed_.find(id); found != computed_.end()) return found->second.value;
+  const ValueRef result = held_.contains(id) ? read_held(id) : compute(id);
+  computed_[id] = {result, builder_.depth()};
+  return result;
+}
+
+ValueRef TileLowering::read_held(dataflow::ValueId id) {
+  Held held = held_.at(id);
+  // A staging has a copy for each lane, but an index that they share is wanted outside the loop over lanes.
+  if ((problem_.roots_of(id) & nest_.moves.at(nest_.lane)) == 0) held.at.back() = 0;
+  return builder_.read(held.buffer, std::move(held.at));
+}
+
+ValueRef TileLowering::compute(dataflow::ValueId id) {
+  const dataflow::Value& v = problem_.flow[id];
+  if (v.kind == dataflow::Value::Kind::Field)
+    return state_.reductions.at(v.operands[0]).field(builder_, v.expr.offset());
+  for (const dataflow::ValueId index : problem_.flow.bounded_in(v.expr)) value(index);
+  std::vector<ValueRef> operands(v.operands.size());
+  std::ranges::transform(v.operands, operands.begin(),
+                         [&](dataflow::ValueId operand) { return value(operand); });
+  switch (v.kind) {
+    case dataflow::Value::Kind::Number: {
+      const auto* constant = problem_.graph[v.tensor].as<ir::Constant>();
+      return constant != nullptr ? builder_.let(v.dtype, Literal{constant->value})
+                                 : builder_.let(v.dtype, NumberArgument{v.tensor});
+    }
+    case dataflow::Value::Kind::Zero: return builder_.let(v.dtype, Literal{int64_t{0}});
+    case dataflow::Value::Kind::Absent: return builder_.let(v.dtype, Literal{-0.0});
+    case dataflow::Value::Kind::Index:
+      return builder_.let(v.dtype, IndexValue{nest_.indexing.resolve(v.expr)});
+    case dataflow::Value::Kind::Compute: return builder_.let(v.dtype, v.op, std::move(operands));
+    case dataflow::Value::Kind::Random:
+      return builder_.let(v.dtype, Call{"random_uniform"}, std::move(operands));
+    case dataflow::Value::Kind::Bounded: {
+      const Expr checked = both(has_work_for(id), nest_.indexing.resolve(v.expr));
+      builder_.emit({BindIndex{v.coordinates[0], v.coordinates[0].extent() - 1, checked, operands[0]}});
+      return operands[0];
+    }
+    default: internal_error("a load or reduction is used before it is lowered");
+  }
+}
+
+/// A thread past the end of any loop has skipped reductions and staged values, so what it holds for an index
+/// may be anything. An index that several elements of the tile share is judged at the first of them.
+Expr TileLowering::has_work_for(dataflow::ValueId index) const {
+  Substitution first;
+  for (const Expr& variable : nest_.whole_tile()) {
+    const bool is_open = variable != nest_.lane && varies_everywhere_.contains(index);
+    if (!is_open && (nest_.moves.at(variable) & problem_.roots_of(index)) == 0) first[variable] = 0;
+  }
+  return substitute(nest_.indexing.in_range(), first);
+}
+
+void TileLowering::bind_indices(const dataflow::Access& access) {
+  for (const Expr& e : {access.offset, access.mask}) {
+    for (const dataflow::ValueId index : problem_.flow.bounded_in(e)) value(index);
+  }
+}
+
+void TileLowering::hoist_from(std::span<const Expr> variables) {
+  layout::RootSet moving = 0;
+  for (const Expr& variable : variables) moving |= nest_.moves.at(variable);
+  for (const dataflow::ValueId id : needed_) {
+    const dataflow::Value::Kind kind = problem_.flow[id].kind;
+    if (kind == dataflow::Value::Kind::Compute && (problem_.roots_of(id) & moving) == 0 &&
+        !varies_everywhere_.contains(id))
+      value(id);
+  }
+}
+
+BufferRef TileLowering::global_buffer(ir::TensorId tensor) {
+  if (const auto found = state_.globals.find(tensor); found != state_.globals.end()) return found->second;
+  const dataflow::Storage& storage = problem_.memory[tensor];
+  const dataflow::BufferId buffer = storage.buffer.value();
+  const auto fills_it = [&](const dataflow::Store& store) {
+    return store.tensor == tensor && store.role != dataflow::Member::Role::Scatter;
+  };
+  return state_.globals[tensor] =
+             builder_.kernel().add_buffer({.name = problem_.memory.buffers()[buffer].name,
+                                           .dtype = problem_.graph[tensor].dtype,
+                                           .space = schedule::MemorySpace::Global,
+                                           .shape = {problem_.graph[tensor].layout().element_count()},
+                                           .address = storage.address,
+                                           .plan_buffer = buffer,
+                                           .fully_written = std::ranges::any_of(problem_.stores, fills_it)});
+}
+
+dataflow::Access TileLowering::access_of(int store) const {
+  dataflow::Access access = problem_.store_access(store);
+  if (problem_.block) access.offset = substitute(access.offset, {{*problem_.block, state_.schedule.block}});
+  return access;
+}
+
+vectorize::LaneAccess TileLowering::shared_access(int staging) const {
+  const schedule::Staging& tile = state_.schedule.stagings[staging];
+  return {.offset = nest_.indexing.resolve(tile.position),
+          .predicate = 1,
+          .element_bytes = size_of(problem_.flow[tile.value].dtype),
+          .lane = nest_.lane};
+}
+
+int TileLowering::choose_width(const dataflow::Access& access, const vectorize::LaneAccess& lanes) {
+  const bool scatters =
+      access.is_store && problem_.stores[access.store].role == dataflow::Member::Role::Scatter;
+  const int width =
+      scatters ? 1
+               : vectorize::widest_safe(lanes, state_.context.target.max_vector_bytes, state_.context.guards);
+  if (!stage_.is_edge && lanes.predicate != 0) {
+    state_.widths.push_back(vectorize::explain_width(state_.context, access, nest_.vectorized_roots, width,
+                                                     extent_of(nest_.lane).offset()));
+  }
+  return width;
+}
+
+void TileLowering::move(BufferRef memory, AccessMask mask, const vectorize::LaneAccess& access, int width,
+                        const Held& registers, const dataflow::Access* gathers) {
+  const size_t depth = builder_.depth();
+  const Expr lane = registers.at.back();
+  const Expr piece = width == 1 ? lane : loop_variable("piece", extent_of(lane) / width);
+  const Expr member = loop_variable("member", width);
+  const Substitution in_pieces{{lane, piece * width + member}};
+  std::vector<Expr> at = registers.at;
+  at.back() = piece * width + member;
+  builder_.open_loop(piece, true);
+  if (gathers != nullptr) bind_indices(*gathers);
+  const Kernel& kernel = builder_.kernel();
+  if (access.predicate != 0) {
+    builder_.emit(
+        {Move{kernel.pointer(memory, {substitute(access.offset, in_pieces)}, mask, width),
+              kernel.pointer(registers.buffer, std::move(at),
+                             mask == AccessMask::Read ? AccessMask::Write : AccessMask::Read, width),
+              member, substitute(access.predicate, in_pieces)}});
+  }
+  close_to(depth);
+}
+
+// A root of at most one element vanishes from offsets, so no load is predicated on its being empty.
+bool TileLowering::is_idle() const {
+  if (problem_.reductions.empty()) return false;  // such a kernel is not launched
+  const dataflow::Frame& frame = problem_.segment.frame;
+  const bool once_a_row = !stage_.stores.empty() &&
+                          problem_.stores[stage_.stores.front()].role != dataflow::Member::Role::Elements;
+  return state_.context.guards.holds(eq(once_a_row ? frame.rows() : frame.elements(), 0));
+}
+
+void TileLowering::load(dataflow::ValueId id) {
+  const dataflow::Access& access = problem_.load_access(id);
+  vectorize::LaneAccess lanes = vectorize::project_access(problem_, access, nest_.indexing, nest_.lane);
+  if (is_idle() || state_.context.guards.holds(eq(problem_.graph[access.tensor].layout().element_count(), 0)))
+    lanes.predicate = 0;
+  const BufferRef memory = global_buffer(access.tensor);
+  const std::vector<Expr> tile =
+      varies_everywhere_.contains(id) ? nest_.whole_tile() : nest_.tile_over(problem_.roots_of(id));
+  const Held registers{
+      builder_.declare_registers(builder_.kernel().buffers[memory].name + "_in", access.dtype, tile), tile};
+  const size_t depth = builder_.depth();
+  for (size_t i = 0; i + 1 < tile.size(); ++i) builder_.open_loop(tile[i], true);
+  move(memory, AccessMask::Read, lanes, choose_width(access, lanes), registers, &access);
+  close_to(depth);
+  held_.emplace(id, registers);
+}
+
+void TileLowering::load_shared(int staging) {
+  const dataflow::ValueId id = state_.schedule.stagings[staging].value;
+  const Held registers{builder_.declare_registers("staged", problem_.flow[id].dtype, nest_.whole_tile()),
+                       nest_.whole_tile()};
+  const size_t depth = builder_.depth();
+  for (const Expr& variable : nest_.unrolled) builder_.open_loop(variable, true);
+  const vectorize::LaneAccess lanes = shared_access(staging);
+  move(state_.stagings.at(staging), AccessMask::Read, lanes,
+       vectorize::widest_safe(lanes, kMaxSharedVectorBytes, state_.context.guards), registers);
+  close_to(depth);
+  held_.emplace(id, registers);
+}
+
+/// Registers that will hold the current vector of a value. Those of a load already do.
+TileLowering::Held TileLowering::result_registers(dataflow::ValueId id, const std::string& name) {
+  const auto held = held_.find(id);
+  const bool was_moved =
+      problem_.flow[id].kind == dataflow::Value::Kind::Load && !used_stagings_.contains(id);
+  const bool is_shared = used_stagings_.contains(id) &&
+                         state_.schedule.stagings[used_stagings_[id]].space == schedule::MemorySpace::Shared;
+  if ((was_moved || is_shared) && held->second.at.back() == nest_.lane) return held->second;
+  results_.emplace_back(
+      id, Held{builder_.declare_registers(name, problem_.flow[id].dtype, {nest_.lane}), {nest_.lane}});
+  return results_.back().second;
+}
+
+void TileLowering::run() {
+  for (const dataflow::ValueId id : needed_) {
+    const auto staging = used_stagings_.find(id);
+    if (staging == used_stagings_.end()) {
+      if (problem_.flow[id].kind == dataflow::Value::Kind::Load) load(id);
+    } else if (state_.schedule.stagings[staging->second].space == schedule::MemorySpace::Shared) {
+      load_shared(staging->second);
+    } else {
+      held_.emplace(id, Held{state_.stagings.at(staging->second), nest_.all_unrolled()});
+    }
+  }
+  hoist_from(nest_.whole_tile());
+  const size_t depth = builder_.depth();
+  for (const Expr& variable : nest_.unrolled) builder_.open_loop(variable, true);
+  run_vector();
+  close_to(depth);
+}
+
+void TileLowering::run_vector() {
+  const dataflow::Dataflow& flow = problem_.flow;
+  std::vector<std::pair<int, Held>> to_shared;
+  for (const int staging : stage_.fills) {
+    const schedule::Staging& kept = state_.schedule.stagings[staging];
+    if (kept.space == schedule::MemorySpace::Shared) {
+      to_shared.emplace_back(staging, result_registers(kept.value, "to_stage"));
+    } else {
+      results_.emplace_back(kept.value, Held{state_.stagings.at(staging), nest_.all_unrolled()});
+    }
+  }
+  // Only pointwise nests have lanes that differ in being in range; each of their stores then checks.
+  const Expr in_range = nest_.indexing.in_range();
+  const bool lanes_agree = !depends_on(in_range, nest_.lane);
+  MESHFUSE_ASSERT(lanes_agree || stage_.reductions.empty());
+  const size_t outside = builder_.depth();
+  builder_.open_if(lanes_agree ? in_range : 1);
+  const size_t inside = builder_.depth();
+
+  std::vector<std::pair<dataflow::Access, Held>> to_global;
+  std::vector<dataflow::Access> scatters;
+  for (const int store : stage_.stores) {
+    const dataflow::Access access = access_of(store);
+    const std::string name = builder_.kernel().buffers[global_buffer(access.tensor)].name;
+    if (problem_.stores[store].role == dataflow::Member::Role::Scatter) {
+      scatters.push_back(access);
+    } else {
+      to_global.emplace_back(access, result_registers(problem_.stores[store].value, name + "_out"));
+    }
+  }
+  std::unordered_map<dataflow::ValueId, BufferRef> whole_vectors;
+  for (const dataflow::ValueId id : stage_.reductions) {
+    const bool reduces_lanes =
+        !nest_.lane.constant() && (nest_.covers.at(nest_.lane) & flow[id].reduced) != 0;
+    if (!reduces_lanes || !state_.reductions.at(id).takes_whole_vectors()) continue;
+    whole_vectors[id] = builder_.declare_registers("lanes", flow[id].dtype, {nest_.lane});
+    results_.emplace_back(flow[id].operands[0], Held{whole_vectors[id], {nest_.lane}});
+  }
+
+  hoist_from({&nest_.lane, 1});
+  builder_.open_loop(nest_.lane, true);
+  for (const auto& [id, registers] : results_) builder_.write(registers.buffer, registers.at, value(id));
+  for (const dataflow::ValueId id : stage_.reductions) {
+    if (whole_vectors.contains(id)) continue;
+    std::vector<ValueRef> operands(flow[id].operands.size());
+    std::ranges::transform(flow[id].operands, operands.begin(),
+                           [&](dataflow::ValueId operand) { return value(operand); });
+    state_.reductions.at(id).add(builder_, std::move(operands));
+  }
+  for (const dataflow::Access& access : scatters) {
+    const vectorize::LaneAccess lanes =
+        vectorize::project_access(problem_, access, nest_.indexing, nest_.lane);
+    choose_width(access, lanes);
+    for (const Expr& coordinate : access.at) {
+      for (const dataflow::ValueId index : flow.bounded_in(coordinate)) value(index);
+    }
+    const ValueRef addend = value(problem_.stores[access.store].value);
+    builder_.emit({AtomicAdd{
+        builder_.kernel().pointer(global_buffer(access.tensor), {lanes.offset}, AccessMask::ReadWrite),
+        addend, lanes.predicate}});
+  }
+  close_to(inside);
+
+  for (const dataflow::ValueId id : stage_.reductions) {
+    if (whole_vectors.contains(id)) state_.reductions.at(id).add_lanes(builder_, whole_vectors[id]);
+  }
+  for (const auto& [access, registers] : to_global) {
+    vectorize::LaneAccess lanes = vectorize::project_access(problem_, access, nest_.indexing, nest_.lane);
+    const int width = choose_width(access, lanes);
+    if (lanes_agree) lanes.predicate = 1;
+    move(global_buffer(access.tensor), AccessMask::Write, lanes, width, registers);
+  }
+  close_to(outside);
+  // Out of range too, so that later stages never read shared memory that nobody wrote.
+  for (const auto& [staging, registers] : to_shared) {
+    const vectorize::LaneAccess lanes = shared_access(staging);
+    move(state_.stagings.at(staging), AccessMask::Write, lanes,
+         vectorize::widest_safe(lanes, kMaxSharedVectorBytes, state_.context.guards), registers);
+  }
+}
+
+}  // namespace meshfuse::lower

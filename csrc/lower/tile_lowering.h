@@ -1,0 +1,81 @@
+#pragma once
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "lower/builder.h"
+#include "lower/loop_nest.h"
+#include "lower/reduction_state.h"
+#include "vectorize/proposal.h"
+
+namespace meshfuse::lower {
+
+/// What outlives a stage.
+struct KernelState {
+  const schedule::SchedulingContext& context;
+  const schedule::KernelSchedule& schedule;
+  Builder builder;
+  std::unordered_map<ir::TensorId, BufferRef> globals;
+  std::unordered_map<int, BufferRef> stagings;
+  std::unordered_map<dataflow::ValueId, ReductionState> reductions;
+  std::vector<vectorize::AccessWidth> widths;
+};
+
+/// Lowers the inside of one stage's sequential loops: all loads of the tile, then for each vector
+/// its arithmetic and its stores.
+class TileLowering {
+ public:
+  TileLowering(KernelState& state, const schedule::Stage& stage, const LoopNest& nest);
+  /// Every value that the stage computes or takes from elsewhere.
+  const std::vector<dataflow::ValueId>& needed() const { return needed_; }
+  void run();
+
+ private:
+  /// Registers, and the variables that pick one.
+  struct Held {
+    BufferRef buffer;
+    std::vector<Expr> at;
+  };
+  struct Computed {
+    ValueRef value;
+    size_t depth;
+  };
+
+  void close_to(size_t depth);
+  ValueRef value(dataflow::ValueId id);
+  ValueRef read_held(dataflow::ValueId id);
+  ValueRef compute(dataflow::ValueId id);
+  Expr has_work_for(dataflow::ValueId index) const;
+  void bind_indices(const dataflow::Access& access);
+  /// Computes now whatever does not change with `variables`.
+  void hoist_from(std::span<const Expr> variables);
+
+  BufferRef global_buffer(ir::TensorId tensor);
+  dataflow::Access access_of(int store) const;
+  vectorize::LaneAccess shared_access(int staging) const;
+  int choose_width(const dataflow::Access& access, const vectorize::LaneAccess& lanes);
+  /// `registers.at` ends with the lane, or 0.
+  void move(BufferRef memory, AccessMask mask, const vectorize::LaneAccess& access, int width,
+            const Held& registers, const dataflow::Access* gathers = nullptr);
+  /// Whether the stage has nothing to go over, in a kernel that still stores the states of empty reductions.
+  bool is_idle() const;
+  void load(dataflow::ValueId id);
+  void load_shared(int staging);
+  Held result_registers(dataflow::ValueId id, const std::string& name);
+  void run_vector();
+
+  KernelState& state_;
+  Builder& builder_;
+  const dataflow::KernelProblem& problem_;
+  const schedule::Stage& stage_;
+  const LoopNest& nest_;
+  std::unordered_map<dataflow::ValueId, int> used_stagings_;
+  std::vector<dataflow::ValueId> needed_;
+  std::unordered_map<dataflow::ValueId, Held> held_;
+  std::unordered_map<dataflow::ValueId, Computed> computed_;
+  std::unordered_set<dataflow::ValueId>
+      varies_everywhere_;  ///< read from stagings, so indexed by the whole tile
+  std::vector<std::pair<dataflow::ValueId, Held>> results_;  ///< to be written in the current loop over lanes
+};
+
+}  // namespace meshfuse::lower

@@ -1,0 +1,1 @@
+target_link_libraries(meshfuse_report PRIVATE nlohmann_json::nlohmann_json)

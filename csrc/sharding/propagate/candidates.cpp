@@ -1,0 +1,325 @@
+#include "sharding/propagate/candidates.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "sharding/propagate/absent_addends.h"
+
+namespace meshfuse::sharding {
+namespace {
+
+constexpr size_t kStrategiesKept = 12;
+/// How many of a neighbour's best layouts an op tries alone, and how many it combines with others.
+constexpr size_t kLayoutsFollowed = 8;
+constexpr size_t kLayoutsCombined = 2;
+/// Matmul flops that take as long as receiving one byte, roughly, for an H100 on NVLink.
+constexpr double kFlopsPerByte = 2000;
+// Fractions of a byte, which settle ties: do less work, add sums up in the program's order, and
+// give outputs plain chunks.
+constexpr double kUndividedWork = 0.01;
+constexpr double kReorderedSum = 0.06;
+constexpr double kCyclicOutput = 0.06;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+template <typename T>
+std::span<const T> best_few(const std::vector<T>& sorted, size_t count) {
+  return std::span(sorted).first(std::min(count, sorted.size()));
+}
+
+double devices_along(const layout::Mesh* mesh, const Axes& axes) {
+  double count = 1;
+  for (const int axis : axes) count *= static_cast<double>(mesh->axes[axis].size);
+  return count;
+}
+
+/// The nearest placement on `mesh` whose sharding a program file could state.
+OpPlacement statable(const OpPlacement& placement, const std::shared_ptr<const layout::Mesh>& mesh) {
+  OpPlacement plain{layout::Sharding::replicated(mesh, placement.work.dims.size())};
+  for (size_t d = 0; mesh && d < plain.work.dims.size(); ++d) {
+    const layout::Cuts& cuts = placement.work.dims[d];
+    for (const layout::Cut& cut : cuts) {
+      const bool stays_cyclic = cuts.size() == 1 && cut.cyclic_block.constant();
+      if (cut.axis < std::ssize(mesh->axes))
+        plain.work.dims[d].push_back({cut.axis, stays_cyclic ? cut.cyclic_block : 0});
+    }
+  }
+  return {layout::effective(plain.work)};
+}
+
+class CandidateFinder {
+ public:
+  CandidateFinder(const PreparedProgram& program, LayoutTable& layouts, const EdgeCosts& costs)
+      : program_(program),
+        graph_(program.graph),
+        layouts_(layouts),
+        costs_(costs),
+        world_size_(graph_.world_size()),
+        busy_devices_(graph_.size(), 1) {
+    std::vector<layout::Sharding> addends = demanded_addends(graph_);
+    const std::vector<bool> gaps = may_have_gaps(graph_);
+    found_.strategies.resize(graph_.size());
+    found_.uses.resize(graph_.size());
+    for (ir::TensorId id = 0; id < graph_.size(); ++id) {
+      rules_.emplace_back(graph_, id, std::move(addends[id]), gaps, layouts.traffic().guards());
+      for (int position = 0; position < std::ssize(graph_[id].operands); ++position) {
+        const ir::TensorId operand = graph_[id].operands[position];
+        if (!graph_[operand].is_number) found_.uses[operand].push_back({{id, position}});
+      }
+    }
+  }
+
+  Candidates run() && {
+    count_sharers();
+    for (sweep_ = 0; sweep_ < 2; ++sweep_) {
+      for (ir::TensorId id = 0; id < graph_.size(); ++id) {
+        follow_operands(id);
+        keep_best(id);
+      }
+      for (ir::TensorId id = graph_.size(); id-- > 0;) {
+        gather_demands(id);
+        follow_demands(id);
+        keep_best(id);
+      }
+    }
+    return std::move(found_);
+  }
+
+ private:
+  /// Matmuls that have one tensor in the same position, such as those for queries, keys and values,
+  /// are likely to share its reshard.
+  void count_sharers() {
+    for (const ir::Tensor& tensor : graph_.tensors) sharers_.emplace_back(tensor.operands.size(), 1);
+    for (const std::vector<Use>& uses : found_.uses) {
+      const auto in_matmul = [&](const Use& use) {
+        return graph_[use.edge.consumer].as<ir::Matmul>() != nullptr;
+      };
+      std::array<double, 3> counts{};
+      for (const Use& use : uses) {
+        if (in_matmul(use)) ++counts[use.edge.position];
+      }
+      for (const Use& use : uses) {
+        if (in_matmul(use)) sharers_[use.edge.consumer][use.edge.position] = counts[use.edge.position];
+      }
+    }
+  }
+
+  bool is_settled(ir::TensorId id) const { return graph_[id].is_number || graph_[id].sharding; }
+
+  /// An op runs on a mesh of its operands, so that the stages of a pipeline stay where they were put.
+  bool may_run_on(ir::TensorId id, const std::shared_ptr<const layout::Mesh>& mesh) const {
+    if (!program_.home[id] || (mesh && program_.follows_use[id])) return true;
+    const auto lives_there = [&](ir::TensorId operand) { return program_.home[operand] == mesh; };
+    return mesh && std::ranges::any_of(graph_[id].operands, lives_there);
+  }
+
+  double cost_of(ir::TensorId id, const OpPlacement& placement) const {
+    const ir::Tensor& tensor = graph_[id];
+    const layout::Sharding& work = placement.work;
+    if (tensor.as<ir::Reshard>() != nullptr)
+      return std::ranges::all_of(work.dims, layout::gives_intervals) ? 0 : kCyclicOutput;
+    if (tensor.as<ir::Permute>() != nullptr || tensor.as<ir::Reshape>() != nullptr) return 0;
+    const double devices = devices_along(work.mesh.get(), axes_of(work.dims));
+    double cost = kUndividedWork * std::log2(world_size_ / devices) +
+                  (!work.partial.empty() && rules_[id].reorders_sums() ? kReorderedSum : 0);
+    // By bytes alone, a long enough batch would have every device gather the weights and do all the work.
+    if (tensor.as<ir::Matmul>() != nullptr && devices < busy_devices_[id]) {
+      const Traffic& traffic = layouts_.traffic();
+      const double flops =
+          2 * traffic.elements(tensor.shape) * traffic.elements({graph_[tensor.operands[0]].shape.back()});
+      cost += flops * (1 / devices - 1 / busy_devices_[id]) / kFlopsPerByte;
+    }
+    return cost;
+  }
+
+  void offer(ir::TensorId id, OpPlacement placement) {
+    if (graph_[id].as<ir::Reshard>() != nullptr && !is_settled(id)) {
+      placement = statable(placement, program_.home[id]);
+    } else if (!is_settled(id) && !may_run_on(id, placement.work.mesh)) {
+      return;
+    }
+    std::vector<Strategy>& strategies = found_.strategies[id];
+    if (std::ranges::count(strategies, placement, &Strategy::placement) > 0) return;
+    Strategy strategy{.result = layouts_.intern(rules_[id].result_of(placement)),
+                      .cost = cost_of(id, placement)};
+    for (int position = 0; position < std::ssize(graph_[id].operands); ++position) {
+      strategy.needs.push_back(is_settled(id) ? strategy.result
+                                              : layouts_.intern(rules_[id].need_of(placement, position)));
+    }
+    strategy.placement = std::move(placement);
+    strategies.push_back(std::move(strategy));
+  }
+
+  /// The layouts that a tensor may well exist in: its own, and those that its uses will ask for.
+  std::vector<LayoutId> likely_layouts(ir::TensorId id) const {
+    std::vector<LayoutId> layouts;
+    if (graph_[id].is_number) return layouts;
+    for (const Strategy& own : found_.strategies[id]) {
+      if (layouts.size() < kLayoutsFollowed && std::ranges::count(layouts, own.result) == 0)
+        layouts.push_back(own.result);
+    }
+    for (const Use& use : best_few(found_.uses[id], kLayoutsFollowed)) {
+      for (const Demand& demand : best_few(use.demands, kLayoutsCombined)) {
+        if (std::ranges::count(layouts, demand.need) == 0) layouts.push_back(demand.need);
+      }
+    }
+    return layouts;
+  }
+
+  void follow_operands(ir::TensorId id) {
+    const ir::Tensor& tensor = graph_[id];
+    if (is_settled(id))
+      return offer(id, {tensor.is_number ? layout::Sharding{} : layout::effective(sharding_of(tensor))});
+    // Each operand's placements, and the few of them that those of the others are combined with.
+    std::vector<OpPlacement> all, leading;
+    for (int position = 0; position < std::ssize(tensor.operands); ++position) {
+      size_t rank = 0;
+      for (const LayoutId layout : likely_layouts(tensor.operands[position])) {
+        for (OpPlacement& placement : rules_[id].following_operand(position, layouts_[layout])) {
+          const bool leads = rank < kLayoutsCombined && leading.size() < kStrategiesKept;
+          if (leads && std::ranges::count(leading, placement) == 0) leading.push_back(placement);
+          if (std::ranges::count(all, placement) == 0) all.push_back(std::move(placement));
+        }
+        ++rank;
+      }
+    }
+    if (found_.strategies[id].empty() && tensor.as<ir::Matmul>() != nullptr) count_busy_devices(id);
+    for (const OpPlacement& placement : all) {
+      for (const OpPlacement& other :
+           tensor.operands.size() > 1 ? std::span(leading) : std::span<OpPlacement>()) {
+        offer(id, filled_from(placement, other));
+        offer(id, filled_from(other, placement));
+      }
+      offer(id, placement);
+    }
+    // New layouts wait for the second sweep, when the estimates know what follows. Else they would
+    // crowd out the program's own, which may win only later.
+    if (sweep_ > 0 && tensor.as<ir::Matmul>() != nullptr && !agree(id)) {
+      for (OpPlacement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
+    }
+    // With several meshes, what depends on no input can be made on every rank and so serve them all.
+    const bool one_mesh = graph_.meshes.size() == 1;
+    if (found_.strategies[id].empty())
+      offer(id, rules_[id].replicated_on(one_mesh ? graph_.meshes.front() : program_.home[id]));
+  }
+
+  bool agree(ir::TensorId id) const {
+    return std::ranges::any_of(found_.strategies[id], [&](const Strategy& strategy) {
+      for (int position = 0; position < std::ssize(strategy.needs); ++position) {
+        if (EdgeCosts::communicates(supply({id, position}, strategy.needs[position]))) return false;
+      }
+      return true;
+    });
+  }
+
+  /// How many devices a matmul's operands are spread over before any use has had its say.
+  void count_busy_devices(ir::TensorId id) {
+    Axes axes;
+    for (const ir::TensorId operand : graph_[id].operands) {
+      const layout::Sharding& sharding = layouts_[found_.strategies[operand].front().result].sharding;
+      if (sharding.mesh == program_.home[id]) axes = joined(axes, axes_of(sharding.dims));
+    }
+    busy_devices_[id] = devices_along(program_.home[id].get(), axes);
+  }
+
+  void follow_demands(ir::TensorId id) {
+    if (is_settled(id)) return;
+    std::vector<OpPlacement> leading;
+    for (const Strategy& strategy : best_few(found_.strategies[id], kLayoutsCombined))
+      leading.push_back(strategy.placement);
+    std::vector<LayoutId> followed;
+    for (const Use& use : found_.uses[id]) {
+      for (const Demand& demand : best_few(use.demands, kLayoutsFollowed)) {
+        if (followed.size() == kStrategiesKept || std::ranges::count(followed, demand.need) > 0) continue;
+        followed.push_back(demand.need);
+        const OpPlacement wanted = rules_[id].yielding(layouts_[demand.need]);
+        offer(id, wanted);
+        for (const OpPlacement& placement : leading) {
+          offer(id, filled_from(wanted, placement));
+          offer(id, filled_from(placement, wanted));
+        }
+      }
+    }
+  }
+
+  /// The estimate for having an operand in the layout `need`.
+  double supply(Edge edge, LayoutId need) const {
+    double least = kInfinity;
+    for (const Strategy& offered : found_.strategies[graph_[edge.consumer].operands[edge.position]]) {
+      if (offered.upstream < least)
+        least = std::min(least, offered.upstream + costs_.cost(edge, offered.result, need) /
+                                                       sharers_[edge.consumer][edge.position]);
+    }
+    return least;
+  }
+
+  void gather_demands(ir::TensorId id) {
+    for (Use& use : found_.uses[id]) {
+      use.demands.clear();
+      for (const Strategy& strategy : found_.strategies[use.edge.consumer]) {
+        const LayoutId need = strategy.needs[use.edge.position];
+        const double rest = strategy.upstream + strategy.downstream - supply(use.edge, need);
+        const auto known = std::ranges::find(use.demands, need, &Demand::need);
+        if (known == use.demands.end()) {
+          use.demands.push_back({need, rest});
+        } else {
+          known->rest = std::min(known->rest, rest);
+        }
+      }
+      // The best of the tensor's own layouts has an outlook of 0.
+      double least = kInfinity;
+      for (const Strategy& own : found_.strategies[id])
+        least = std::min(least, outlook(use, {&own.result, 1}, costs_));
+      for (Demand& demand : use.demands) demand.rest -= least;
+    }
+  }
+
+  void keep_best(ir::TensorId id) {
+    std::vector<Strategy>& strategies = found_.strategies[id];
+    double least = kInfinity;
+    for (Strategy& strategy : strategies) {
+      strategy.upstream = strategy.cost;
+      for (int position = 0; position < std::ssize(strategy.needs); ++position) {
+        strategy.upstream += supply({id, position}, strategy.needs[position]);
+      }
+      least = std::min(least, strategy.upstream);
+      // Uses share reshards and lead to the same later ops, so their outlooks do not add up.
+      strategy.downstream = -kInfinity;
+      for (const Use& use : found_.uses[id]) {
+        strategy.downstream = std::max(strategy.downstream, outlook(use, {&strategy.result, 1}, costs_));
+      }
+      if (found_.uses[id].empty()) strategy.downstream = 0;
+    }
+    for (Strategy& strategy : strategies) strategy.upstream -= least;
+    std::ranges::stable_sort(strategies, {}, [](const Strategy& s) { return s.upstream + s.downstream; });
+    if (strategies.size() > kStrategiesKept) strategies.resize(kStrategiesKept);
+  }
+
+  const PreparedProgram& program_;
+  const ir::Graph& graph_;
+  LayoutTable& layouts_;
+  const EdgeCosts& costs_;
+  std::vector<OpRule> rules_;
+  int sweep_ = 0;
+  std::vector<std::vector<double>> sharers_;  ///< by consumer and position
+  double world_size_;
+  std::vector<double> busy_devices_;
+  Candidates found_;
+};
+
+}  // namespace
+
+double outlook(const Use& use, std::span<const LayoutId> held, const EdgeCosts& costs) {
+  double least = use.demands.empty() ? 0 : kInfinity;
+  for (const Demand& demand : use.demands) {
+    if (demand.rest < least) least = std::min(least, demand.rest + costs.cost(use.edge, held, demand.need));
+  }
+  return least;
+}
+
+Candidates find_candidates(const PreparedProgram& program, LayoutTable& layouts, const EdgeCosts& costs) {
+  return CandidateFinder(program, layouts, costs).run();
+}
+
+}  // namespace meshfuse::sharding

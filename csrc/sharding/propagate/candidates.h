@@ -1,0 +1,46 @@
+#pragma once
+
+#include <vector>
+
+#include "sharding/propagate/edge_costs.h"
+#include "sharding/propagate/op_rule.h"
+#include "sharding/propagate/preparation.h"
+
+namespace meshfuse::sharding {
+
+/// One way to run an op. The estimates are relative to the op's best strategy, and only guess
+/// which uses of a tensor share its reshards.
+struct Strategy {
+  OpPlacement placement;
+  LayoutId result = 0;
+  std::vector<LayoutId> needs;  ///< by operand
+  double cost = 0;              ///< of the op itself, in bytes' worth of time
+  double upstream = 0;          ///< estimate for the op and all before it
+  double downstream = 0;        ///< estimate for all after it
+};
+
+/// A layout that some strategy of a consumer needs, and the estimate for all else that it entails.
+struct Demand {
+  LayoutId need = 0;
+  double rest = 0;
+};
+
+struct Use {
+  Edge edge;
+  std::vector<Demand> demands;  ///< best first
+};
+
+/// What the search chooses from.
+struct Candidates {
+  std::vector<std::vector<Strategy>> strategies;  ///< by tensor; never empty
+  std::vector<std::vector<Use>> uses;             ///< by tensor, in graph order
+};
+
+/// Sweeps forward and backward through the program, offering each op the layouts of its neighbours
+/// and keeping the few strategies with the best estimates.
+Candidates find_candidates(const PreparedProgram& program, LayoutTable& layouts, const EdgeCosts& costs);
+
+/// The estimate for one use of a tensor that exists in the layouts `held`, and for all after it.
+double outlook(const Use& use, std::span<const LayoutId> held, const EdgeCosts& costs);
+
+}  // namespace meshfuse::sharding

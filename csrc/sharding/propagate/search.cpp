@@ -1,0 +1,223 @@
+#include "sharding/propagate/search.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <unordered_map>
+
+#include "meshfuse/interrupt.h"
+
+namespace meshfuse::sharding {
+namespace {
+
+constexpr size_t kBeamWidth = 32;
+/// How many of a tensor's remaining uses its outlook covers.
+constexpr size_t kUsesAhead = 3;
+
+/// Numbers the sets of layouts that tensors exist in. 0 is the empty set.
+class HeldSets {
+ public:
+  const std::vector<LayoutId>& operator[](int set) const { return *sets_[set]; }
+
+  int with(int set, LayoutId layout) {
+    const auto [known, added] = unions_.try_emplace({set, layout});
+    if (!added) return known->second;
+    std::vector<LayoutId> layouts = *sets_[set];
+    layouts.insert(std::ranges::upper_bound(layouts, layout), layout);
+    const auto [entry, is_new] = ids_.try_emplace(std::move(layouts), static_cast<int>(sets_.size()));
+    if (is_new) sets_.push_back(&entry->first);
+    return known->second = entry->second;
+  }
+
+ private:
+  std::map<std::vector<LayoutId>, int> ids_{{{}, 0}};
+  std::vector<const std::vector<LayoutId>*> sets_{&ids_.begin()->first};
+  std::map<std::pair<int, LayoutId>, int> unions_;
+};
+
+struct SearchState {
+  std::vector<int> held;  ///< by slot, which live tensors take turns in
+  uint64_t hash = 0;      ///< of `held`
+  double cost = 0;
+  double outlook = 0;  ///< summed over the live tensors
+};
+
+/// A state of the beam followed by a strategy of the next op.
+struct Extension {
+  int parent = 0;
+  int strategy = 0;
+};
+
+uint64_t slot_hash(int slot, int set) {
+  uint64_t bits = (static_cast<uint64_t>(slot) << 32 | static_cast<uint32_t>(set)) * 0x9E3779B97F4A7C15;
+  bits = (bits ^ bits >> 31) * 0xBF58476D1CE4E5B9;
+  return set == 0 ? 0 : bits ^ bits >> 29;
+}
+
+class BeamSearch {
+ public:
+  BeamSearch(const ir::Graph& graph, const Candidates& candidates, const EdgeCosts& costs)
+      : graph_(graph),
+        candidates_(candidates),
+        costs_(costs),
+        slots_(graph.size(), -1),
+        uses_done_(graph.size()) {}
+
+  std::vector<Strategy> run() {
+    for (ir::TensorId id = 0; id < graph_.size(); ++id) advance(id);
+    std::vector<Strategy> chosen(graph_.size());
+    int state = 0;
+    for (ir::TensorId id = graph_.size(); id-- > 0;) {
+      chosen[id] = candidates_.strategies[id][history_[id][state].strategy];
+      state = history_[id][state].parent;
+    }
+    return chosen;
+  }
+
+ private:
+  /// An operand of the current op, with the positions that it has there.
+  struct Read {
+    ir::TensorId tensor;
+    std::vector<int> positions;
+  };
+
+  /// What one strategy does to the slot of an operand or the result.
+  struct Effect {
+    int held = 0;
+    double cost = 0;
+    double outlook = 0;  ///< the change
+  };
+
+  double outlook_of(ir::TensorId tensor, size_t uses_done, int set) const {
+    const std::span<const Use> left = std::span(candidates_.uses[tensor]).subspan(uses_done);
+    double worst = 0;
+    for (size_t i = 0; i < std::min(left.size(), kUsesAhead); ++i) {
+      const double estimate = outlook(left[i], sets_[set], costs_);
+      worst = i == 0 ? estimate : std::max(worst, estimate);
+    }
+    return worst;
+  }
+
+  /// By strategy, for an operand that exists in the layouts of `set`.
+  std::vector<Effect> effects_on(ir::TensorId id, const Read& read, int set) {
+    const size_t done = uses_done_[read.tensor] + read.positions.size();
+    const double before = outlook_of(read.tensor, uses_done_[read.tensor], set);
+    std::vector<Effect> effects;
+    for (const Strategy& strategy : candidates_.strategies[id]) {
+      Effect effect{.held = set};
+      for (const int position : read.positions) {
+        const double cost = costs_.cost({id, position}, sets_[effect.held], strategy.needs[position]);
+        if (EdgeCosts::communicates(cost)) effect.held = sets_.with(effect.held, strategy.needs[position]);
+        effect.cost += cost;
+      }
+      effect.outlook = outlook_of(read.tensor, done, effect.held) - before;
+      if (done == candidates_.uses[read.tensor].size()) effect.held = 0;
+      effects.push_back(effect);
+    }
+    return effects;
+  }
+
+  std::vector<Read> reads_of(ir::TensorId id) const {
+    std::vector<Read> reads;
+    for (int position = 0; position < std::ssize(graph_[id].operands); ++position) {
+      const ir::TensorId operand = graph_[id].operands[position];
+      if (graph_[operand].is_number) continue;
+      const auto known = std::ranges::find(reads, operand, &Read::tensor);
+      (known != reads.end() ? *known : reads.emplace_back(Read{operand, {}})).positions.push_back(position);
+    }
+    return reads;
+  }
+
+  int take_slot() {
+    if (free_slots_.empty()) {
+      free_slots_.push_back(static_cast<int>(beam_.front().held.size()));
+      for (SearchState& state : beam_) state.held.push_back(0);
+    }
+    const int slot = free_slots_.back();
+    free_slots_.pop_back();
+    return slot;
+  }
+
+  void advance(ir::TensorId id) {
+    const std::vector<Strategy>& strategies = candidates_.strategies[id];
+    const std::vector<Read> reads = reads_of(id);
+    const bool used = !candidates_.uses[id].empty();
+    slots_[id] = take_slot();
+    std::vector<Effect> results;
+    for (const Strategy& strategy : strategies) {
+      const int set = used ? sets_.with(0, strategy.result) : 0;
+      results.push_back({set, strategy.cost, outlook_of(id, 0, set)});
+    }
+    std::vector<std::unordered_map<int, std::vector<Effect>>> effects(reads.size());
+    // Calls `apply` with each slot that an extension changes, and how.
+    const auto for_each_effect = [&](Extension extension, const auto& apply) {
+      for (size_t i = 0; i < reads.size(); ++i) {
+        const int slot = slots_[reads[i].tensor];
+        const auto [entry, added] = effects[i].try_emplace(beam_[extension.parent].held[slot]);
+        if (added) entry->second = effects_on(id, reads[i], entry->first);
+        apply(slot, entry->second[extension.strategy]);
+      }
+      apply(slots_[id], results[extension.strategy]);
+    };
+
+    // Only the states that survive get their slots copied.
+    std::vector<std::pair<Extension, SearchState>> next;
+    std::unordered_map<uint64_t, size_t> by_hash;
+    for (int parent = 0; parent < std::ssize(beam_); ++parent) {
+      check_interrupt();
+      const SearchState& from = beam_[parent];
+      for (int strategy = 0; strategy < std::ssize(strategies); ++strategy) {
+        SearchState state{.hash = from.hash,
+                          .cost = from.cost - beam_.front().cost,
+                          .outlook = from.outlook - beam_.front().outlook};
+        for_each_effect({parent, strategy}, [&](int slot, const Effect& effect) {
+          state.hash ^= slot_hash(slot, from.held[slot]) ^ slot_hash(slot, effect.held);
+          state.cost += effect.cost;
+          state.outlook += effect.outlook;
+        });
+        const auto [entry, added] = by_hash.try_emplace(state.hash, next.size());
+        if (added) next.emplace_back();
+        if (added || state.cost < next[entry->second].second.cost)
+          next[entry->second] = {{parent, strategy}, state};
+      }
+    }
+    std::ranges::stable_sort(next, {},
+                             [](const auto& entry) { return entry.second.cost + entry.second.outlook; });
+    next.resize(std::min(next.size(), kBeamWidth));
+
+    std::vector<SearchState> beam;
+    history_.emplace_back();
+    for (const auto& [extension, state] : next) {
+      history_.back().push_back(extension);
+      std::vector<int>& held = beam.emplace_back(state).held;
+      held = beam_[extension.parent].held;
+      for_each_effect(extension, [&](int slot, const Effect& effect) { held[slot] = effect.held; });
+    }
+    beam_ = std::move(beam);
+    for (const Read& read : reads) {
+      uses_done_[read.tensor] += read.positions.size();
+      if (uses_done_[read.tensor] == candidates_.uses[read.tensor].size())
+        free_slots_.push_back(slots_[read.tensor]);
+    }
+    if (!used) free_slots_.push_back(slots_[id]);
+  }
+
+  const ir::Graph& graph_;
+  const Candidates& candidates_;
+  const EdgeCosts& costs_;
+  HeldSets sets_;
+  std::vector<int> slots_;  ///< by tensor
+  std::vector<int> free_slots_;
+  std::vector<size_t> uses_done_;
+  std::vector<SearchState> beam_{SearchState{}};
+  std::vector<std::vector<Extension>> history_;  ///< by tensor, then by state of the beam after it
+};
+
+}  // namespace
+
+std::vector<Strategy> choose_strategies(const ir::Graph& graph, const Candidates& candidates,
+                                        const EdgeCosts& costs) {
+  return BeamSearch(graph, candidates, costs).run();
+}
+
+}  // namespace meshfuse::sharding

@@ -1,0 +1,145 @@
+#include "sharding/reshard/traffic.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "layout/tiled_layout.h"
+#include "sharding/reshard/layout.h"
+
+namespace meshfuse::sharding {
+namespace {
+
+constexpr int64_t kSampledDevices = 8;
+
+/// Positions in the mesh: all of a small one, else the two ends and some scattered between them.
+std::vector<int64_t> sampled_positions(const layout::Mesh& mesh) {
+  const int64_t count = std::ssize(mesh.devices);
+  std::vector<int64_t> positions;
+  for (int64_t i = 0; i < std::min(count, kSampledDevices); ++i) {
+    positions.push_back(count <= kSampledDevices ? i : i * 2654435761 % 1000003 % count);
+  }
+  if (count > kSampledDevices) positions.back() = count - 1;
+  return positions;
+}
+
+/// Whether the device at `position` has coordinate 0 on all other axes.
+bool varies_only_along(const layout::Mesh& mesh, int64_t position, const Axes& axes) {
+  for (int axis = static_cast<int>(mesh.axes.size()); axis-- > 0; position /= mesh.axes[axis].size) {
+    if (position % mesh.axes[axis].size != 0 && !std::ranges::binary_search(axes, axis)) return false;
+  }
+  return true;
+}
+
+/// One device's pieces under two shardings.
+struct TwoPieces {
+  std::vector<Expr> from_coordinate, to_coordinate;
+  bool in_both = true;
+
+  TwoPieces(const layout::Sharding& from, const layout::Sharding& to, int64_t position)
+      : to_coordinate(coordinate_at(*to.mesh, position)) {
+    if (from.mesh == to.mesh) {
+      from_coordinate = to_coordinate;
+    } else if (const auto coordinate = from.mesh->coordinate_of(to.mesh->devices[position])) {
+      from_coordinate.assign(coordinate->begin(), coordinate->end());
+    } else {
+      in_both = false;
+    }
+  }
+
+  /// How many indices of a dim it needs, and how many of those it has where that has a closed form.
+  std::pair<Expr, std::optional<Expr>> needed_and_held(const Expr& extent, const layout::Sharding& from,
+                                                       const layout::Sharding& to, size_t d) const {
+    const layout::LocalDim needed(extent, to.mesh.get(), to.dims[d], to_coordinate);
+    if (!in_both) return {needed.extent(), 0};
+    if (!layout::DimTiling::exists(to, from, d)) return {needed.extent(), std::nullopt};
+    return {needed.extent(), layout::DimTiling(needed, extent, to, from, d).cell(from_coordinate).extent};
+  }
+};
+
+}  // namespace
+
+layout::Shape Traffic::nominal(const layout::Shape& shape) const {
+  layout::Shape extents;
+  for (const Expr& extent : shape) {
+    extents.push_back(extent.constant() ? extent : std::max<int64_t>(evaluate(extent, nominal_), 1));
+  }
+  return extents;
+}
+
+double Traffic::elements(const layout::Shape& shape) const {
+  double count = 1;
+  for (const Expr& extent : nominal(shape)) count *= static_cast<double>(extent.offset());
+  return count;
+}
+
+double Traffic::largest_piece(const layout::Shape& shape, const layout::Sharding& sharding) const {
+  if (!sharding.mesh) return elements(shape);
+  const layout::Shape extents = nominal(shape);
+  const layout::Sharding concrete = layout::with_sizes(sharding, nominal_);
+  const bool windowed = std::ranges::any_of(sharding.dims, layout::has_window);
+  double largest = 0;
+  for (const int64_t position : windowed ? sampled_positions(*sharding.mesh) : std::vector<int64_t>{0}) {
+    const std::vector<Expr> coordinate = coordinate_at(*sharding.mesh, position);
+    largest = std::max(largest, elements(layout::local_layout(extents, concrete, {}, coordinate).extents()));
+  }
+  return largest;
+}
+
+double Traffic::most_lacking(const layout::Shape& shape, const layout::Sharding& from,
+                             const layout::Sharding& to) const {
+  const layout::Shape extents = nominal(shape);
+  const layout::Sharding source = layout::with_sizes(from, nominal_);
+  const layout::Sharding target = layout::with_sizes(to, nominal_);
+  double most = 0;
+  for (const int64_t position : sampled_positions(*to.mesh)) {
+    const TwoPieces pieces(source, target, position);
+    double needed = 1;
+    double held = pieces.in_both ? 1 : 0;
+    for (size_t d = 0; d < shape.size(); ++d) {
+      const auto [count, shared] = pieces.needed_and_held(extents[d], source, target, d);
+      needed *= static_cast<double>(count.offset());
+      held *= static_cast<double>(
+          shared.value_or(count / layout::part_count(from.mesh.get(), from.dims[d])).offset());
+    }
+    most = std::max(most, needed - held);
+  }
+  return most;
+}
+
+bool Traffic::moves_nothing(const layout::Shape& shape, const layout::Sharding& from,
+                            const layout::Sharding& to) const {
+  if (!from.mesh) return true;
+  std::vector<size_t> differing;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (from.mesh != to.mesh || !layout::refines(to.dims[d], from.dims[d])) differing.push_back(d);
+  }
+  if (from.mesh == to.mesh && (differing.empty() || product(shape) == 0)) return true;
+  // Different cuts may give the same pieces. The estimate spares most pairs the exact test.
+  if (most_lacking(shape, from, to) > 0) return false;
+  // On one mesh only the axes that cut the differing dims matter, and not those that merely cut further.
+  layout::Sharding outer = to;
+  Axes relevant;
+  for (const size_t d : differing) {
+    if (from.mesh != to.mesh) break;
+    const layout::Cuts& held = from.dims[d];
+    layout::Cuts& needed = outer.dims[d];
+    if (std::ranges::mismatch(held, needed, {}, &layout::Cut::axis, &layout::Cut::axis).in1 == held.end())
+      needed.resize(held.size());
+    relevant = joined(relevant, joined(axes_of({&held, 1}), axes_of({&needed, 1})));
+  }
+  const auto has_its_piece = [&](int64_t position) {
+    if (from.mesh == to.mesh && !varies_only_along(*to.mesh, position, relevant)) return true;
+    const TwoPieces pieces(from, outer, position);
+    Expr empty = 0;
+    Expr whole = 1;
+    for (const size_t d : differing) {
+      const auto [count, shared] = pieces.needed_and_held(shape[d], from, outer, d);
+      empty = either(empty, eq(count, 0));
+      whole = both(whole, shared ? eq(*shared, count) : 0);
+    }
+    return pieces.in_both && guards_->holds(either(empty, whole));
+  };
+  return std::ranges::all_of(std::views::iota(int64_t{0}, std::ssize(to.mesh->devices)), has_its_piece);
+}
+
+}  // namespace meshfuse::sharding

@@ -1,0 +1,49 @@
+#include "sharding/reshard/wire_layout.h"
+
+#include <algorithm>
+
+#include "layout/cuts.h"
+#include "layout/memory_order.h"
+#include "layout/tiled_layout.h"
+
+namespace meshfuse::sharding {
+namespace {
+
+/// Whether a dense piece in `order` already has its tiles one after another: only its outermost
+/// dim of more than one element is divided, and into ranges.
+bool order_suffices(const ir::Tensor& end, const layout::Sharding& own, const layout::Sharding& other,
+                    std::span<const int> order) {
+  const layout::LocalLayout layout = layout::local_layout(end.shape, own);
+  bool outermost = true;
+  for (const int d : order) {
+    if (layout.dims[d].extent().range().max <= 1) continue;
+    const layout::Cuts theirs = layout::effective_cuts(other, d);
+    const bool whole = theirs.empty() || (own.mesh == other.mesh && layout::refines(own.dims[d], theirs));
+    const size_t shared = own.mesh == other.mesh ? layout::common_prefix(own.dims[d], theirs) : 0;
+    const bool ranges =
+        layout::gives_intervals(std::span(theirs).subspan(shared == own.dims[d].size() ? shared : 0));
+    if (!whole && !(outermost && ranges)) return false;
+    outermost = false;
+  }
+  return true;
+}
+
+}  // namespace
+
+WireLayout wire_layout(const ir::Graph& graph, ir::TensorId tensor, std::span<const int> preferred_order) {
+  const ir::Tensor& result = graph[tensor];
+
+  const layout::Sharding source = layout::effective(graph[result.operands.front()].layout().sharding);
+  const layout::Sharding target = layout::effective(result.layout().sharding);
+  std::vector<int> order = layout::explicit_order(preferred_order, result.shape.size());
+  // A dim that cannot be tiled takes a message for each run of it, and for each index of the dims outside it.
+  std::ranges::stable_partition(order, [&](int d) {
+    return !layout::DimTiling::exists(source, target, d) || !layout::DimTiling::exists(target, source, d);
+  });
+  WireLayout wire{.source = {.order = order}, .target = {.order = order}};
+  if (!order_suffices(result, source, target, order)) wire.source.tiled_by = target;
+  if (!order_suffices(result, target, source, order)) wire.target.tiled_by = source;
+  return wire;
+}
+
+}  // namespace meshfuse::sharding

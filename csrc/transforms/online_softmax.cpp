@@ -1,0 +1,116 @@
+#include <algorithm>
+#include <unordered_map>
+
+#include "ir/dim_mapping.h"
+#include "transforms/simplify.h"
+
+namespace meshfuse::transforms {
+namespace {
+
+using ir::PointwiseKind;
+using ir::TensorId;
+
+bool is_pointwise(const ir::Tensor& tensor, PointwiseKind kind) {
+  const auto* op = tensor.as<ir::Pointwise>();
+  return op != nullptr && op->kind == kind;
+}
+
+bool is_plain_reduce(const ir::Tensor& tensor, ir::ReduceKind kind) {
+  const auto* op = tensor.as<ir::Reduce>();
+  return op != nullptr && op->kind == kind && !op->merges_states;
+}
+
+/// The `m = amax(x)` of `total = sum(exp(x - m))`, if each element meets the maximum of its own row.
+std::optional<TensorId> subtracted_maximum(const ir::Graph& graph, TensorId total) {
+  if (!is_plain_reduce(graph[total], ir::ReduceKind::Sum)) return std::nullopt;
+  const ir::Tensor& power = graph[graph[total].operands[0]];
+  if (!is_pointwise(power, PointwiseKind::Exp) || !is_pointwise(graph[power.operands[0]], PointwiseKind::Sub))
+    return std::nullopt;
+  const ir::Tensor& difference = graph[power.operands[0]];
+  const std::vector<int>& dims = graph[total].as<ir::Reduce>()->dims;
+  std::vector<Expr> element, row;
+  for (int d = 0; d < difference.rank(); ++d) {
+    element.push_back(difference.shape[d] == 1 ? Expr(0) : Expr::variable("i", difference.shape[d]));
+    if (std::ranges::count(dims, d) == 0) row.push_back(element.back());
+  }
+  TensorId subtracted = difference.operands[1];
+  while (graph[subtracted].as<ir::Broadcast>() != nullptr || graph[subtracted].as<ir::Reshape>() != nullptr) {
+    element = ir::operand_coordinates(graph, subtracted, 0, element);
+    subtracted = graph[subtracted].operands[0];
+  }
+  if (element != row) return std::nullopt;
+  const ir::Tensor& maximum = graph[subtracted];
+  const bool matches = is_plain_reduce(maximum, ir::ReduceKind::Max) &&
+                       maximum.as<ir::Reduce>()->dims == dims &&
+                       maximum.operands[0] == difference.operands[0];
+  return matches ? std::optional(subtracted) : std::nullopt;
+}
+
+/// The tensor that is field `number` of `state`, not yet in the graph.
+ir::Tensor field_tensor(ir::Graph& graph, TensorId state, int number, ir::Tensor like) {
+  layout::Shape shape = like.shape;
+  shape.emplace_back(1);
+  like.operands = {graph.add({.op = ir::Slice{like.rank(), number},
+                              .operands = {state},
+                              .dtype = like.dtype,
+                              .shape = shape,
+                              .origin = like.origin})};
+  like.op = ir::Reshape{};
+  return like;
+}
+
+/// A row of nothing but -inf sums to NaN, where the state says 0. Adding `m - m` sees to that.
+ir::Tensor total_of(ir::Graph& graph, TensorId state, TensorId maximum, ir::Tensor total) {
+  ir::Tensor part{.dtype = total.dtype, .shape = total.shape, .origin = total.origin};
+  const TensorId sum = graph.add(field_tensor(graph, state, 1, part));
+  part.op = ir::Pointwise{PointwiseKind::Sub};
+  part.operands = {maximum, maximum};
+  total.op = ir::Pointwise{PointwiseKind::Add};
+  total.operands = {sum, graph.add(std::move(part))};
+  return total;
+}
+
+}  // namespace
+
+ir::Graph fuse_online_softmax(const ir::Graph& graph, int64_t longest_kept_row, Guards& guards) {
+  std::unordered_map<TensorId, TensorId> maximum_of;
+  std::unordered_map<TensorId, TensorId> total_for;
+  for (TensorId id = 0; id < graph.size(); ++id) {
+    const auto maximum = subtracted_maximum(graph, id);
+    if (!maximum) continue;
+    Expr length = 1;
+    for (const int d : graph[id].as<ir::Reduce>()->dims)
+      length = length * graph[graph[id].operands[0]].shape[d];
+    if (guards.holds(lt(longest_kept_row, length)) && total_for.emplace(*maximum, id).second)
+      maximum_of[id] = *maximum;
+  }
+  if (maximum_of.empty()) return graph;
+
+  ir::Graph result = graph.without_tensors();
+  std::vector<TensorId> new_ids(graph.size());
+  std::unordered_map<TensorId, TensorId> state_of;
+  for (TensorId id = 0; id < graph.size(); ++id) {
+    ir::Tensor tensor = graph[id];
+    for (TensorId& operand : tensor.operands) operand = new_ids[operand];
+    if (const auto total = total_for.find(id); total != total_for.end()) {
+      const bool approximate = graph[graph[total->second].operands[0]].as<ir::Pointwise>()->approximate;
+      ir::Tensor state{.op = ir::Reduce{.kind = ir::ReduceKind::LogSumExp,
+                                        .dims = tensor.as<ir::Reduce>()->dims,
+                                        .approximate = approximate},
+                       .operands = tensor.operands,
+                       .dtype = tensor.dtype,
+                       .shape = tensor.shape,
+                       .origin = tensor.origin};
+      state.shape.emplace_back(2);
+      state_of[id] = result.add(std::move(state));
+      tensor = field_tensor(result, state_of[id], 0, std::move(tensor));
+    } else if (const auto maximum = maximum_of.find(id); maximum != maximum_of.end()) {
+      tensor = total_of(result, state_of[maximum->second], new_ids[maximum->second], std::move(tensor));
+    }
+    new_ids[id] = result.add(std::move(tensor));
+  }
+  result.redirect(new_ids);
+  return remove_redundancy(result);
+}
+
+}  // namespace meshfuse::transforms

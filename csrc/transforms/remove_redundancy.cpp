@@ -1,0 +1,53 @@
+#include <unordered_map>
+
+#include "ir/liveness.h"
+#include "transforms/simplify.h"
+
+namespace meshfuse::transforms {
+namespace {
+
+size_t definition_hash(const ir::Tensor& tensor) {
+  size_t hash = std::hash<std::string_view>{}(ir::name_of(tensor.op));
+  if (const auto* constant = tensor.as<ir::Constant>()) hash += std::hash<Number>{}(constant->value);
+  if (const auto* input = tensor.as<ir::Input>()) hash += input->position;
+  if (const auto* size = tensor.as<ir::SizeValue>()) hash += size->size.hash();
+  if (const auto* slice = tensor.as<ir::Slice>()) hash += slice->start.hash();
+  for (const ir::TensorId operand : tensor.operands) hash = hash * 1000003 + operand;
+  return hash;
+}
+
+bool same_definition(const ir::Tensor& a, const ir::Tensor& b) {
+  return a.op == b.op && a.operands == b.operands && a.dtype == b.dtype && a.shape == b.shape &&
+         a.sharding == b.sharding && a.is_number == b.is_number;
+}
+
+}  // namespace
+
+ir::Graph remove_redundancy(const ir::Graph& graph) {
+  const std::vector<bool> live = ir::liveness_of(graph);
+  ir::Graph result = graph.without_tensors();
+  std::vector<ir::TensorId> new_ids(graph.size());
+  std::unordered_multimap<size_t, ir::TensorId> by_hash;
+  for (ir::TensorId id = 0; id < graph.size(); ++id) {
+    if (!live[id]) continue;
+    ir::Tensor tensor = graph[id];
+    for (ir::TensorId& operand : tensor.operands) operand = new_ids[operand];
+    if (!tensor.hand_schedule.empty()) {
+      new_ids[id] = result.add(std::move(tensor));
+      continue;
+    }
+    if (tensor.as<ir::Reshard>() != nullptr && tensor.sharding == result[tensor.operands[0]].sharding) {
+      new_ids[id] = tensor.operands[0];
+      continue;
+    }
+    const size_t hash = definition_hash(tensor);
+    auto [twin, end] = by_hash.equal_range(hash);
+    while (twin != end && !same_definition(result[twin->second], tensor)) ++twin;
+    if (twin == end) twin = by_hash.emplace(hash, result.add(std::move(tensor)));
+    new_ids[id] = twin->second;
+  }
+  result.redirect(new_ids);
+  return result;
+}
+
+}  // namespace meshfuse::transforms

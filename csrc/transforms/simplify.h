@@ -1,0 +1,23 @@
+#pragma once
+
+#include "ir/graph.h"
+#include "symbolic/guards.h"
+
+namespace meshfuse::transforms {
+
+/// Computes each distinct op once, and drops what no output needs. Inputs stay.
+ir::Graph remove_redundancy(const ir::Graph& graph);
+
+/// Replaces the dims that are 1 in this call, or that the program's requirements tie to a constant or to
+/// other dims. Extents that must be equal are then the same expression, so their indices cancel.
+ir::Graph specialize_sizes(ir::Graph graph, Guards& guards);
+
+/// Turns `m = amax(x)` with `sum(exp(x - m))` into one LogSumExp where a row is too long for
+/// registers, so that the row is read once for both.
+ir::Graph fuse_online_softmax(const ir::Graph& graph, int64_t longest_kept_row, Guards& guards);
+
+/// Gives each op a form that one kernel can hold: a cat of very many operands becomes a tree, and a
+/// hand schedule on an op that has no plain loop nest moves to a copy of its result.
+ir::Graph fit_ops_to_kernels(const ir::Graph& graph);
+
+}  // namespace meshfuse::transforms

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+
+#include "dataflow/buffers.h"
+
+namespace meshfuse::vectorize {
+
+/// The vectorization helper's verdict on one access of a tensor. A kernel may have several of one tensor.
+struct AccessWidth {
+  dataflow::BufferId buffer = 0;
+  bool is_store = false;
+  int64_t projected_extent =
+      1;               ///< consecutive loop elements that are adjacent in memory, in the planned call
+  int width = 1;       ///< elements moved at once
+  int limit = 1;       ///< the widest that the target allows for this dtype
+  std::string reason;  ///< a sentence or two: why, and what would lift it
+};
+
+}  // namespace meshfuse::vectorize
