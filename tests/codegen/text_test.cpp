@@ -18,7 +18,7 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using testing::Not;
 
-TEST(codegen::Identifiers, AreDistinctAndPlain) {
+TEST(Identifiers, AreDistinctAndPlain) {
   codegen::Identifiers names;
   EXPECT_EQ(names.fresh("layer.0/weight", "_g"), "layer_0_weight_g");
   EXPECT_EQ(names.fresh("layer 0 weight", "_g"), "layer_0_weight_g2");

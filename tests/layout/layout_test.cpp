@@ -34,19 +34,19 @@ std::vector<std::vector<int64_t>> held_by_each_rank(int64_t extent, const std::v
   return held;
 }
 
-TEST(layout::LocalLayout, NestedChunksDependOnTheOuterCoordinate) {
+TEST(LocalLayout, NestedChunksDependOnTheOuterCoordinate) {
   EXPECT_THAT(held_by_each_rank(5, {{0}, {1}}),
               ElementsAre(ElementsAre(0, 1), ElementsAre(2), ElementsAre(3), ElementsAre(4)));
   EXPECT_THAT(held_by_each_rank(1, {{0}, {1}}),
               ElementsAre(ElementsAre(0), ElementsAre(), ElementsAre(), ElementsAre()));
 }
 
-TEST(layout::LocalLayout, CyclicBlocksInsideAChunk) {
+TEST(LocalLayout, CyclicBlocksInsideAChunk) {
   EXPECT_THAT(held_by_each_rank(11, {{0}, {1, 2}}), ElementsAre(ElementsAre(0, 1, 4, 5), ElementsAre(2, 3),
                                                                 ElementsAre(6, 7, 10), ElementsAre(8, 9)));
 }
 
-TEST(layout::LocalLayout, ADimWhollyAcrossDevicesHasOneElementAndTakesNoMemory) {
+TEST(LocalLayout, ADimWhollyAcrossDevicesHasOneElementAndTakesNoMemory) {
   const layout::LocalLayout layout = layout::local_layout(
       {3, 128, 10, 10, 2}, {two_by_two(), {{}, {}, {}, {{1}}, {{0}}}}, {.order = {2, 0, 1, 3, 4}});
   EXPECT_THAT(layout.extents(), ElementsAre(3, 128, 10, 5, 1));
@@ -79,7 +79,7 @@ void count_visits(const layout::Domain& domain, const std::vector<layout::AxisId
   }
 }
 
-TEST(layout::Domain, EverySplitWithARemainderIsPredicated) {
+TEST(Domain, EverySplitWithARemainderIsPredicated) {
   layout::Domain domain;
   const layout::SplitAxes six = domain.split(domain.add_root(11), 6);
   const layout::SplitAxes four = domain.split(six.inner, 4);
@@ -88,7 +88,7 @@ TEST(layout::Domain, EverySplitWithARemainderIsPredicated) {
   EXPECT_THAT(visits, testing::Each(1));
 }
 
-TEST(layout::Domain, VectorsAndEdgesOfAPeelCoverEachElementOnce) {
+TEST(Domain, VectorsAndEdgesOfAPeelCoverEachElementOnce) {
   for (int64_t head = 0; head < 4; ++head) {
     layout::Domain domain;
     const layout::PeeledAxes peeled = domain.peel(domain.add_root(22), head, 4);

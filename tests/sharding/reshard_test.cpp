@@ -194,7 +194,7 @@ TEST(Reshard, MessagesPassTwoGibibytes) {
   EXPECT_EQ(transfer.receives[0].bytes, int64_t{1} << 35);
 }
 
-TEST(sharding::WireLayout, TilesOnlyWhereTheOrderScattersMessages) {
+TEST(WireLayout, TilesOnlyWhereTheOrderScattersMessages) {
   const auto mesh = make_mesh({4});
   const OneReshard rows_to_columns({8, 64}, {mesh, {{{0}}, {}}}, {mesh, {{}, {{0}}}});
   const sharding::WireLayout row_major =
@@ -207,7 +207,7 @@ TEST(sharding::WireLayout, TilesOnlyWhereTheOrderScattersMessages) {
   EXPECT_TRUE(column_major.target.tiled_by);
 }
 
-TEST(sharding::WireLayout, EvenTilesKeepVectorsContiguous) {
+TEST(WireLayout, EvenTilesKeepVectorsContiguous) {
   const auto mesh = make_mesh({2, 4});
   const std::vector<std::vector<layout::Cut>> cuts{{}, {{0}}, {{1}}, {{1}, {0}}, {{0, 16}}, {{1, 8}}};
   const Expr row = Expr::variable("row", 6);
