@@ -6,7 +6,6 @@
 
 #include "compile/declared_layout.h"
 #include "compile/plan_cache.h"
-#include "compile/step_queries.h"
 #include "device/cuda/nvrtc.h"
 #include "device/device.h"
 #include "device/emulator/pages.h"
@@ -25,8 +24,9 @@ std::int64_t bytes_behind(const lower::KernelParameter& parameter, const compile
 
 /// Of the full-size launch, since smaller sizes may get another kernel. The tensors are untouched pages.
 std::int64_t conflicts_in_first_blocks(const codegen::GeneratedKernel& kernel,
-                                       const compile::KernelCall& launch, const compile::CallPlan& call) {
-  KernelSource source{kernel.name, kernel.source, kernel.synchronizes, kernel.block, kernel.shared_bytes};
+                                       const compile::LaunchValues& launch, const compile::CallPlan& call) {
+  KernelSource source{kernel.name, kernel.readable_source(), kernel.synchronizes, kernel.block,
+                      kernel.shared_bytes};
   std::vector<std::uint64_t> values = call.kernel_arguments;
   std::vector<emulator::Pages> tensors;
   std::vector<ParameterBounds> bounds;
@@ -49,7 +49,7 @@ std::int64_t conflicts_in_first_blocks(const codegen::GeneratedKernel& kernel,
   return counts.bank_conflicts;
 }
 
-std::string parameters_json(const codegen::GeneratedKernel& kernel, const compile::KernelCall& launch,
+std::string parameters_json(const codegen::GeneratedKernel& kernel, const compile::LaunchValues& launch,
                             const compile::CallPlan& call) {
   std::vector<std::string> entries;
   for (const lower::KernelParameter& parameter : kernel.parameters) {
@@ -67,13 +67,13 @@ void write_facts(Words arguments) {
   const compile::CallPlan call = compile::PlanCache(program, target, 0, [](int) {
                                    return 0;
                                  }).plan_call(compile::declared_signature(program, 0, {}));
-  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
-    const NvrtcOutput output = compile_with_nvrtc(kernel->source, target);
+  for (const auto& [position, kernel] : call.plan().kernels()) {
+    const NvrtcOutput output = compile_with_nvrtc(kernel->readable_source(), target);
     const std::string stem = fmt::format("{}/{}", arguments[2], kernel->name);
     std::ofstream(stem + ".cubin", std::ios::binary) << output.cubin;
     std::ofstream(stem + ".ptx") << output.ptx;
     std::ofstream(stem + ".log") << output.log;
-    const auto& launch = std::get<compile::KernelCall>(call.steps[position]);
+    const auto& launch = call.launch(position);
     fmt::print(R"({{"name": "{}", "grid": [{}], "block": [{}], "shared_bytes": {}, "parameters": {}, )"
                "\"bank_conflicts\": {}}}\n",
                kernel->name, fmt::join(launch.grid, ", "), fmt::join(kernel->block, ", "),

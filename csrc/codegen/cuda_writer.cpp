@@ -30,7 +30,7 @@ class CudaWriter {
         index_(kernel.index_type == DType::I32),
         index_type_(name_of(kernel.index_type)) {}
 
-  GeneratedKernel write(const std::string& name) {
+  GeneratedKernel write(const std::string& scheduler) {
     name_arguments();
     static constexpr std::array kBuiltins{"blockIdx.x",  "blockIdx.y",  "blockIdx.z",
                                           "threadIdx.x", "threadIdx.y", "threadIdx.z"};
@@ -39,20 +39,22 @@ class CudaWriter {
       if (!dimension.variable.constant())
         line("const {} {} = {};", index_type_, dimension.variable.name(), kBuiltins.at(d));
       if (d < 3) result_.grid.at(d) = dimension.extent;
-      if (d >= 3) result_.block.at(d - 3) = static_cast<int>(dimension.extent.offset());
+      if (d >= 3) result_.block.at(d - 3) = static_cast<int>(dimension.extent.value());
     }
     write_block(kernel_.body);
     for (const Expr& divisor : index_.divisors()) {
       const auto size = std::ranges::find(kernel_.size_arguments, divisor, &std::pair<Expr, Expr>::first);
-      result_.parameters.push_back({.kind = ParameterKind::Divisor,
-                                    .name = index_.print(divisor) + "_divisor",
-                                    .value = size->second});
+      const std::string name = index_.print(divisor);
+      add_parameter(name + "_divisor", {.kind = ParameterKind::Divisor,
+                                        .name = result_.readable_names.at(name) + "_divisor",
+                                        .value = size->second});
     }
-    result_.name = name;
+    result_.function = scheduler + "_kernel";
+    result_.readable_names[result_.function] = result_.name = fmt::format("step{}_{}", step_id_, scheduler);
     result_.shared_bytes = static_cast<int>(kernel_.shared_bytes);
-    const std::string function =
-        fmt::format("KERNEL({}) void {}({}) {{\n{}}}\n",
-                    result_.block[0] * result_.block[1] * result_.block[2], name, signature(), body_);
+    const std::string function = fmt::format("KERNEL({}) void {}({}) {{\n{}}}\n",
+                                             result_.block[0] * result_.block[1] * result_.block[2],
+                                             result_.function, signature(), body_);
     result_.source = prelude_for(function);
     result_.function_start = result_.source.size();
     result_.source += function;
@@ -65,6 +67,13 @@ class CudaWriter {
     body_ += std::string(2 * indent_, ' ') + fmt::format(text, std::forward<Args>(args)...) + "\n";
   }
 
+  /// `identifier` is what the text calls it.
+  const std::string& add_parameter(std::string identifier, KernelParameter parameter) {
+    result_.readable_names[identifier] = parameter.name;
+    result_.parameters.push_back(std::move(parameter));
+    return parameter_identifiers_.emplace_back(std::move(identifier));
+  }
+
   void name_arguments() {
     std::map<BufferRef, bool> written;
     walk(kernel_.body, [&](const Statement& statement) {
@@ -73,50 +82,59 @@ class CudaWriter {
     });
     for (BufferRef i = 0; i < std::ssize(kernel_.buffers); ++i) {
       const Buffer& buffer = kernel_.buffers[i];
-      buffer_names_.push_back(
-          identifiers_.fresh(buffer.name, buffer.space == schedule::MemorySpace::Global ? "_g" : "_r"));
-      if (buffer.space != schedule::MemorySpace::Global || !written.contains(i)) continue;
-      result_.parameters.push_back({.kind = ParameterKind::Pointer,
-                                    .dtype = buffer.dtype,
-                                    .name = buffer_names_.back(),
-                                    .buffer = buffer.plan_buffer,
-                                    .written = written[i],
-                                    .fully_written = buffer.fully_written});
+      const bool is_global = buffer.space == schedule::MemorySpace::Global;
+      const std::string& identifier =
+          buffer_names_.emplace_back(fmt::format("{}{}", is_global ? "global" : "registers", i));
+      const std::string name = result_.readable_names[identifier] =
+          identifiers_.fresh(buffer.name, is_global ? "_g" : "_r");
+      if (!is_global || !written.contains(i)) continue;
+      add_parameter(identifier, {.kind = ParameterKind::Pointer,
+                                 .dtype = buffer.dtype,
+                                 .name = name,
+                                 .buffer = buffer.plan_buffer,
+                                 .written = written[i],
+                                 .fully_written = buffer.fully_written});
     }
     for (const auto& [symbol, value] : kernel_.size_arguments) {
       const std::string name =
           value.kind() == Expr::Kind::Symbol ? identifiers_.fresh(value.name(), "_n") : symbol.name();
-      index_.name(symbol, name);
-      result_.parameters.push_back(
+      add_parameter(
+          symbol.name(),
           {.kind = ParameterKind::Index, .dtype = kernel_.index_type, .name = name, .value = value});
     }
   }
 
   std::string signature() const {
     std::string text;
-    for (const KernelParameter& parameter : result_.parameters) {
+    for (size_t i = 0; i < result_.parameters.size(); ++i) {
+      const KernelParameter& parameter = result_.parameters[i];
       std::string type(name_of(parameter.dtype));
       if (parameter.kind == ParameterKind::Pointer)
         type = fmt::format("Global<{}{}>", parameter.written ? "" : "const ", type);
       if (parameter.kind == ParameterKind::ErrorFlag) type = "Global<i32>";
       if (parameter.kind == ParameterKind::Divisor) type = "Divisor";
-      text += fmt::format("{}\n    {} {}", text.empty() ? "" : ",", type, parameter.name);
+      text += fmt::format("{}\n    {} {}", text.empty() ? "" : ",", type, parameter_identifiers_[i]);
     }
     return text;
   }
 
-  /// The name of a Number or ErrorFlag parameter, which is added on first use.
-  std::string argument(ParameterKind kind, ir::TensorId tensor, DType dtype) {
-    for (const KernelParameter& known : result_.parameters) {
-      if (known.kind == kind && known.tensor == tensor) return known.name;
-    }
-    const bool is_flag = kind == ParameterKind::ErrorFlag;
+  /// The parameter that holds a number of the host's, which is added on first use.
+  std::string number_argument(ir::TensorId tensor, DType dtype) {
+    const auto [known, is_new] = numbers_.try_emplace(tensor, fmt::format("number{}", numbers_.size()));
+    if (!is_new) return known->second;
     const std::string name =
-        is_flag ? "error_flag"
-                : identifiers_.fresh(graph_[tensor].name.empty() ? "number" : graph_[tensor].name, "_s");
-    result_.parameters.push_back(
-        {.kind = kind, .dtype = dtype, .name = name, .written = is_flag, .tensor = tensor});
-    return name;
+        identifiers_.fresh(graph_[tensor].name.empty() ? "number" : graph_[tensor].name, "_s");
+    return add_parameter(known->second,
+                         {.kind = ParameterKind::Number, .dtype = dtype, .name = name, .tensor = tensor});
+  }
+
+  /// Likewise the two with which a kernel reports an index out of range.
+  std::string_view error_arguments() {
+    if (!result_.readable_names.contains("error_flag")) {
+      add_parameter("error_flag", {.kind = ParameterKind::ErrorFlag, .name = "error_flag", .written = true});
+      add_parameter("step_id", {.kind = ParameterKind::Index, .name = "step_id", .value = step_id_});
+    }
+    return "error_flag, step_id";
   }
 
   std::string value(ValueRef id) {
@@ -171,12 +189,16 @@ class CudaWriter {
   void write_statement(const Declare& declare) {
     const Buffer& buffer = kernel_.buffers[declare.buffer];
     const std::string& name = buffer_names_[declare.buffer];
-    const int64_t count = product(buffer.shape).offset();
+    const int64_t count = product(buffer.shape).value();
     if (!is_packed(buffer.dtype)) return line("{} {}[{}] = {{}};", name_of(buffer.dtype), name, count);
     line("u32 {}[{}] = {{}};  // {} x {}", name, (count * size_of(buffer.dtype) + 3) / 4, count,
          name_of(buffer.dtype));
   }
-  void write_statement(const Move& move) {
+  void write_statement(Move move) {
+    move.predicate = move.at_first_lane(move.predicate);
+    for (AccessPointer* pointer : {&move.memory, &move.registers}) {
+      for (Expr& index : pointer->base()) index = move.at_first_lane(index);
+    }
     const bool staged = is_shared(move.memory);
     line("{}{}{}<{}, {}>({}, {});", guarded(move.predicate), move.loads() ? "load" : "store",
          staged ? "_staged" : "", name_of(move.memory.dtype()), move.width(), place(move.registers),
@@ -201,9 +223,7 @@ class CudaWriter {
                      return pointwise_text(pointwise, dtype, kernel_.value_types[let.operands.back()],
                                            operands);
                    },
-                   [&](const NumberArgument& number) {
-                     return argument(ParameterKind::Number, number.tensor, dtype);
-                   },
+                   [&](const NumberArgument& number) { return number_argument(number.tensor, dtype); },
                    [&](const IndexValue& index) { return index_.print(index.value); },
                    [&](const Read& read) { return element(read.from); },
                    [&](const Call& call) {
@@ -230,9 +250,8 @@ class CudaWriter {
     line("{}({});", invoke.function, fmt::join(arguments, ", "));
   }
   void write_statement(const BindIndex& bind) {
-    line("const {0} {1} = checked_index<{0}>({2}, {3}, {4}, {5}, {6});", index_type_, bind.variable.name(),
-         value(bind.value), index_.print(bind.limit), index_.print(bind.checked),
-         argument(ParameterKind::ErrorFlag, 0, DType::I32), step_id_);
+    line("const {0} {1} = checked_index<{0}>({2}, {3}, {4}, {5});", index_type_, bind.variable.name(),
+         value(bind.value), index_.print(bind.limit), index_.print(bind.checked), error_arguments());
   }
   void write_statement(const AtomicAdd& add) {
     line("{}atomic_add({}, {});", guarded(add.predicate), place(add.to), value(add.value));
@@ -254,7 +273,8 @@ class CudaWriter {
   IndexPrinter index_;
   std::string_view index_type_;
   Identifiers identifiers_;
-  std::vector<std::string> buffer_names_;
+  std::vector<std::string> buffer_names_, parameter_identifiers_;
+  std::unordered_map<ir::TensorId, std::string> numbers_;
   std::unordered_map<ValueRef, std::string> value_names_;
   int named_indices_ = 0;
   size_t indent_ = 1;
@@ -264,9 +284,9 @@ class CudaWriter {
 
 }  // namespace
 
-GeneratedKernel write_cuda(const lower::Kernel& kernel, const ir::Graph& graph, const std::string& name,
+GeneratedKernel write_cuda(const lower::Kernel& kernel, const ir::Graph& graph, const std::string& scheduler,
                            int step_id) {
-  return CudaWriter(kernel, graph, step_id).write(name);
+  return CudaWriter(kernel, graph, step_id).write(scheduler);
 }
 
 }  // namespace meshfuse::codegen

@@ -2,18 +2,24 @@
 
 #include <array>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "lower/kernel_parameter.h"
+#include "lower/memory_accesses.h"
 #include "vectorize/access_width.h"
 
 namespace meshfuse::codegen {
 
 /// A verified kernel, and how to launch it.
 struct GeneratedKernel {
-  std::string name;  ///< of the function
-  /// The portable prelude and the function. A device puts its own intrinsics in front.
+  std::string name;      ///< for people, as in "step3_rows"
+  std::string function;  ///< in `source`
+  /// The portable prelude and the function. A device puts its own intrinsics in front. It holds no name of a
+  /// tensor or step, so equal kernels have one text and compile once.
   std::string source;
+  std::unordered_map<std::string, std::string>
+      readable_names;         ///< for the identifiers that stand in for those
   size_t function_start = 0;  ///< where in `source` the prelude ends
   bool synchronizes = false;  ///< has barriers or shuffles, so its threads cannot run one after another
   std::array<Expr, 3> grid;   ///< nothing is launched if one is 0
@@ -21,10 +27,16 @@ struct GeneratedKernel {
   int shared_bytes = 0;
   std::vector<lower::KernelParameter> parameters;
   std::vector<vectorize::AccessWidth> accesses;  ///< of global memory, in the main body
-  std::vector<ir::TensorId> computes;            ///< every tensor that it evaluates, stored or not
-  std::string scheduler;                         ///< such as "pointwise"
+  lower::MemoryAccesses memory_accesses;
+  std::vector<ir::TensorId> computes;   ///< every tensor that it evaluates, stored or not
+  std::string scheduler;                ///< such as "pointwise"
   std::vector<std::string> decisions;   ///< why each scheduler took or declined it, and its parameters
   std::string loop_domains, kernel_ir;  ///< filled only where asked for
+
+  /// The function alone, with the program's names and its own: what dumps and `emit` show.
+  std::string readable_function() const;
+  /// The same after its prelude.
+  std::string readable_source() const { return source.substr(0, function_start) + readable_function(); }
 };
 
 }  // namespace meshfuse::codegen

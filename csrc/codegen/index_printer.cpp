@@ -9,7 +9,7 @@ namespace meshfuse::codegen {
 std::optional<std::string> IndexPrinter::spelling(const Expr& e) const {
   if (const auto named = names_.find(e); named != names_.end()) return named->second;
   // A condition is only an int, so a product with it must be made wide by its other factor.
-  if (e.constant() && !is_32_bit_ && std::abs(e.offset()) > 65535) return fmt::format("{}LL", e.offset());
+  if (e.constant() && !is_32_bit_ && std::abs(e.value()) > 65535) return fmt::format("{}LL", e.value());
   if (e.kind() != Expr::Kind::Div && e.kind() != Expr::Kind::Mod) return ExprPrinter::spelling(e);
   const Expr& a = e.operands()[0];
   const Expr& d = e.operands()[1];

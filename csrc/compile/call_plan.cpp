@@ -27,20 +27,20 @@ void lay_out_arguments(const Program& program, const Values& values, CallPlan& c
 }
 
 void lay_out_buffers(const Program& program, const Values& values, CallPlan& call) {
-  const std::vector<dataflow::PlanBuffer>& planned = call.plan().buffers;
+  const std::vector<dataflow::PlanBuffer>& planned = call.plan().buffers();
   std::vector<ArenaBlock> blocks(planned.size());
   call.buffers.resize(planned.size());
   for (size_t id = 0; id < planned.size(); ++id) {
-    const auto& [tensor_bytes, first_use, last_use] = call.reusable->buffers[id];
+    const auto& [tensor_bytes, workspace_bytes] = call.reusable->buffers[id];
     CallPlan::Buffer& buffer = call.buffers[id];
     buffer.tensor_bytes = values(tensor_bytes);
     if (planned[id].role != dataflow::PlanBuffer::Role::Workspace) {
       const bool is_output = planned[id].role == dataflow::PlanBuffer::Role::Output;
       buffer.argument = planned[id].position + (is_output ? static_cast<int>(program.inputs().size()) : 0);
       buffer.span = call.argument_spans[buffer.argument];
-    } else if (last_use >= 0) {
-      buffer.span = {0, values(planned[id].bytes)};
-      blocks[id] = {buffer.span.end, kBufferAlignment, first_use, last_use};
+    } else if (planned[id].last_use >= 0) {
+      buffer.span = {0, values(workspace_bytes)};
+      blocks[id] = {buffer.span.end, kBufferAlignment, planned[id].first_use, planned[id].last_use};
     }
   }
   const ArenaLayout arena = pack_by_liveness(blocks);
@@ -48,7 +48,7 @@ void lay_out_buffers(const Program& program, const Values& values, CallPlan& cal
   call.workspace_bytes = arena.bytes;
 }
 
-KernelCall evaluate_kernel(const codegen::GeneratedKernel& kernel, const Values& values, CallPlan& call) {
+LaunchValues evaluate_kernel(const codegen::GeneratedKernel& kernel, const Values& values, CallPlan& call) {
   const int first = static_cast<int>(call.kernel_arguments.size());
   for (const lower::KernelParameter& parameter : kernel.parameters) {
     const int index = static_cast<int>(call.kernel_arguments.size());
@@ -70,34 +70,27 @@ KernelCall evaluate_kernel(const codegen::GeneratedKernel& kernel, const Values&
   return {{values(kernel.grid[0]), values(kernel.grid[1]), values(kernel.grid[2])}, first};
 }
 
-BufferOffset evaluate_pointer(const host::BufferPointer& pointer, const Values& values) {
-  return {pointer.buffer, values(pointer.byte_offset)};
-}
-
-std::optional<BufferOffset> evaluate_pointer(const std::optional<host::BufferPointer>& pointer,
-                                             const Values& values) {
-  return pointer ? std::optional(evaluate_pointer(*pointer, values)) : std::nullopt;
-}
-
-MatmulCall evaluate_matmul(const ir::Graph& graph, const host::MatmulStep& step, const Values& values) {
-  const auto matrix = [&](const host::MatrixView& view) {
-    return GemmMatrix{nullptr, values(view.row_stride), values(view.column_stride),
-                      values(view.batch_stride)};
+Gemm evaluate_product(const ir::Graph& graph, ir::TensorId id, const host::MatrixProduct& product,
+                      const Values& values) {
+  const auto matrix = [&](const host::MatrixStrides& strides) {
+    return GemmMatrix{nullptr, values(strides.row), values(strides.column), values(strides.batch)};
   };
-  const ir::Tensor& result = graph[step.tensor];
-  return {.gemm = {.operand_type = graph[result.operands[0]].dtype,
-                   .result_type = result.dtype,
-                   .batches = values(step.batches),
-                   .m = values(step.m),
-                   .n = values(step.n),
-                   .k = values(step.k),
-                   .a = matrix(step.a),
-                   .b = matrix(step.b),
-                   .result = matrix(step.result)},
-          .a = evaluate_pointer(step.a.start, values),
-          .b = evaluate_pointer(step.b.start, values),
-          .result = evaluate_pointer(step.result.start, values),
-          .bias = evaluate_pointer(step.bias, values)};
+  return {.operand_type = graph[graph[id].operands[0]].dtype,
+          .result_type = graph[id].dtype,
+          .batches = values(product.batches),
+          .m = values(product.m),
+          .n = values(product.n),
+          .k = values(product.k),
+          .a = matrix(product.a),
+          .b = matrix(product.b),
+          .result = matrix(product.result)};
+}
+
+/// Returns its position.
+template <typename T>
+int append(std::vector<T>& table, T values) {
+  table.push_back(std::move(values));
+  return static_cast<int>(table.size()) - 1;
 }
 
 }  // namespace
@@ -110,21 +103,29 @@ CallPlan evaluate_plan(const Program& program, std::shared_ptr<const ReusablePla
   lay_out_buffers(program, values, call);
   call.number_slots = call.reusable->numbers.initial_slots(values);
   const ir::Graph& graph = call.plan().graph;
-  for (const PlanStep& step : call.plan().steps) {
-    std::visit(
-        Overloaded{[&](const codegen::GeneratedKernel& kernel) {
-                     call.steps.emplace_back(evaluate_kernel(kernel, values, call));
-                   },
-                   [&](const host::MatmulStep& matmul) {
-                     call.steps.emplace_back(evaluate_matmul(graph, matmul, values));
-                   },
-                   [&](const host::CommunicationStep& c) {
-                     call.steps.emplace_back(CommunicationCall{
-                         sharding::plan_transfer(graph, c.tensor, c.source_allocation, c.target_allocation,
-                                                 program.bindings(signature.values), rank, node_of),
-                         evaluate_pointer(c.source, values), evaluate_pointer(c.target, values)});
-                   }},
-        step.work);
+  const Overloaded evaluate_work{
+      [&](const host::Launch& launch) {
+        return append(call.launches, evaluate_kernel(launch.kernel, values, call));
+      },
+      [&](const host::LibraryCall& library) {
+        return std::visit(
+            [&](const host::MatrixProduct& product) {
+              return append(call.products, evaluate_product(graph, library.tensor, product, values));
+            },
+            library.function);
+      },
+      [&](const host::Collective& collective) {
+        return append(call.transfers,
+                      sharding::plan_transfer(graph, collective.tensor, collective.source, collective.target,
+                                              program.bindings(signature.values), rank, node_of));
+      }};
+  for (const host::Step& step : call.plan().steps) {
+    call.slots.push_back(
+        {std::visit(evaluate_work, step.work), static_cast<int>(call.region_offsets.size())});
+    if (step.as<host::Launch>() != nullptr) continue;
+    for (const std::vector<host::Region>* regions : {&step.reads, &step.writes}) {
+      for (const host::Region& region : *regions) call.region_offsets.push_back(values(region.offset));
+    }
   }
   return call;
 }

@@ -8,28 +8,12 @@
 
 namespace meshfuse::compile {
 
-struct BufferOffset {
-  dataflow::BufferId buffer = 0;
-  int64_t bytes = 0;
-};
-
-struct KernelCall {
+struct LaunchValues {
   Grid grid{};
   int first_argument = 0;  ///< in CallPlan::kernel_arguments
 };
 
-struct MatmulCall {
-  Gemm gemm;  ///< without its pointers
-  BufferOffset a, b, result;
-  std::optional<BufferOffset> bias;
-};
-
-struct CommunicationCall {
-  sharding::Transfer transfer;
-  std::optional<BufferOffset> source, target;
-};
-
-/// A plan evaluated for one signature: the host program, short only of addresses and scalars.
+/// The values of a plan's expressions for one signature: all that its steps need but addresses and scalars.
 struct CallPlan {
   struct Buffer {
     int argument = -1;  ///< the program's input or output that it is; -1 in the workspace
@@ -53,7 +37,16 @@ struct CallPlan {
   std::vector<std::optional<Output>> outputs;  ///< nothing where the rank holds no piece
   std::vector<ByteRange> argument_spans;       ///< empty where the rank holds no element
   int64_t workspace_bytes = 0;
-  std::vector<std::variant<KernelCall, MatmulCall, CommunicationCall>> steps;
+
+  struct Slot {
+    int values = 0;        ///< in the table for its kind of step
+    int first_region = 0;  ///< in `region_offsets`
+  };
+  std::vector<Slot> slots;  ///< by step
+  std::vector<LaunchValues> launches;
+  std::vector<Gemm> products;  ///< without their pointers
+  std::vector<sharding::Transfer> transfers;
+  std::vector<int64_t> region_offsets;  ///< of the reads, then the writes, of each step that is no launch
 
   /// Every kernel's arguments end to end, each in the low bytes of its word.
   std::vector<std::uint64_t> kernel_arguments;
@@ -62,6 +55,9 @@ struct CallPlan {
   std::vector<Number> number_slots;
 
   const Plan& plan() const { return reusable->plan; }
+  const LaunchValues& launch(host::StepId step) const { return launches[slots[step].values]; }
+  const Gemm& product(host::StepId step) const { return products[slots[step].values]; }
+  const sharding::Transfer& transfer(host::StepId step) const { return transfers[slots[step].values]; }
 };
 
 CallPlan evaluate_plan(const Program& program, std::shared_ptr<const ReusablePlan> reusable,

@@ -17,10 +17,10 @@ std::optional<std::vector<int64_t>> coordinate_in(const layout::Sharding& shardi
 }
 
 /// With every size and coordinate a constant.
-layout::LocalLayout concrete_layout(const ir::Tensor& tensor, std::span<const int64_t> coordinate,
-                                    const Bindings& sizes) {
+layout::LocalLayout concrete_layout(const ir::Tensor& tensor, const std::vector<layout::DomainStep>& steps,
+                                    std::span<const int64_t> coordinate, const Bindings& sizes) {
   const std::vector<int64_t> shape = evaluate_each(tensor.shape, sizes);
-  return layout::local_layout({shape.begin(), shape.end()}, sharding_or_whole(tensor), {},
+  return layout::local_layout({shape.begin(), shape.end()}, sharding_or_whole(tensor), {.steps = steps},
                               std::vector<Expr>(coordinate.begin(), coordinate.end()));
 }
 
@@ -51,7 +51,7 @@ Placement placement_of(const layout::Sharding& sharding) {
   }
   for (const std::vector<layout::Cut>& cuts : sharding.dims) {
     auto& described = placement.dims.emplace_back();
-    for (const layout::Cut& cut : cuts) described.push_back({cut.axis, cut.cyclic_block.offset()});
+    for (const layout::Cut& cut : cuts) described.push_back({cut.axis, cut.cyclic_block().value()});
   }
   return placement;
 }
@@ -64,7 +64,8 @@ std::vector<int64_t> evaluate_each(std::span<const Expr> expressions, const Bind
   return values;
 }
 
-Piece piece_of(const ir::Tensor& tensor, int rank, const Bindings& sizes) {
+Piece piece_of(const ir::Tensor& tensor, const std::vector<layout::DomainStep>& steps, int rank,
+               const Bindings& sizes) {
   if (rank < 0) fail("there is no rank {}", rank);
   const layout::Sharding sharding = sharding_or_whole(tensor);
   Piece piece{tensor.dtype, evaluate_each(tensor.shape, sizes), placement_of(sharding)};
@@ -72,7 +73,9 @@ Piece piece_of(const ir::Tensor& tensor, int rank, const Bindings& sizes) {
   if (!coordinate) return piece;
 
   piece.held = true;
-  const layout::LocalLayout layout = concrete_layout(tensor, *coordinate, sizes);
+  const layout::LocalLayout layout = concrete_layout(tensor, steps, *coordinate, sizes);
+  piece.stored_shape = evaluate_each(layout.stored_extents(), {});
+  if (!steps.empty()) piece.allocation = std::make_shared<const layout::Allocation>(layout.allocation);
   piece.shape = evaluate_each(layout.extents(), {});
   for (const layout::LocalDim& dim : layout.dims) piece.indices.push_back(held_ranges(dim));
   piece.first_addend =
@@ -92,7 +95,8 @@ std::optional<DeclaredView> declared_view(const ir::Graph& graph, int input, int
   const ir::Tensor& tensor = graph[declaration.tensor];
   const auto coordinate = coordinate_in(sharding_or_whole(tensor), rank);
   if (!coordinate) return std::nullopt;
-  DeclaredView view{.shape = evaluate_each(concrete_layout(tensor, *coordinate, sizes).extents(), {}),
+  DeclaredView view{.shape = evaluate_each(
+                        concrete_layout(tensor, declaration.steps, *coordinate, sizes).stored_extents(), {}),
                     .offset = evaluate(declaration.offset, sizes)};
   view.strides = declaration.strides.empty() ? dense_strides(view.shape, declaration.order)
                                              : evaluate_each(declaration.strides, sizes);

@@ -8,7 +8,8 @@ namespace meshfuse::compile {
 
 std::vector<int64_t> evaluate_each(std::span<const Expr> expressions, const Bindings& sizes);
 
-Piece piece_of(const ir::Tensor& tensor, int rank, const Bindings& sizes);
+Piece piece_of(const ir::Tensor& tensor, const std::vector<layout::DomainStep>& steps, int rank,
+               const Bindings& sizes);
 
 struct DeclaredView {
   std::vector<int64_t> shape, strides;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compile/plan.h"
+#include "host/program.h"
 #include "support/target.h"
 #include "symbolic/guards.h"
 
@@ -12,9 +12,13 @@ inline constexpr int kLaunchVariants = 5;
 struct PipelineOptions {
   Target target;
   int rank = 0;
-  bool keep_intermediate_text = false;  ///< fill GeneratedKernel::loop_domains and kernel_ir
-  int variant =
-      0;  ///< 0 is the heuristics' choice; the rest, below kLaunchVariants, are other launch configurations
+  bool keep_intermediate_text = false;  ///< for the dumps of domains and kernel IR
+  int variant = 0;                      ///< below kLaunchVariants; 0 is the heuristics' choice
+};
+
+/// One rank's host program, for every call that meets `guards`.
+struct Plan : host::Program {
+  std::vector<Expr> guards;
 };
 
 /// The half of planning that all ranks share: `guards` is asked about global sizes only. Every

@@ -22,10 +22,11 @@ namespace {
                                         : fmt::format("{} = {}", to_string(extent), evaluate(extent, sizes)));
   }
   const bool is_sharded = tensor.sharding && tensor.sharding->mesh;
-  fail("{} has the shape [{}], but rank {} must hold [{}] of its global shape [{}]{}", argument.label(),
+  fail("{} has the shape [{}], but rank {} must hold [{}] of its global shape [{}]{}{}", argument.label(),
        fmt::join(signature.extents(argument), ", "), rank, fmt::join(expected, ", "),
        fmt::join(extents, ", "),
-       is_sharded ? " under the sharding " + layout::to_string(*tensor.sharding) : "");
+       is_sharded ? " under the sharding " + layout::to_string(*tensor.sharding) : "",
+       program.allocation_steps(index).empty() ? "" : ", with a dim for each axis of its allocation");
 }
 
 const ir::Tensor& tensor_of_argument(const Program& program, const Distribution& distribution, size_t index) {
@@ -96,7 +97,8 @@ PlanCache::DistributionPlans& PlanCache::plans_for(const Signature& signature) {
   for (size_t i = 0; i < shapes.size(); ++i) {
     const ir::Tensor& tensor = tensor_of_argument(program_, *distribution, i);
     if (!position.holds(tensor)) continue;
-    const layout::Shape& shape = shapes[i].emplace(tensor.layout().extents());
+    const layout::Shape& shape =
+        shapes[i].emplace(tensor.layout({.steps = program_.allocation_steps(i)}).stored_extents());
     extents.insert(extents.end(), shape.begin(), shape.end());
   }
   DistributionPlans added{std::move(distribution), std::move(shapes),

@@ -42,13 +42,21 @@ Program::Program(const Fusion& fusion, bool strict_communication)
     const ir::Tensor& tensor = graph_[id];
     auto& positions = is_output ? output_positions_ : input_positions_;
     positions.emplace(name, static_cast<int>(positions.size()));
+    const auto stored_axes = static_cast<int>(
+        layout::dims_of_stored_axes(tensor.rank(), allocation_steps(arguments_.size())).size());
     arguments_.push_back({name, is_output, tensor.dtype, to_dlpack(tensor.dtype), size_of(tensor.dtype),
-                          tensor.rank(), into, signature_length_});
+                          stored_axes, into, signature_length_});
     if (into) arguments_[*into].overwritten_by = positions.at(name);
     signature_length_ += arguments_.back().value_count();
   };
   for (const auto& input : graph_.inputs) declare(input.name, input.tensor, false, {});
   for (const auto& output : graph_.outputs) declare(output.name, output.tensor, true, output.into);
+}
+
+const std::vector<layout::DomainStep>& Program::allocation_steps(size_t argument) const {
+  if (argument < graph_.inputs.size()) return graph_.inputs[argument].steps;
+  const ir::OutputDeclaration& output = graph_.outputs[argument - graph_.inputs.size()];
+  return output.into ? graph_.inputs[*output.into].steps : output.steps;
 }
 
 int Program::position_of(std::string_view name, bool is_output) const {

@@ -33,6 +33,8 @@ class Program {
   const std::vector<Argument>& arguments() const { return arguments_; }
   std::span<const Argument> inputs() const { return std::span(arguments_).first(graph_.inputs.size()); }
   std::span<const Argument> outputs() const { return std::span(arguments_).last(graph_.outputs.size()); }
+  /// The steps from the dims of an argument's piece to the axes with which it crosses the API.
+  const std::vector<layout::DomainStep>& allocation_steps(size_t argument) const;
   /// A position among the inputs, or among the outputs. Refuses an unknown name.
   int position_of(std::string_view name, bool is_output) const;
   Signature blank_signature() const { return {std::vector<int64_t>(signature_length_)}; }

@@ -5,8 +5,6 @@
 #include <algorithm>
 
 #include "compile/rank_position.h"
-#include "compile/step_queries.h"
-#include "support/overloaded.h"
 
 namespace meshfuse::compile {
 namespace {
@@ -50,46 +48,35 @@ dataflow::ExternalViews external_views(const Program& program, const Signature& 
   return views;
 }
 
-std::vector<ReusablePlan::Buffer> buffer_lifetimes(const Plan& plan) {
+std::vector<ReusablePlan::Buffer> buffer_sizes(const Plan& plan) {
   std::vector<ReusablePlan::Buffer> buffers;
-  for (const dataflow::PlanBuffer& buffer : plan.buffers) {
+  for (const dataflow::PlanBuffer& buffer : plan.buffers()) {
     const ir::Tensor& tensor = plan.graph[buffer.tensor];
-    buffers.push_back({.tensor_bytes = tensor.layout().element_count() * size_of(tensor.dtype)});
-  }
-  for (int position = 0; position < std::ssize(plan.steps); ++position) {
-    for (const BufferUse& use : buffers_used_by(plan.steps[position])) {
-      ReusablePlan::Buffer& buffer = buffers[use.buffer];
-      if (buffer.last_use < 0) buffer.first_use = position;
-      buffer.last_use = position;
-    }
+    const bool is_workspace = buffer.role == dataflow::PlanBuffer::Role::Workspace && buffer.last_use >= 0;
+    buffers.push_back({tensor.layout().element_count() * size_of(tensor.dtype),
+                       is_workspace ? plan.region_of(buffer.tensor).bytes : 0});
   }
   return buffers;
 }
 
-void add_step_expressions(const PlanStep& step, std::vector<Expr>& all) {
-  const auto add = [&](std::initializer_list<Expr> some) { all.insert(all.end(), some); };
-  std::visit(Overloaded{[&](const codegen::GeneratedKernel& kernel) {
-                          add({kernel.grid[0], kernel.grid[1], kernel.grid[2]});
-                          for (const lower::KernelParameter& parameter : kernel.parameters)
-                            add({parameter.value});
-                        },
-                        [&](const host::MatmulStep& matmul) {
-                          add({matmul.batches, matmul.m, matmul.n, matmul.k});
-                          for (const host::MatrixView* m : {&matmul.a, &matmul.b, &matmul.result}) {
-                            add({m->start.byte_offset, m->row_stride, m->column_stride, m->batch_stride});
-                          }
-                          if (matmul.bias) add({matmul.bias->byte_offset});
-                        },
-                        [&](const host::CommunicationStep& communication) {
-                          if (communication.source) add({communication.source->byte_offset});
-                          if (communication.target) add({communication.target->byte_offset});
-                        }},
-             step.work);
+void add_step_expressions(const host::Step& step, std::vector<Expr>& all) {
+  if (const auto* launch = step.as<host::Launch>()) {
+    all.insert(all.end(), launch->kernel.grid.begin(), launch->kernel.grid.end());
+    for (const lower::KernelParameter& parameter : launch->kernel.parameters) all.push_back(parameter.value);
+    return;
+  }
+  for (const std::vector<host::Region>* regions : {&step.reads, &step.writes}) {
+    for (const host::Region& region : *regions) all.push_back(region.offset);
+  }
+  if (const auto* call = step.as<host::LibraryCall>()) {
+    std::visit([&](const auto& function) { std::ranges::copy(function.sizes(), std::back_inserter(all)); },
+               call->function);
+  }
 }
 
 NumberProgram numbers_of_kernels(const Plan& plan) {
   std::vector<ir::TensorId> wanted;
-  for (const auto& [position, kernel] : kernels_of(plan)) {
+  for (const auto& [position, kernel] : plan.kernels()) {
     for (const lower::KernelParameter& parameter : kernel->parameters) {
       if (parameter.kind == lower::KernelParameter::Kind::Number) wanted.push_back(parameter.tensor);
     }
@@ -128,21 +115,20 @@ std::shared_ptr<const ReusablePlan> make_plan(const Program& program, const Dist
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ir::Tensor& tensor = plan.graph[plan.graph.outputs[i].tensor];
     if (!position.holds(tensor)) continue;
-    const layout::LocalLayout layout = tensor.layout(plan.output_allocations[i]);
+    const layout::LocalLayout layout = tensor.layout(plan.memory[plan.graph.outputs[i].tensor].allocation);
     const auto& supplied = views.outputs[i];
     const auto& output = outputs[i].emplace(ReusablePlan::Output{
-        layout.extents(), supplied ? supplied->strides : layout.strides, supplied.has_value()});
+        layout.stored_extents(), supplied ? supplied->strides : layout.strides, supplied.has_value()});
     expressions.insert(expressions.end(), output.extents.begin(), output.extents.end());
     expressions.insert(expressions.end(), output.strides.begin(), output.strides.end());
   }
-  std::vector<ReusablePlan::Buffer> buffers = buffer_lifetimes(plan);
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    expressions.insert(expressions.end(), {buffers[i].tensor_bytes, plan.buffers[i].bytes});
-  }
+  std::vector<ReusablePlan::Buffer> buffers = buffer_sizes(plan);
+  for (const auto& buffer : buffers)
+    expressions.insert(expressions.end(), {buffer.tensor_bytes, buffer.workspace_bytes});
   std::vector<std::string> labels;
-  for (const PlanStep& step : plan.steps) {
-    add_step_expressions(step, expressions);
-    labels.push_back(step_label(plan, step));
+  for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
+    add_step_expressions(plan.steps[id], expressions);
+    labels.push_back(plan.label_of(id));
   }
 
   ExpressionTable guard_table(parameters.symbols, parameters.coordinates, plan.guards);

@@ -22,8 +22,8 @@ struct ReusablePlan {
     bool supplied = false;  ///< planned for the caller's layout
   };
   struct Buffer {
-    Expr tensor_bytes;
-    int first_use = 0, last_use = -1;  ///< positions in `plan.steps`
+    Expr tensor_bytes;     ///< of its elements, without padding or gaps
+    Expr workspace_bytes;  ///< 0 in the caller's memory
   };
 
   Plan plan;

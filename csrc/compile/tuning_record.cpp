@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "compile/pipeline.h"
-#include "compile/step_queries.h"
 #include "device/disk_cache.h"
 
 namespace meshfuse::compile {
@@ -16,7 +14,7 @@ std::string tuning_key(const Plan& plan, const Target& target, bool is_emulator)
   std::string key =
       fmt::format("tuning record {} of {} variants\n{} {} with {} multiprocessors\n", kTuningRecordVersion,
                   kLaunchVariants, is_emulator ? "emulated" : "real", target.arch(), target.multiprocessors);
-  for (const auto& [position, kernel] : kernels_of(plan)) key += kernel->source;
+  for (const auto& [position, kernel] : plan.kernels()) key += kernel->source;
   for (const Expr& guard : plan.guards) key += to_string(guard) + "\n";
   return key;
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "compile/plan.h"
+#include "compile/pipeline.h"
 #include "support/target.h"
 
 // The launch variant that was fastest, kept in the disk cache. `plan` is the heuristics' own choice.

@@ -22,7 +22,7 @@ struct ExternalViews {
   std::vector<std::optional<ExternalView>> outputs;
 };
 
-/// A position in `Plan::buffers`.
+/// A position in `MemoryMap::buffers`.
 using BufferId = int;
 
 /// Memory that steps read and write. An output written `into` an input is a buffer of its own, at
@@ -33,7 +33,7 @@ struct PlanBuffer {
   int position = 0;  ///< among the inputs or outputs
   ir::TensorId tensor = 0;
   std::string name;
-  Expr bytes;  ///< of a workspace buffer, which must be aligned to 256 bytes
+  int first_use = 0, last_use = -1;  ///< steps, between which workspace must be kept
 };
 
 }  // namespace meshfuse::dataflow

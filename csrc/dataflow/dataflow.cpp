@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "ir/dim_mapping.h"
+#include "ir/op_info.h"
 #include "support/check.h"
 #include "support/overloaded.h"
 #include "symbolic/linearize.h"
@@ -54,7 +55,7 @@ ValueId Dataflow::read(ir::TensorId id, Coordinates at, const Expr& mask) {
   if (const auto found = defined_.find(id); found != defined_.end()) {
     const auto* reduce = tensor.as<ir::Reduce>();
     if (reduce == nullptr) return found->second;
-    return field(found->second, ir::field_count(reduce->kind) > 1 ? at.back().offset() : 0);
+    return field(found->second, ir::field_count(reduce->kind) > 1 ? at.back().value() : 0);
   }
   for (size_t d = 0; d < at.size(); ++d) {
     if (tensor.shape[d] == 1 && (!tensor.sharding || tensor.sharding->dims[d].empty())) at[d] = 0;
@@ -74,6 +75,17 @@ ValueId Dataflow::read(ir::TensorId id, Coordinates at, const Expr& mask) {
 ValueId Dataflow::compute(ir::TensorId id, const Coordinates& at, const Expr& mask) {
   const ir::Tensor& tensor = (*graph_)[id];
   evaluated_.push_back(id);
+  const auto first_operand = [&] {
+    const ValueId operand = read_operand(id, 0, at, mask);
+    if (values_[operand].dtype == tensor.dtype) return operand;
+    return add({.kind = Value::Kind::Compute,
+                .dtype = tensor.dtype,
+                .operands = {operand},
+                .op = {ir::PointwiseKind::Cast}});
+  };
+  const auto not_inlined = [&]() -> ValueId {
+    internal_error("a kernel cannot compute {} element by element", ir::op_name(tensor));
+  };
   return std::visit(
       Overloaded{
           [&](const ir::Pointwise& op) {
@@ -97,15 +109,19 @@ ValueId Dataflow::compute(ir::TensorId id, const Coordinates& at, const Expr& ma
           [&](const ir::Concat& op) { return concatenate(id, op.dim, at, mask); },
           [&](const ir::Gather& op) { return gather(id, op.dim, at, mask); },
           [&](const ir::Reshard&) { return reshard(id, at, mask); },
-          // Views; and a ScatterAdd, which starts as its first operand.
-          [&](const auto&) {
-            const ValueId operand = read_operand(id, 0, at, mask);
-            if (values_[operand].dtype == tensor.dtype) return operand;
-            return add({.kind = Value::Kind::Compute,
-                        .dtype = tensor.dtype,
-                        .operands = {operand},
-                        .op = {ir::PointwiseKind::Cast}});
-          },
+          [&](const ir::Broadcast&) { return first_operand(); },
+          [&](const ir::Reshape&) { return first_operand(); },
+          [&](const ir::Permute&) { return first_operand(); },
+          [&](const ir::Slice&) { return first_operand(); },
+          [&](const ir::Fields&) { return first_operand(); },
+          [&](const ir::ScatterAdd&) { return first_operand(); },  // which is what it starts as
+          [&](const ir::Input&) { return not_inlined(); },
+          [&](const ir::Constant&) { return not_inlined(); },
+          [&](const ir::ScalarParameter&) { return not_inlined(); },
+          [&](const ir::SizeValue&) { return not_inlined(); },
+          [&](const ir::Reduce&) { return not_inlined(); },
+          [&](const ir::LibraryCall&) { return not_inlined(); },
+          [&](const ir::Communicate&) { return not_inlined(); },
       },
       tensor.op);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "layout/memory_order.h"
 #include "symbolic/linearize.h"
 
 namespace meshfuse::dataflow {
@@ -10,11 +11,22 @@ namespace {
 
 using Role = Member::Role;
 
+bool is_stored_by_other_axes(const MemoryMap& memory, ir::TensorId id) {
+  return memory.contains(id) && !memory[id].allocation.steps.empty();
+}
+
 /// A reduction says which roots are reduced; otherwise the finest division of the frame is best.
-const Member* reference_of(const KernelSegment& segment) {
-  return &*std::ranges::max_element(segment.members, {}, [](const Member& member) {
-    return std::tuple(member.role == Role::RowReduction, member.role != Role::Rows, member.order.size());
+const Member* reference_of(const MemoryMap& memory, const KernelSegment& segment) {
+  return &*std::ranges::max_element(segment.members, {}, [&](const Member& member) {
+    const bool is_blocked = member.role == Role::Elements && is_stored_by_other_axes(memory, member.tensor);
+    return std::tuple(member.role == Role::RowReduction, member.role != Role::Rows, is_blocked,
+                      member.order.size());
   });
+}
+
+const Member* hand_scheduled(const ir::Graph& graph, const KernelSegment& segment) {
+  const Member& last = segment.members.back();
+  return graph[last.tensor].hand_schedule.empty() ? nullptr : &last;
 }
 
 }  // namespace
@@ -23,15 +35,13 @@ KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, co
     : graph(graph),
       memory(memory),
       segment(segment),
-      reference(reference_of(segment)),
+      reference(reference_of(memory, segment)),
+      by_hand(hand_scheduled(graph, segment)),
+      iterated(iterated_tensor(graph, reference->tensor, reference->role == Role::Scatter)),
+      start(graph[iterated].layout(memory.contains(iterated) ? memory[iterated].allocation
+                                                             : layout::Allocation{})),
       flow(graph, [&memory](ir::TensorId id) { return memory.contains(id); }) {
-  const std::vector<layout::LocalDim> dims =
-      iterated_dims(graph, reference->tensor, reference->role == Role::Scatter);
-  for (const int d : reference->order) {
-    const layout::AxisId root = domain.add_root(dims[d].extent());
-    if (reference->reduces() && std::ranges::count(graph[reference->tensor].as<ir::Reduce>()->dims, d) > 0)
-      reduced |= domain[root].roots;
-  }
+  choose_roots();
   for (const Member& member : segment.members) add_member(member);
   list_accesses();
 
@@ -45,10 +55,28 @@ KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, co
   }
 }
 
+void KernelProblem::choose_roots() {
+  if (reference->role == Role::Elements && by_hand == nullptr && is_stored_by_other_axes(memory, iterated)) {
+    for (const int axis : layout::explicit_order(memory[iterated].allocation.order, start.stored.size()))
+      root_axes.push_back(start.stored[axis]);
+  } else {
+    for (const int d : reference->order) root_axes.push_back(start.local[d]);
+  }
+  std::vector<Expr> indices;
+  for (const layout::AxisId axis : root_axes)
+    indices.push_back(domain[domain.add_root(start.domain[axis].extent)].index);
+  of_start_ = start.domain.index(root_axes, indices);
+  for (int root = 0; reference->reduces() && root < domain.root_count(); ++root) {
+    if (std::ranges::count(graph[reference->tensor].as<ir::Reduce>()->dims, reference->order[root]) > 0)
+      reduced |= domain[root].roots;
+  }
+}
+
 Expr KernelProblem::position_over(layout::RootSet roots) const {
   Expr position = 0;
-  for (layout::AxisId root = 0; root < domain.root_count(); ++root) {
-    if ((domain[root].roots & roots) != 0) position = position * domain[root].extent + domain[root].index;
+  for (size_t i = 0; i < reference->order.size(); ++i) {
+    const layout::AxisId dim = start.local[reference->order[i]];
+    if ((roots >> i & 1) != 0) position = position * start.domain[dim].extent + of_start_.by_axis.at(dim);
   }
   return position;
 }
@@ -72,8 +100,7 @@ void KernelProblem::add_member(const Member& member) {
     for (size_t i = 0; i < chosen.size(); ++i) at[chosen[i]] = dims[chosen[i]].to_global(local[i]);
   };
   if (&member == reference) {
-    for (int root = 0; root < domain.root_count(); ++root)
-      at[member.order[root]] = dims[member.order[root]].to_global(domain[root].index);
+    for (int d = 0; d < std::ssize(at); ++d) at[d] = of_start_.by_axis.at(d);
   } else if (member.reduces()) {
     spread(reduced, member.role == Role::RowReduction);
     spread(~reduced, member.role != Role::RowReduction);
@@ -87,9 +114,10 @@ void KernelProblem::add_member(const Member& member) {
     stores.push_back({member.tensor, member.role, target.value, target.at, target.mask});
     return;
   }
-  const ValueId value = flow.compute(member.tensor, at);
+  const Expr is_not_padding = of_start_.in_range();
+  const ValueId value = flow.compute(member.tensor, at, is_not_padding);
   flow.define(member.tensor, value);
-  if (memory[member.tensor].buffer) stores.push_back({member.tensor, member.role, value, at});
+  if (memory[member.tensor].buffer) stores.push_back({member.tensor, member.role, value, at, is_not_padding});
 }
 
 void KernelProblem::add_reduction(const Member& member, const Coordinates& at) {

@@ -5,7 +5,7 @@
 
 #include "dataflow/kernel_segment.h"
 #include "dataflow/memory_map.h"
-#include "layout/domain.h"
+#include "layout/tensor_domain.h"
 
 namespace meshfuse::dataflow {
 
@@ -38,8 +38,14 @@ struct KernelProblem {
   const ir::Graph& graph;
   const MemoryMap& memory;
   const KernelSegment& segment;
-  const Member* reference;  ///< the member whose dims, in its order, are the roots
-  layout::Domain domain;    ///< the roots alone
+  const Member* reference;     ///< the member that gives the roots
+  const Member* by_hand;       ///< the one that has a hand schedule, if any
+  ir::TensorId iterated;       ///< the tensor that the reference goes over
+  layout::TensorDomain start;  ///< of that tensor
+  /// The axes of `start` that are the roots: the dims that a device holds, in the reference's order, or else
+  /// the stored axes of a result that is not stored by its dims.
+  std::vector<layout::AxisId> root_axes;
+  layout::Domain domain;  ///< the roots alone
   layout::RootSet reduced = 0;
   Dataflow flow;
   std::vector<Store> stores;
@@ -63,11 +69,14 @@ struct KernelProblem {
   Expr is_empty() const;
 
  private:
+  void choose_roots();
+  /// The row-major position among the reference's dims that have, or have not, one of these roots.
   Expr position_over(layout::RootSet roots) const;
   void add_member(const Member& member);
   void list_accesses();
   void add_reduction(const Member& member, const Coordinates& at);
 
+  layout::LoopIndexing of_start_;  ///< from the roots back to `start`
   std::vector<layout::RootSet> value_roots_;
 };
 

@@ -38,13 +38,15 @@ Frame Frame::crossed() const {
   return other;
 }
 
+ir::TensorId iterated_tensor(const ir::Graph& graph, ir::TensorId id, bool scatters) {
+  if (scatters) return graph[id].operands[2];
+  return graph[id].as<ir::Reduce>() != nullptr ? graph[id].operands[0] : id;
+}
+
 std::vector<layout::LocalDim> iterated_dims(const ir::Graph& graph, ir::TensorId id, bool scatters) {
-  const ir::Tensor& tensor = graph[id];
-  if (scatters) return graph[tensor.operands[2]].layout().dims;
-  const auto* reduce = tensor.as<ir::Reduce>();
-  if (reduce == nullptr) return tensor.layout().dims;
-  std::vector<layout::LocalDim> dims = graph[tensor.operands[0]].layout().dims;
-  if (reduce->merges_states && ir::field_count(reduce->kind) > 1) dims.pop_back();
+  std::vector<layout::LocalDim> dims = graph[iterated_tensor(graph, id, scatters)].layout().dims;
+  const auto* reduce = graph[id].as<ir::Reduce>();
+  if (reduce != nullptr && reduce->merges_states && ir::field_count(reduce->kind) > 1) dims.pop_back();
   return dims;
 }
 

@@ -30,13 +30,17 @@ struct Frame {
   bool operator==(const Frame&) const = default;
 };
 
+/// How far apart the threads are whose states a reduction combines. No kernel waits for its other blocks, so
+/// at Grid scope it stores a state for each of them, and a later kernel merges those.
+enum class Scope : std::uint8_t { Lane, Warp, Block, Grid };
+
 /// A materialized tensor's place in a kernel.
 struct Member {
   enum class Role : std::uint8_t {
     Elements,        ///< one element for each element of the frame
     Rows,            ///< one element for each row
     RowReduction,    ///< reduces each row
-    CrossReduction,  ///< reduces across rows, to one state for each column and block
+    CrossReduction,  ///< reduces across rows, so always at Grid scope
     Scatter,         ///< the adds of a ScatterAdd, one for each element of the frame
   };
   ir::TensorId tensor = 0;
@@ -51,6 +55,9 @@ struct KernelSegment {
   Frame frame;
   std::vector<Member> members;  ///< producers first
 };
+
+/// The tensor whose elements a member goes over.
+ir::TensorId iterated_tensor(const ir::Graph& graph, ir::TensorId id, bool scatters);
 
 /// The local dims that a member iterates over: a reduction's are its operand's (less any dim of
 /// fields), and a scatter's its source's.

@@ -22,21 +22,38 @@ void MemoryMap::place_external(Storage storage, PlanBuffer buffer) {
   buffers_.push_back(std::move(buffer));
 }
 
+void MemoryMap::move_to_workspace(ir::TensorId id, layout::Allocation allocation) {
+  Storage& storage = storage_.at(id);
+  storage = {.allocation = std::move(allocation), .buffer = storage.buffer};
+  buffers_[storage.buffer.value()].role = PlanBuffer::Role::Workspace;
+}
+
+void MemoryMap::renumber(const ir::Graph& graph, std::span<const ir::TensorId> new_ids) {
+  std::unordered_map<ir::TensorId, Storage> moved;
+  for (auto& [id, storage] : storage_) moved.emplace(new_ids[id], std::move(storage));
+  storage_ = std::move(moved);
+  for (PlanBuffer& buffer : buffers_) {
+    buffer.tensor = new_ids[buffer.tensor];
+    if (buffer.role == PlanBuffer::Role::Workspace) buffer.name = graph.label(buffer.tensor);
+  }
+}
+
 BufferId MemoryMap::require_buffer(const ir::Graph& graph, ir::TensorId id) {
   std::optional<BufferId>& buffer = storage_.at(id).buffer;
   if (!buffer) {
     buffer = static_cast<BufferId>(buffers_.size());
-    buffers_.push_back({.tensor = id,
-                        .name = graph.label(id),
-                        .bytes = graph[id].layout().element_count() * size_of(graph[id].dtype)});
+    buffers_.push_back({.tensor = id, .name = graph.label(id)});
   }
   return *buffer;
 }
 
-Storage storage_of_view(const ir::Tensor& tensor, const ExternalView& view, Guards& guards) {
-  const layout::Shape extents = tensor.layout().extents();
-  layout::Allocation allocation{.order = layout::row_major_order(extents.size()), .strides = view.strides};
-  if (guards.holds(eq(product(extents), 0))) return {.allocation = {.order = allocation.order}};
+Storage storage_of_view(const ir::Tensor& tensor, const std::vector<layout::DomainStep>& steps,
+                        const ExternalView& view, Guards& guards) {
+  const layout::Shape extents = tensor.layout({.steps = steps}).stored_extents();
+  layout::Allocation allocation{
+      .order = layout::row_major_order(extents.size()), .strides = view.strides, .steps = steps};
+  if (guards.holds(eq(product(extents), 0)))
+    return {.allocation = {.order = allocation.order, .steps = steps}};
 
   // The stride of a dim of one element means nothing, so such a dim keeps its row-major place.
   std::vector<int64_t> strides(extents.size());

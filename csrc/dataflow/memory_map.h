@@ -25,6 +25,13 @@ class MemoryMap {
   void place(ir::TensorId id, layout::Allocation allocation) {
     storage_[id] = {.allocation = std::move(allocation)};
   }
+  void set_order(ir::TensorId id, std::vector<int> order) {
+    storage_.at(id).allocation.order = std::move(order);
+  }
+  /// Makes the tensor's buffer workspace, in this allocation.
+  void move_to_workspace(ir::TensorId id, layout::Allocation allocation);
+  /// Follows a graph whose tensors have moved to `new_ids[old id]`.
+  void renumber(const ir::Graph& graph, std::span<const ir::TensorId> new_ids);
   void place_external(Storage storage, PlanBuffer buffer);
   /// The tensor's buffer, which is new workspace if it had none.
   BufferId require_buffer(const ir::Graph& graph, ir::TensorId id);
@@ -42,7 +49,8 @@ class MemoryMap {
 
 /// A caller's view in the simplest terms that its guards allow: a dense stride becomes the product of
 /// the extents inside it, which is what lets neighbouring dims merge.
-Storage storage_of_view(const ir::Tensor& tensor, const ExternalView& view, Guards& guards);
+Storage storage_of_view(const ir::Tensor& tensor, const std::vector<layout::DomainStep>& steps,
+                        const ExternalView& view, Guards& guards);
 
 /// Dims by falling stride. Those of stride 0 keep their place.
 std::vector<int> order_by_stride(const std::vector<int64_t>& strides);

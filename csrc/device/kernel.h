@@ -22,6 +22,9 @@ struct KernelSource {
   std::array<int, 3> block{1, 1, 1};
   int shared_bytes = 0;
   std::vector<Parameter> parameters;  ///< all of them, pointers or not. The error flag may be left unwritten.
+  std::string function;               ///< its name in `text`, if not `name`: equal kernels have one text
+
+  const std::string& symbol() const { return function.empty() ? name : function; }
 };
 
 using Grid = std::array<std::int64_t, 3>;

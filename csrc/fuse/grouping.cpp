@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "layout/memory_order.h"
-#include "schedule/reduction_limits.h"
+#include "schedule/scopes.h"
 #include "symbolic/linearize.h"
 
 namespace meshfuse::fuse {
@@ -92,27 +92,28 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
   return std::nullopt;
 }
 
-std::string Grouping::why_apart(const Node& node) const {
-  if (node.avoids_row_kernels)
-    return "its rows do not fit on chip, and a reduction of columns reads them anyway";
+Separation Grouping::why_apart(const Node& node) const {
+  if (node.stands_alone) return {.reason = "it is scheduled by hand, or scatters"};
+  if (node.avoids_row_kernels) return {.reason = "its rows do not fit on chip, and a reduction of columns reads them anyway"};
   const std::vector<int> makers = producers(node);
-  if (makers.empty()) return "no earlier kernel goes over the same elements";
+  if (makers.empty()) return {.reason = "no earlier kernel goes over the same elements"};
   const Group& latest = groups_[makers.front()];
   const auto is_from_it = [&](const Node::Read& read) {
     return group_of_.contains(read.tensor) && group_of_.at(read.tensor) == makers.front();
   };
-  const std::string needed = "it needs " + graph_.label(std::ranges::find_if(node.reads, is_from_it)->tensor);
-  if (latest.segment.members.empty()) return needed + ", which comes from a matmul or a collective";
-  if (!latest.open) return needed + ", whose kernel stands alone";
-  if (!has_room(latest, node.values, node.reads.size())) return needed + ", whose kernel is full";
-  return needed + " at elements that other threads or blocks compute, or in another memory order";
+  const ir::TensorId needed = std::ranges::find_if(node.reads, is_from_it)->tensor;
+  if (latest.segment.members.empty()) return {needed, ", which comes from a matmul or a collective"};
+  if (!latest.open) return {needed, ", whose kernel stands alone"};
+  if (!has_room(latest, node.values, node.reads.size())) return {needed, ", whose kernel is full"};
+  return {needed, " at elements that other threads or blocks compute, or in another memory order"};
 }
 
 Grouping::Fit Grouping::new_group(const Node& node, bool open) {
   groups_.push_back({.segment = {.frame = node.frame(node.write_order)},
                      .open = open,
                      .time = ++now_,
-                     .extents = extents_in_order(node, node.write_order)});
+                     .extents = extents_in_order(node, node.write_order),
+ .starter = node.tensor, .separation = why_apart(node)});
   const dataflow::Member::Role role = node.scatters ? dataflow::Member::Role::Scatter
                                       : graph_[node.tensor].as<ir::Reduce>() != nullptr
                                           ? dataflow::Member::Role::RowReduction
@@ -120,7 +121,12 @@ Grouping::Fit Grouping::new_group(const Node& node, bool open) {
   return {static_cast<int>(groups_.size()) - 1, {node.tensor, role, node.write_order}};
 }
 
-/// Moves another producer of the node into its group, if that runs over the same frame.
+// Moves another producer of the node into its group, if that runs over the same frame. With `a = -x` and `b = abs(z)`
+// in two groups, `c = a * b` joins the later one, and would read `a` back from memory. So it takes in `a`'s group,
+// the guest, provided that
+//   - no step before the host reads the guest, which will now run later;
+//   - both have as many elements, or the guest has one for each of the host's rows;
+//   - the node reads the guest's tensors where its own thread would compute them.
 void Grouping::absorb(const Node& node, const Fit& fit, int other) {
   Group& host = groups_[fit.group];
   Group& guest = groups_[other];
@@ -149,6 +155,7 @@ void Grouping::absorb(const Node& node, const Fit& fit, int other) {
   host.segment.members.insert(host.segment.members.begin(), guest.segment.members.begin(),
                               guest.segment.members.end());
   host.reads.merge(guest.reads);
+  for (const dataflow::Member& member : guest.segment.members) host.reads.erase(member.tensor);
   host.values += guest.values;
   host.transposes = host.transposes || guest.transposes;
   host.first_reader = std::min(host.first_reader, guest.first_reader);
@@ -180,10 +187,10 @@ void Grouping::join(const Node& node, const Fit& fit) {
   record_reads(fit.group, reads);
 }
 
-int Grouping::add_library_call(ir::TensorId result, std::span<const ir::TensorId> reads) {
+int Grouping::add_library_call(std::span<const ir::TensorId> results, std::span<const ir::TensorId> reads) {
   groups_.push_back({.time = ++now_});
   const int group = static_cast<int>(groups_.size()) - 1;
-  group_of_[result] = group;
+  for (const ir::TensorId result : results) group_of_[result] = group;
   record_reads(group, reads);
   return group;
 }
@@ -255,18 +262,6 @@ bool Grouping::reads_in_place(const Node& node, int group, const dataflow::Membe
   });
 }
 
-bool Grouping::can_cross(const dataflow::Frame& rows, std::span<const ir::TensorId> reductions) {
-  const auto is_sum = [&](ir::TensorId id) {
-    const auto* reduce = graph_[id].as<ir::Reduce>();
-    return reduce->kind == ir::ReduceKind::Sum && !reduce->merges_states;
-  };
-  int64_t words = 0;
-  for (const ir::TensorId id : reductions) words += size_of(graph_[id].dtype) / 4;
-  return rows.runs.size() == 2 && rows.reduces_innermost() &&
-         std::ssize(reductions) <= schedule::kMaxCrossReductions && std::ranges::all_of(reductions, is_sum) &&
-         guards_.holds(le(rows.columns() * words, schedule::kMaxColumnSumWords));
-}
-
 std::optional<Grouping::Fit> Grouping::fit_reduction(const Node& node, int index,
                                                      const std::vector<int>& order) {
   const Group& group = groups_[index];
@@ -287,15 +282,10 @@ std::optional<Grouping::Fit> Grouping::fit_reduction(const Node& node, int index
   if (frame.reduces_innermost()) {
     crossing.push_back(node.tensor);
     fit.member.role = Role::CrossReduction;
-    return !group.row_blocks && can_cross(frame, crossing) ? std::optional(fit) : std::nullopt;
+    return !group.row_blocks && schedule::can_reduce_across(frame, graph_, crossing, guards_) ? std::optional(fit) : std::nullopt;
   }
-  const bool uses_them = std::ranges::any_of(
-      node.reads, [&](const Node::Read& read) { return member_in(index, read.tensor) != nullptr; });
-  if ((uses_them && !group.row_blocks) || !can_cross(own, crossing)) return std::nullopt;
   fit.turns_frame = true;
-  if (group.row_blocks) return fit;
-  std::ranges::copy(crossing, std::back_inserter(better_per_block_));
-  return std::nullopt;
+  return group.row_blocks && schedule::can_reduce_across(own, graph_, crossing, guards_) ? std::optional(fit) : std::nullopt;
 }
 
 std::optional<Grouping::Fit> Grouping::fit_in_order(const Node& node, int index,

@@ -10,6 +10,12 @@
 
 namespace meshfuse::fuse {
 
+/// Why a node joined no kernel.
+struct Separation {
+  std::optional<ir::TensorId> needs;
+  std::string_view reason;  ///< goes on from "it needs that tensor", if there is one
+};
+
 /// A step in the making.
 struct Group {
   static constexpr int kNever = std::numeric_limits<int>::max();
@@ -23,6 +29,8 @@ struct Group {
   int values = 0;
   bool transposes = false;                       ///< writes in another order than it reads
   layout::Shape extents;                         ///< of its first member, in order
+  ir::TensorId starter = 0;  ///< the member that found no earlier kernel
+  Separation separation;
   std::optional<Expr> row_blocks, cross_blocks;  ///< stand for the number of blocks of per-block reductions
 
   int count(dataflow::Member::Role role) const;
@@ -33,6 +41,10 @@ struct Group {
 
 /// Fuses nodes into kernels, one at a time in topological order. A node joins a group when it reads
 /// that group's tensors only at the element, or the row, that the same thread has just computed.
+///
+///   m = amax(x, 1)          starts a group, whose frame is rows of x
+///   y = exp(x - m)          reads m at its own row: joins as Elements
+///   z = y - sum(y, 0)       the sum joins across rows; z needs all blocks' states, so it starts another
 class Grouping {
  public:
   struct Fit {
@@ -46,16 +58,14 @@ class Grouping {
   /// The best group for the node: one that makes what it reads, else one that reads the same.
   std::optional<Fit> find_fit(const Node& node);
   /// Why `find_fit` found none.
-  std::string why_apart(const Node& node) const;
-  /// An empty group at the end of time.
+  Separation why_apart(const Node& node) const;
+  /// A group without members, which runs after all that there are so far.
   Fit new_group(const Node& node, bool open);
   void join(const Node& node, const Fit& fit);
   /// Returns the group that stands for it.
-  int add_library_call(ir::TensorId result, std::span<const ir::TensorId> reads);
+  int add_library_call(std::span<const ir::TensorId> results, std::span<const ir::TensorId> reads);
 
   std::vector<Group>& groups() { return groups_; }
-  /// Reductions that could have shared a read with a row kernel, had they been per block.
-  const std::vector<ir::TensorId>& better_per_block() const { return better_per_block_; }
 
  private:
   std::vector<int> producers(const Node& node) const;
@@ -67,7 +77,6 @@ class Grouping {
                       const dataflow::Frame& frame) const;
   std::optional<Fit> fit_in_order(const Node& node, int group, const std::vector<int>& order);
   std::optional<Fit> fit_reduction(const Node& node, int group, const std::vector<int>& order);
-  bool can_cross(const dataflow::Frame& rows, std::span<const ir::TensorId> reductions);
   void absorb(const Node& node, const Fit& fit, int other);
   void record_reads(int group, std::span<const ir::TensorId> reads);
 
@@ -76,7 +85,6 @@ class Grouping {
   std::vector<Group> groups_;
   std::unordered_map<ir::TensorId, int> group_of_;
   std::unordered_map<ir::TensorId, std::vector<int>> readers_;
-  std::vector<ir::TensorId> better_per_block_;
   int now_ = 0;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "ir/op_info.h"
+
 namespace meshfuse::fuse {
 namespace {
 
@@ -33,8 +35,7 @@ bool is_view_of_operand(const ir::Graph& graph, const ir::Tensor& tensor) {
     return op->kind == ir::PointwiseKind::Cast &&
            size_of(tensor.dtype) > size_of(graph[tensor.operands[0]].dtype);
   }
-  return tensor.as<ir::Broadcast>() != nullptr || tensor.as<ir::Reshape>() != nullptr ||
-         tensor.as<ir::Permute>() != nullptr || tensor.as<ir::Slice>() != nullptr;
+  return ir::execution_of(tensor) == ir::Execution::View;
 }
 
 std::vector<int> count_users(const ir::Graph& graph, const std::vector<bool>& materialized) {

@@ -48,10 +48,28 @@ Node Node::of(const ir::Graph& graph, const dataflow::MemoryMap& memory, const G
   }
   node.read_order = dataflow::order_by_stride(leading_strides);
   node.write_order = node.read_order;
-  if (memory.contains(id) && reduce == nullptr && !scatters) {
-    node.write_order = layout::explicit_order(memory[id].allocation.order, at.size());
-  }
   return node;
+}
+
+void Node::write_as_placed(const ir::Graph& graph, const dataflow::MemoryMap& memory, const Guards& guards) {
+  if (scatters || graph[tensor].as<ir::Reduce>() != nullptr) return;
+  const layout::Allocation& allocation = memory[tensor].allocation;
+  if (allocation.steps.empty()) {
+    write_order = layout::explicit_order(allocation.order, extents.size());
+    return;
+  }
+  dataflow::Coordinates at;
+  const layout::LocalLayout piece = graph[tensor].layout();
+  for (const layout::LocalDim& dim : piece.dims) at.push_back(dim.to_global(variables[at.size()]));
+  write_order = dataflow::order_by_stride(strides_in(memory.offset(graph, tensor, at), guards));
+}
+
+std::vector<int> Node::result_order(const ir::Graph& graph, const std::vector<int>& order) const {
+  using Role = dataflow::Member::Role;
+  const Role role = graph[tensor].as<ir::Reduce>() != nullptr ? Role::RowReduction : Role::Elements;
+  std::vector<int> dims = dataflow::result_order(graph, {tensor, role, order});
+  if (std::ssize(dims) < graph[tensor].rank()) dims.push_back(graph[tensor].rank() - 1);
+  return dims;
 }
 
 dataflow::Frame Node::frame(const std::vector<int>& order) const {
@@ -67,7 +85,7 @@ Expr Node::position(const std::vector<int>& order) const {
 }
 
 std::vector<int64_t> Node::strides_in(const Expr& e, const Guards& guards) const {
-  // Parameters that segmentation itself made have no value yet, and any large one will do.
+  // Parameters that fusion itself made have no value yet, and any large one will do.
   constexpr int64_t kUndecidedExtent = 64;
   Bindings point;
   for (const Expr& symbol : symbols_of(e)) {

@@ -7,7 +7,7 @@
 
 namespace meshfuse::fuse {
 
-/// What segmentation knows about one materialized tensor: its expression, inlined down to other
+/// What fusion knows about one materialized tensor: its expression, inlined down to other
 /// materialized tensors, over variables of its own.
 struct Node {
   struct Read {
@@ -17,7 +17,6 @@ struct Node {
 
   ir::TensorId tensor = 0;
   bool scatters = false;
-  bool avoids_row_kernels = false;
   layout::Shape extents;  ///< of the dims that it iterates over
   std::vector<Expr> variables;
   std::vector<bool> reduced;
@@ -26,8 +25,17 @@ struct Node {
   std::vector<int> read_order;   ///< the memory order of its largest read
   std::vector<int> write_order;  ///< that of its result where that is already fixed, else `read_order`
 
+  bool stands_alone = false;  ///< it takes a kernel of its own
+  dataflow::Scope scope = dataflow::Scope::Block;  ///< the widest that a reduction has, unless its kernel has another
+  bool avoids_row_kernels = false;
+
   static Node of(const ir::Graph& graph, const dataflow::MemoryMap& memory, const Guards& guards,
                  ir::TensorId id, bool scatters);
+  /// Takes the order in which its result lies already.
+  void write_as_placed(const ir::Graph& graph, const dataflow::MemoryMap& memory, const Guards& guards);
+
+  /// The order of the tensor's dims, and any dim of fields, if it is computed in this order.
+  std::vector<int> result_order(const ir::Graph& graph, const std::vector<int>& order) const;
 
   dataflow::Frame frame(const std::vector<int>& order) const;
   /// The row-major position of the current element when dims are taken in `order`.

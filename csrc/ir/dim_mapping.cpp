@@ -2,14 +2,15 @@
 
 #include <algorithm>
 
-#include "support/overloaded.h"
+#include "ir/op_info.h"
 #include "symbolic/linearize.h"
 
 namespace meshfuse::ir {
 namespace {
 
 using Kind = DimLink::Kind;
-using Links = std::vector<DimLink>;
+
+}  // namespace
 
 DimLink same(int operand_dim, int result_dim) { return {Kind::Same, {operand_dim}, {result_dim}}; }
 
@@ -19,21 +20,19 @@ Links identity(int rank) {
   return links;
 }
 
-Links identity_but(int rank, int dim, Kind kind, const Expr& offset = 0, int64_t step = 1) {
+Links identity_but(int rank, int dim, Kind kind, const Expr& offset, int64_t step) {
   Links links = identity(rank);
   links[dim] = {kind, {dim}, {dim}, offset, step};
   return links;
 }
 
-/// Cuts both shapes wherever their leading products agree: [b, s, 512] to [b, s, 8, 64] gives
-/// b to b, s to s, and 512 to (8, 64).
 Links reshape_links(const layout::Shape& from, const layout::Shape& to) {
   Links links;
   std::vector<int> operand_dims;
   std::vector<int> result_dims;
   for (int d = 0; d < std::ssize(from); ++d) {
     if (from[d] == 1) {
-      links.push_back({Kind::Stretched, {d}, {}});
+      links.push_back({Kind::Fixed, {d}, {}});
     } else {
       operand_dims.push_back(d);
     }
@@ -67,73 +66,8 @@ Links reshape_links(const layout::Shape& from, const layout::Shape& to) {
   return links;
 }
 
-Links reduce_links(const Reduce& reduce, const Tensor& operand, const Tensor& result) {
-  const bool has_fields = reduce.merges_states && field_count(reduce.kind) > 1;
-  Links links;
-  int kept = reduce.per_block ? 1 : 0;
-  for (int d = 0; d < operand.rank(); ++d) {
-    if (has_fields && d == operand.rank() - 1) {
-      links.push_back({Kind::Fields, {d}, {result.rank() - 1}});
-    } else if (std::ranges::count(reduce.dims, d) > 0) {
-      links.push_back({Kind::Reduced, {d}, {}});
-    } else {
-      links.push_back(same(d, kept++));
-    }
-  }
-  return links;
-}
-
-Links matmul_links(int position, int operand_rank, int result_rank) {
-  if (position == 2) return {same(0, result_rank - 1)};
-  Links links = identity(operand_rank - 2);
-  const DimLink contracted{Kind::Reduced, {operand_rank - 1 - position}, {}};
-  if (position == 0) links.insert(links.end(), {same(operand_rank - 2, result_rank - 2), contracted});
-  if (position == 1) links.insert(links.end(), {contracted, same(operand_rank - 1, result_rank - 1)});
-  return links;
-}
-
-}  // namespace
-
-std::vector<DimLink> dim_links(const Graph& graph, TensorId result, int position) {
-  const Tensor& tensor = graph[result];
-  const Tensor& operand = graph[tensor.operands[position]];
-  const int rank = operand.rank();
-  return std::visit(
-      Overloaded{
-          [&](const Broadcast& broadcast) {
-            Links links;
-            for (int d = 0; d < rank; ++d) {
-              const int to = broadcast.result_dims[d];
-              const bool stretched = operand.shape[d] == 1 && tensor.shape[to] != 1;
-              links.push_back(stretched ? DimLink{Kind::Stretched, {d}, {}} : same(d, to));
-            }
-            return links;
-          },
-          [&](const Reshape&) { return reshape_links(operand.shape, tensor.shape); },
-          [&](const Permute& permute) {
-            Links links(rank);
-            for (int d = 0; d < rank; ++d) links[permute.dims[d]] = same(permute.dims[d], d);
-            return links;
-          },
-          [&](const Slice& slice) {
-            return identity_but(rank, slice.dim, Kind::Resized, slice.start, slice.step);
-          },
-          [&](const Concat& concat) {
-            Expr offset = 0;
-            for (int i = 0; i < position; ++i) offset = offset - graph[tensor.operands[i]].shape[concat.dim];
-            return identity_but(rank, concat.dim, Kind::Resized, offset);
-          },
-          [&](const Gather& gather) {
-            return position == 0 ? identity_but(rank, gather.dim, Kind::Indexed) : identity(rank);
-          },
-          [&](const ScatterAdd& scatter) {
-            return position == 0 ? identity(rank) : identity_but(rank, scatter.dim, Kind::Indexed);
-          },
-          [&](const Reduce& reduce) { return reduce_links(reduce, operand, tensor); },
-          [&](const Matmul&) { return matmul_links(position, rank, tensor.rank()); },
-          [&](const auto&) { return identity(rank); },
-      },
-      tensor.op);
+Links dim_links(const Graph& graph, TensorId result, int position) {
+  return info_of(graph[result]).links(graph, graph[result], position);
 }
 
 std::vector<Expr> entries_at(std::span<const Expr> all, std::span<const int> positions) {
@@ -147,7 +81,7 @@ std::vector<Expr> operand_coordinates(const Graph& graph, TensorId id, int posit
   const Tensor& result = graph[id];
   const Tensor& operand = graph[result.operands[position]];
   std::vector<Expr> mapped(operand.shape.size());
-  for (const DimLink& link : dim_links(graph, id, position)) {
+  for (const DimLink& link : info_of(result).links(graph, result, position)) {
     if (link.kind == DimLink::Kind::Regrouped) {
       const Expr flat =
           linearize(entries_at(at, link.result_dims), entries_at(result.shape, link.result_dims));
@@ -155,6 +89,8 @@ std::vector<Expr> operand_coordinates(const Graph& graph, TensorId id, int posit
       for (size_t i = 0; i < parts.size(); ++i) mapped[link.operand_dims[i]] = parts[i];
     } else if (link.kind == DimLink::Kind::Same || link.kind == DimLink::Kind::Resized) {
       mapped[link.operand_dims[0]] = at[link.result_dims[0]] * link.step + link.offset;
+    } else if (link.kind == DimLink::Kind::Fixed) {
+      mapped[link.operand_dims[0]] = link.offset;
     }
   }
   return mapped;

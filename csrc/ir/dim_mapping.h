@@ -15,7 +15,7 @@ struct DimLink {
     Same,       ///< one dim to one dim, index for index
     Regrouped,  ///< several dims to several, with the same row-major position
     Resized,    ///< one to one: the operand's index is the result's * step + offset, where that is in range
-    Stretched,  ///< an operand dim of extent 1 that is always read at 0
+    Fixed,      ///< an operand dim that is always read at `offset`, as one of extent 1 is
     Indexed,    ///< one to one, through the values of an index tensor
     Reduced,    ///< an operand dim that is combined away, or a matmul's K
     Fields,     ///< the dim that holds the fields of a reduction's state
@@ -26,6 +26,15 @@ struct DimLink {
   Expr offset;
   int64_t step = 1;
 };
+
+using Links = std::vector<DimLink>;
+
+DimLink same(int operand_dim, int result_dim);
+Links identity(int rank);
+Links identity_but(int rank, int dim, DimLink::Kind kind, const Expr& offset = 0, int64_t step = 1);
+/// Cuts both shapes wherever their leading products agree: [b, s, 512] to [b, s, 8, 64] gives
+/// b to b, s to s, and 512 to (8, 64).
+Links reshape_links(const layout::Shape& from, const layout::Shape& to);
 
 /// Every dim of operand number `position` is in exactly one link. The operand does not vary along
 /// result dims that are in none.

@@ -6,14 +6,24 @@
 
 namespace meshfuse::ir {
 
-layout::LocalLayout Tensor::layout(const layout::Allocation& allocation) const {
-  return local_layout(shape, sharding.value_or(layout::Sharding::replicated(nullptr, shape.size())),
-                      allocation);
+layout::LocalLayout Tensor::layout(const layout::Allocation& in) const {
+  return local_layout(shape, sharding.value_or(layout::Sharding::replicated(nullptr, shape.size())), in);
 }
 
 TensorId Graph::add(Tensor tensor) {
   tensors.push_back(std::move(tensor));
   return size() - 1;
+}
+
+TensorId Graph::add_copy(TensorId id) {
+  const Tensor& source = tensors[id];
+  return add({.op = Pointwise{},
+              .operands = {id},
+              .dtype = source.dtype,
+              .shape = source.shape,
+              .sharding = source.sharding,
+              .name = source.name,
+              .origin = source.origin});
 }
 
 int Graph::world_size() const {
@@ -38,12 +48,6 @@ Graph Graph::without_tensors() const {
 void Graph::redirect(std::span<const TensorId> new_ids) {
   for (InputDeclaration& input : inputs) input.tensor = new_ids[input.tensor];
   for (OutputDeclaration& output : outputs) output.tensor = new_ids[output.tensor];
-}
-
-bool can_be_inlined(const Tensor& tensor) {
-  return tensor.as<Input>() == nullptr && tensor.as<Reduce>() == nullptr &&
-         tensor.as<ScatterAdd>() == nullptr && tensor.as<Matmul>() == nullptr &&
-         tensor.as<Communicate>() == nullptr;
 }
 
 std::string located(const std::string& origin, const std::string& message) {

@@ -9,45 +9,41 @@
 #include "ir/op.h"
 #include "layout/local_layout.h"
 #include "layout/sharding.h"
-#include "meshfuse/parallel_type.h"
 
 namespace meshfuse::ir {
 
 /// A position in `Graph::tensors`.
 using TensorId = int;
 
-/// One call of a hand schedule. Axes are positions among the loops so far, and already in range.
-struct ScheduleStep {
-  enum class Kind : std::uint8_t { Split, OuterSplit, Merge, Reorder, Parallelize };
-  Kind kind = Kind::Split;
-  int axis = 0;
-  int64_t factor = 0;
-  std::vector<int> order;
-  ParallelType parallel = ParallelType::Serial;
-  std::string origin;
-};
-
-/// A value and the op that defines it.
+/// A value and the op that defines it. An op with several results stands once for each, so a pass can drop,
+/// shard or inline one of them without knowing of the others.
 struct Tensor {
   Op op;
   std::vector<TensorId> operands;
   DType dtype = DType::F32;
   layout::Shape shape;  ///< the logical domain: global extents
-  /// Given for inputs and reshards; propagation gives the rest.
+  /// Given for inputs, reshards and tensors with device axes; propagation gives the rest.
   std::optional<layout::Sharding> sharding;
   /// A rank-0 value that the host computes: a constant, scalar or size, or a pointwise op on those.
   bool is_number = false;
   std::string name;    ///< the user's, or empty; any text
   std::string origin;  ///< "FILE:LINE:COLUMN" of the statement that made it, or empty
-  std::vector<ScheduleStep> hand_schedule;
+  std::vector<layout::DomainStep> hand_schedule;         ///< over the dims that a device holds
+  int result = 0;                                        ///< which of the op's results it is
+  std::shared_ptr<const layout::Allocation> allocation;  ///< the program's wish, should a kernel store it
 
   int rank() const { return static_cast<int>(shape.size()); }
   template <typename T>
   const T* as() const {
-    return std::get_if<T>(&op);
+    if constexpr (std::is_constructible_v<decltype(LibraryCall::function), T>) {
+      const auto* call = std::get_if<LibraryCall>(&op);
+      return call != nullptr ? std::get_if<T>(&call->function) : nullptr;
+    } else {
+      return std::get_if<T>(&op);
+    }
   }
   /// What a device holds of it, once it has a sharding.
-  layout::LocalLayout layout(const layout::Allocation& allocation = {}) const;
+  layout::LocalLayout layout(const layout::Allocation& in = {}) const;
 };
 
 struct DimDeclaration {
@@ -65,9 +61,10 @@ struct ScalarDeclaration {
 struct InputDeclaration {
   std::string name;
   TensorId tensor = 0;
-  std::vector<int> order;     ///< empty is row-major
-  std::vector<Expr> strides;  ///< empty is dense in `order`
-  Expr offset;                ///< in elements from a 256-byte-aligned base
+  std::vector<int> order;                 ///< empty is row-major
+  std::vector<Expr> strides;              ///< empty is dense in `order`
+  Expr offset;                            ///< in elements from a 256-byte-aligned base
+  std::vector<layout::DomainStep> steps;  ///< to its stored axes, where those are not its dims
 };
 
 /// A demanded sharding is a Reshard that defines `tensor`. Two outputs may name one tensor, or an input.
@@ -78,6 +75,7 @@ struct OutputDeclaration {
   std::optional<int> into;                   ///< the position of the input that it overwrites
   std::shared_ptr<const layout::Mesh> mesh;  ///< set where only the mesh is demanded
   std::string origin;
+  std::vector<layout::DomainStep> steps;  ///< to its stored axes, where those are not its dims
 };
 
 /// A condition on sizes that the program needs, such as two extents being equal.
@@ -97,6 +95,8 @@ struct Graph {
   std::vector<Requirement> requirements;
 
   TensorId add(Tensor tensor);
+  /// A clone that lies on the mesh as the tensor does, and has its name.
+  TensorId add_copy(TensorId id);
   const Tensor& operator[](TensorId id) const { return tensors[id]; }
   Tensor& operator[](TensorId id) { return tensors[id]; }
   TensorId size() const { return static_cast<TensorId>(tensors.size()); }
@@ -109,9 +109,6 @@ struct Graph {
   /// Points inputs and outputs at `new_ids[old id]`.
   void redirect(std::span<const TensorId> new_ids);
 };
-
-/// Whether a kernel can compute any one element of the tensor by itself.
-bool can_be_inlined(const Tensor& tensor);
 
 /// "FILE:LINE:COLUMN: error: message", or the bare message where there is no origin.
 std::string located(const std::string& origin, const std::string& message);

@@ -140,10 +140,22 @@ struct Reduce {
   bool operator==(const Reduce&) const = default;
 };
 
+/// Takes a reduction's state apart. It has a result for each field, without the dim of fields.
+struct Fields {
+  ReduceKind kind = ReduceKind::Sum;
+  bool operator==(const Fields&) const = default;
+};
+
 /// Operands: a [batch..., M, K]; b [batch..., K, N] or [K, N]; optionally a bias [N]. All have one
 /// dtype of f64, f32, f16 and bf16; the result has that or, from the last two, f32.
 struct Matmul {
   bool operator==(const Matmul&) const = default;
+};
+
+/// A step of its own, in which a library works on strided memory. `Tensor::as` sees through to the function.
+struct LibraryCall {
+  std::variant<Matmul> function;
+  bool operator==(const LibraryCall&) const = default;
 };
 
 /// The operand's value under the result's sharding. Once shardings are propagated it moves no data:
@@ -158,15 +170,32 @@ struct Communicate {
   bool operator==(const Communicate&) const = default;
 };
 
-using Op =
-    std::variant<Input, Constant, ScalarParameter, SizeValue, Pointwise, Iota, Random, Broadcast, Reshape,
-                 Permute, Slice, Concat, Gather, ScatterAdd, Reduce, Matmul, Reshard, Communicate>;
+using Op = std::variant<Input, Constant, ScalarParameter, SizeValue, Pointwise, Iota, Random, Broadcast,
+                        Reshape, Permute, Slice, Concat, Gather, ScatterAdd, Reduce, Fields, LibraryCall,
+                        Reshard, Communicate>;
 
 /// Names in snake case, as in program files and reports.
 std::string_view name_of(PointwiseKind kind);
 std::string_view name_of(ReduceKind kind);
 std::string_view name_of(CommunicationKind kind);
-std::string_view name_of(const Op& op);
+
+/// How the pending sums of its operands pass through a pointwise op.
+enum class Linear : std::uint8_t {
+  No,
+  Moves,       ///< its one operand, perhaps negated
+  Converts,    ///< its one operand, between floats
+  Selects,     ///< its last two operands
+  InBoth,      ///< together, as a sum is
+  InEither,    ///< in one at a time, as a product is
+  InDividend,  ///< of floats
+};
+
+struct PointwiseInfo {
+  std::string_view name;
+  int operands;
+  Linear linear;
+};
+const PointwiseInfo& info_of(PointwiseKind kind);
 
 int field_count(ReduceKind kind);
 

@@ -4,9 +4,12 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <ranges>
+#include <utility>
 
+#include "ir/op_info.h"
 #include "layout/memory_order.h"
-#include "support/overloaded.h"
 
 namespace meshfuse::ir {
 namespace {
@@ -14,35 +17,6 @@ namespace {
 std::string reference_text(const Graph& graph, TensorId id) {
   const Tensor& tensor = graph[id];
   return fmt::format("T{}_{}{}{}", id, name_of(tensor.dtype), tensor.name.empty() ? "" : " ", tensor.name);
-}
-
-std::string attributes_text(const Graph& graph, const Op& op) {
-  return std::visit(
-      Overloaded{
-          [](const Constant& c) {
-            return std::visit([](auto value) { return fmt::format("{}", value); }, c.value);
-          },
-          [&](const ScalarParameter& scalar) { return graph.scalars[scalar.position].name; },
-          [](const SizeValue& size) { return to_string(size.size); },
-          [](const Pointwise& pointwise) { return std::string(pointwise.approximate ? "approximate" : ""); },
-          [](const Broadcast& broadcast) {
-            return fmt::format("to=[{}]", fmt::join(broadcast.result_dims, ", "));
-          },
-          [](const Permute& permute) { return fmt::format("dims=[{}]", fmt::join(permute.dims, ", ")); },
-          [](const Slice& slice) {
-            return fmt::format("dim={}, start={}, step={}", slice.dim, to_string(slice.start), slice.step);
-          },
-          [](const Reduce& reduce) {
-            return fmt::format("dims=[{}]{}{}", fmt::join(reduce.dims, ", "),
-                               reduce.merges_states ? ", merging states" : "",
-                               reduce.per_block ? ", per block" : "");
-          },
-          [](const auto& other) {
-            if constexpr (requires { other.dim; }) return fmt::format("dim={}", other.dim);
-            return std::string();
-          },
-      },
-      op);
 }
 
 std::string mesh_text(const layout::Mesh& mesh) {
@@ -57,13 +31,84 @@ std::string extent_text(const Expr& extent, const Bindings& call) {
                                                                                : evaluate(extent, call));
 }
 
-std::string axis_text(const layout::Domain& domain, layout::AxisId id, layout::RootSet reduced,
-                      const Bindings& call) {
-  static constexpr std::array kTypes{"S",           "blockIdx.x",  "blockIdx.y", "blockIdx.z", "threadIdx.x",
-                                     "threadIdx.y", "threadIdx.z", "UR",         "V"};
-  const layout::Axis& axis = domain[id];
-  return fmt::format("{}{}{}{{{}}}", (axis.roots & reduced) != 0 ? 'r' : 'i',
-                     kTypes.at(static_cast<size_t>(axis.parallel)), id, extent_text(axis.extent, call));
+std::string how_text(const layout::Transform& transform, const Bindings& call) {
+  switch (transform.kind) {
+    using enum layout::Transform::Kind;
+    case Split:
+    case OuterSplit: return " by factor " + extent_text(transform.parameter, call);
+    case Peel: return " after a head of " + extent_text(transform.parameter, call);
+    case Merge: return "";
+    case Device: break;
+  }
+  const layout::DeviceSplit& split = *transform.device;
+  if (split.cyclic)
+    return fmt::format(" by factors {} and {}", extent_text(split.block, call), split.devices);
+  return split.devices > 1 ? fmt::format(" by factor {}", split.devices)
+                           : " from " + extent_text(split.start, call);
+}
+
+std::string_view kind_text(const layout::Transform& transform) {
+  static constexpr std::array kNames{"Split", "Outer split", "Merge", "Peel"};
+  if (transform.kind != layout::Transform::Kind::Device)
+    return kNames.at(static_cast<size_t>(transform.kind));
+  return transform.device->cyclic ? "Cyclic split" : transform.device->devices > 1 ? "Outer split" : "Window";
+}
+
+/// A domain whose axes have their ids in the dump.
+struct NumberedDomain {
+  const layout::Domain& domain;
+  std::vector<int> ids;
+  layout::RootSet reduced;
+  const Bindings& call;
+
+  std::string axis_text(layout::AxisId id) const {
+    static constexpr std::array kTypes{"S",           "blockIdx.x",  "blockIdx.y",
+                                       "blockIdx.z",  "threadIdx.x", "threadIdx.y",
+                                       "threadIdx.z", "UR",          "V"};
+    const layout::Axis& axis = domain[id];
+    const bool is_pending = axis.mesh_axis != nullptr && axis.roots == 0;
+    const std::string type = axis.mesh_axis != nullptr ? "deviceIdx." + axis.mesh_axis->name
+                                                       : kTypes.at(static_cast<size_t>(axis.parallel));
+    return fmt::format("{}{}{}{{{}}}", is_pending || (axis.roots & reduced) != 0 ? 'r' : 'i', type, ids[id],
+                       extent_text(axis.extent, call));
+  }
+
+  std::string list(std::span<const layout::AxisId> axes, std::string_view separator = ", ") const {
+    std::vector<std::string> names;
+    for (const layout::AxisId axis : axes) names.push_back(axis_text(axis));
+    return fmt::format("{}", fmt::join(names, separator));
+  }
+
+  /// The transforms that lead to `leaves`, one a line.
+  std::string transforms_to(std::span<const layout::AxisId> leaves) const {
+    std::vector<layout::AxisId> needed(leaves.begin(), leaves.end());
+    std::string text;
+    for (const layout::Transform& transform : std::views::reverse(domain.transforms())) {
+      if (std::ranges::find_first_of(needed, transform.outputs) == needed.end()) continue;
+      needed.insert(needed.end(), transform.inputs.begin(), transform.inputs.end());
+      text.insert(0,
+                  fmt::format("    {}: {}{} -> {}\n", kind_text(transform), list(transform.inputs, " and "),
+                              how_text(transform, call), list(transform.outputs)));
+    }
+    return text;
+  }
+};
+
+std::vector<int> ids_from(int first, int count) {
+  std::vector<int> ids(count);
+  std::iota(ids.begin(), ids.end(), first);
+  return ids;
+}
+
+std::string contiguity_text(const layout::LocalLayout& layout) {
+  const layout::Shape extents = layout.stored_extents();
+  const std::vector<int> order = layout::explicit_order(layout.allocation.order, extents.size());
+  std::string text;
+  for (size_t i = 0; i < order.size(); ++i) {
+    const Expr dense = i + 1 < order.size() ? layout.strides[order[i + 1]] * extents[order[i + 1]] : 1;
+    text += layout.strides[order[i]] == dense ? " t" : " f";
+  }
+  return text;
 }
 
 }  // namespace
@@ -78,10 +123,11 @@ std::string math_text(const Graph& graph) {
     std::vector<std::string> arguments(tensor.operands.size());
     std::ranges::transform(tensor.operands, arguments.begin(),
                            [](TensorId operand) { return fmt::format("T{}", operand); });
-    if (std::string attributes = attributes_text(graph, tensor.op); !attributes.empty())
+    if (std::string attributes = info_of(tensor).attributes(graph, tensor); !attributes.empty())
       arguments.push_back(std::move(attributes));
     text += fmt::format("{} [{}] = {}({})", reference_text(graph, id), fmt::join(extents, ", "),
-                        name_of(tensor.op), fmt::join(arguments, ", "));
+                        op_name(tensor), fmt::join(arguments, ", "));
+    if (info_of(tensor).counts.results > 1) text += fmt::format("[{}]", tensor.result);
     text += tensor.sharding && tensor.sharding->mesh ? "  shard=" + to_string(*tensor.sharding) + "\n" : "\n";
   }
   for (const OutputDeclaration& output : graph.outputs)
@@ -89,77 +135,40 @@ std::string math_text(const Graph& graph) {
   return text;
 }
 
-std::string tensor_text(const Graph& graph, TensorId id, const layout::Allocation& allocation,
-                        const Bindings& call) {
-  const Tensor& tensor = graph[id];
-  const layout::Sharding sharding =
-      tensor.sharding.value_or(layout::Sharding::replicated(nullptr, tensor.shape.size()));
-  int next_axis = 0;
-  const auto axis = [&](std::string_view type, const Expr& extent) {
-    return fmt::format("i{}{}{{{}}}", type, next_axis++, extent_text(extent, call));
-  };
-  std::vector<std::string> logical(tensor.shape.size());
-  std::ranges::transform(tensor.shape, logical.begin(),
-                         [&](const Expr& extent) { return axis("S", extent); });
+std::string DomainPrinter::tensor_text(TensorId id, const layout::Allocation& allocation) {
+  const layout::LocalLayout layout = graph_[id].layout(allocation);
+  const layout::TensorDomain axes(layout);
+  const NumberedDomain numbered{axes.domain, ids_from(next_id_, axes.domain.size()), 0, call_};
+  first_ids_[id] = std::exchange(next_id_, next_id_ + axes.domain.size());
 
-  const std::vector<int> order = layout::explicit_order(allocation.order, tensor.shape.size());
-  std::vector<std::string> allocated;
-  std::string splits;
-  for (const int d : order) {
-    std::string rest = logical[d];
-    const std::span<const layout::Cut> cuts = sharding.dims[d];
-    for (size_t c = 0; c < cuts.size(); ++c) {
-      const layout::MeshAxis& mesh_axis = sharding.mesh->axes[cuts[c].axis];
-      allocated.push_back(axis("deviceIdx." + mesh_axis.name, mesh_axis.size));
-      const std::string held =
-          axis("S", layout::LocalDim(tensor.shape[d], sharding.mesh.get(), cuts.first(c + 1), {}).extent());
-      splits += cuts[c].cyclic_block == 0
-                    ? fmt::format("    Outer split: {} by factor {}", rest, mesh_axis.size)
-                    : fmt::format("    Cyclic split: {} by factors {} and {}", rest,
-                                  to_string(cuts[c].cyclic_block), mesh_axis.size);
-      splits += fmt::format(" -> {}, {}\n", allocated.back(), held);
-      rest = held;
-    }
-    allocated.push_back(rest);
-  }
-
-  const layout::LocalLayout layout = tensor.layout(allocation);
-  std::string contiguity;
-  for (size_t i = 0; i < order.size(); ++i) {
-    const Expr dense =
-        i + 1 < order.size() ? layout.strides[order[i + 1]] * layout.dims[order[i + 1]].extent() : 1;
-    contiguity += layout.strides[order[i]] == dense ? " t" : " f";
-  }
-  return fmt::format("{}{}\n  logical domain: ({})\n  allocation domain: ({}){}\n  contiguity:{}\n{}",
-                     reference_text(graph, id), sharding.mesh ? mesh_text(*sharding.mesh) : "",
-                     fmt::join(logical, ", "), fmt::join(allocated, ", "),
-                     allocation.tiled_by ? " in tiles of " + to_string(*allocation.tiled_by) : "", contiguity,
-                     splits);
+  std::string header =
+      reference_text(graph_, id) + (layout.sharding.mesh ? mesh_text(*layout.sharding.mesh) : "");
+  if (!axes.pending.empty()) header += " partial along " + numbered.list(axes.pending);
+  const std::vector<layout::AxisId> allocated = axes.allocation(allocation.order);
+  return fmt::format("{}\n  logical domain: ({})\n  allocation domain: ({}){}\n  contiguity:{}\n{}", header,
+                     numbered.list(ids_from(0, graph_[id].rank())), numbered.list(allocated),
+                     allocation.tiled_by ? " in tiles of " + to_string(*allocation.tiled_by) : "",
+                     contiguity_text(layout), numbered.transforms_to(allocated));
 }
 
-std::string loop_domain_text(const layout::Domain& domain, std::span<const layout::AxisId> loops,
-                             layout::RootSet reduced, const Bindings& call) {
-  const auto list = [&](std::span<const layout::AxisId> axes, std::string_view separator) {
-    std::vector<std::string> names;
-    for (const layout::AxisId axis : axes) names.push_back(axis_text(domain, axis, reduced, call));
-    return fmt::format("{}", fmt::join(names, separator));
-  };
-  std::vector<layout::AxisId> needed(loops.begin(), loops.end());
-  std::string text;
-  for (size_t t = domain.transforms().size(); t-- > 0;) {
-    const layout::Transform& transform = domain.transforms()[t];
-    if (std::ranges::find_first_of(needed, transform.outputs) == needed.end()) continue;
-    needed.insert(needed.end(), transform.inputs.begin(), transform.inputs.end());
-    static constexpr std::array kNames{"Split", "Outer split", "Merge", "Peel"};
-    const std::string how =
-        transform.kind == layout::Transform::Kind::Merge
-            ? ""
-            : (transform.kind == layout::Transform::Kind::Peel ? " after a head of " : " by factor ") +
-                  extent_text(transform.parameter, call);
-    text.insert(0, fmt::format("    {}: {}{} -> {}\n", kNames.at(static_cast<size_t>(transform.kind)),
-                               list(transform.inputs, " and "), how, list(transform.outputs, ", ")));
+std::vector<std::string> DomainPrinter::loops_text(const LoopDomains& loops) {
+  const int roots = loops.domain.root_count();
+  const NumberedDomain of_tensor{loops.start.domain,
+                                 ids_from(first_ids_.at(loops.tensor), loops.start.domain.size()), 0, call_};
+  NumberedDomain numbered{loops.domain, ids_from(next_id_ - roots, loops.domain.size()), loops.reduced,
+                          call_};
+  for (int root = 0; root < roots; ++root) numbered.ids[root] = of_tensor.ids[loops.root_axes[root]];
+  next_id_ += loops.domain.size() - roots;
+
+  std::vector<layout::AxisId> devices = loops.start.devices;
+  devices.insert(devices.end(), loops.start.pending.begin(), loops.start.pending.end());
+  std::vector<std::string> texts;
+  for (const std::vector<layout::AxisId>& nest : loops.nests) {
+    texts.push_back(fmt::format("{}{}  loop domain: ({}{}{})\n", of_tensor.transforms_to(loops.root_axes),
+                                numbered.transforms_to(nest), numbered.list(nest),
+                                nest.empty() || devices.empty() ? "" : ", ", of_tensor.list(devices)));
   }
-  return fmt::format("{}  loop domain: ({})\n", text, list(loops, ", "));
+  return texts;
 }
 
 }  // namespace meshfuse::ir

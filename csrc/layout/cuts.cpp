@@ -20,10 +20,10 @@ Sharding effective(const Sharding& sharding) {
 }
 
 bool gives_intervals(std::span<const Cut> cuts) {
-  return std::ranges::all_of(cuts, [](const Cut& cut) { return cut.cyclic_block == 0; });
+  return std::ranges::all_of(cuts, [](const Cut& cut) { return cut.cyclic_block() == 0; });
 }
 
-bool has_window(std::span<const Cut> cuts) { return !cuts.empty() && cuts.front().window; }
+bool has_window(std::span<const Cut> cuts) { return !cuts.empty() && cuts.front().window() != nullptr; }
 
 size_t common_prefix(std::span<const Cut> a, std::span<const Cut> b) {
   return std::ranges::mismatch(a, b).in1 - a.begin();
@@ -45,7 +45,7 @@ Expr cuts_evenly(const Expr& extent, const Mesh* mesh, std::span<const Cut> cuts
   int64_t parts = 1;
   for (const Cut& cut : cuts) {
     parts *= mesh->axes[cut.axis].size;
-    even = both(even, eq(extent % (cut.cyclic_block == 0 ? parts : cut.cyclic_block * parts), 0));
+    even = both(even, eq(extent % (cut.cyclic_block() == 0 ? parts : cut.cyclic_block() * parts), 0));
   }
   return even;
 }
@@ -53,14 +53,14 @@ Expr cuts_evenly(const Expr& extent, const Mesh* mesh, std::span<const Cut> cuts
 std::vector<Expr> coordinate_holding(Expr index, Expr extent, const Mesh* mesh, std::span<const Cut> cuts) {
   std::vector<Expr> coordinate(mesh != nullptr ? mesh->axes.size() : 0);
   if (has_window(cuts)) {
-    index = cuts.front().window->index_of(index);
-    extent = cuts.front().window->extent;
+    index = cuts.front().window()->index_of(index);
+    extent = cuts.front().window()->extent;
   }
   for (const Cut& windowed : cuts) {
-    const Cut cut{windowed.axis, windowed.cyclic_block};
+    const Cut cut{windowed.axis, windowed.cyclic_block()};
     const int64_t devices = mesh->axes[cut.axis].size;
-    const bool cyclic = cut.cyclic_block != 0;
-    const Expr block = cyclic ? cut.cyclic_block : ceil_div(extent, devices);
+    const bool cyclic = cut.cyclic_block() != 0;
+    const Expr block = cyclic ? cut.cyclic_block() : ceil_div(extent, devices);
     coordinate[cut.axis] = cyclic ? index / block % devices : index / block;
     const LocalDim part(extent, mesh, {&cut, 1}, coordinate);
     index = cyclic ? part.to_local(index) : index % block;
@@ -72,9 +72,11 @@ std::vector<Expr> coordinate_holding(Expr index, Expr extent, const Mesh* mesh, 
 Sharding with_sizes(Sharding sharding, const Bindings& sizes) {
   for (Cuts& cuts : sharding.dims) {
     for (Cut& cut : cuts) {
-      if (cut.cyclic_block != 0) cut.cyclic_block = std::max<int64_t>(evaluate(cut.cyclic_block, sizes), 1);
-      if (!cut.window) continue;
-      for (Expr* field : {&cut.window->extent, &cut.window->offset, &cut.window->scale}) {
+      if (auto* cyclic = std::get_if<Cyclic>(&cut.kind))
+        cyclic->block = std::max<int64_t>(evaluate(cyclic->block, sizes), 1);
+      auto* window = std::get_if<Window>(&cut.kind);
+      if (window == nullptr) continue;
+      for (Expr* field : {&window->extent, &window->offset, &window->scale}) {
         *field = evaluate(*field, sizes);
       }
     }

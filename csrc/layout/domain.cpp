@@ -78,6 +78,23 @@ PeeledAxes Domain::peel(AxisId axis, const Expr& head, int64_t width) {
   return parts;
 }
 
+AxisId Domain::add_device_axis(const MeshAxis& mesh_axis, RootSet roots) {
+  axes_.push_back(
+      {.extent = mesh_axis.size, .index = mesh_axis.coordinate, .roots = roots, .mesh_axis = &mesh_axis});
+  return size() - 1;
+}
+
+AxisId Domain::split_over_devices(AxisId axis, const DeviceSplit& split,
+                                  std::span<const MeshAxis* const> mesh_axes) {
+  Transform transform{
+      .kind = Transform::Kind::Device, .inputs = {axis}, .device = std::make_shared<DeviceSplit>(split)};
+  for (const MeshAxis* mesh_axis : mesh_axes)
+    transform.outputs.push_back(add_device_axis(*mesh_axis, axes_[axis].roots));
+  transform.outputs.push_back(add_axis(split.held, axes_[axis].roots));
+  transforms_.push_back(std::move(transform));
+  return size() - 1;
+}
+
 AxisId Domain::parallelize(AxisId axis, ParallelType type) {
   axes_[axis].parallel = type;
   return axis;
@@ -104,14 +121,17 @@ RootSet Domain::roots_in(const Expr& e) const {
 }
 
 std::vector<AxisId> Domain::roots_inside_out(AxisId axis) const {
-  if (axis < root_count_) return {axis};
-  std::vector<AxisId> roots;
-  for (const Transform& transform : transforms_) {
-    if (std::ranges::count(transform.outputs, axis) == 0) continue;
-    for (size_t i = transform.inputs.size(); i-- > 0;) {
-      for (const AxisId root : roots_inside_out(transform.inputs[i])) {
-        if (std::ranges::count(roots, root) == 0) roots.push_back(root);
-      }
+  std::vector<AxisId> roots, pending{axis};
+  std::vector<bool> seen(axes_.size());
+  while (!pending.empty()) {
+    const AxisId next = pending.back();
+    pending.pop_back();
+    if (seen[next]) continue;
+    seen[next] = true;
+    if (next < root_count_) roots.push_back(next);
+    for (const Transform& transform : transforms_) {
+      if (std::ranges::count(transform.outputs, next) > 0)
+        pending.insert(pending.end(), transform.inputs.begin(), transform.inputs.end());
     }
   }
   return roots;
@@ -125,21 +145,25 @@ LoopIndexing Domain::index(std::span<const AxisId> loops) const {
 
 LoopIndexing Domain::index(std::span<const AxisId> loops, std::span<const Expr> variables) const {
   LoopIndexing indexing;
-  std::unordered_map<AxisId, Expr> known;
+  std::unordered_map<AxisId, Expr>& known = indexing.by_axis;
   const auto require = [&](const Expr& condition, AxisId axis) {
     indexing.predicates.push_back({condition, axes_[axis].roots});
   };
   for (size_t i = 0; i < loops.size(); ++i) {
     const Axis& loop = axes_[loops[i]];
     known[loops[i]] = variables[i];
-    if (variables[i] != loop.index) require(lt(variables[i], loop.extent), loops[i]);
+    const bool cannot_overshoot =
+        variables[i].kind() == Expr::Kind::Symbol && variables[i].extent() == loop.extent;
+    if (variables[i] != loop.index && !cannot_overshoot) require(lt(variables[i], loop.extent), loops[i]);
   }
   for (size_t t = transforms_.size(); t-- > 0;) {
-    const auto& [kind, inputs, outputs, parameter, exact] = transforms_[t];
+    const auto& [kind, inputs, outputs, parameter, exact, device] = transforms_[t];
     const Expr& extent = axes_[inputs.front()].extent;
     const bool first_two_known =
         outputs.size() > 1 && known.contains(outputs[0]) && known.contains(outputs[1]);
-    if (kind == Transform::Kind::Merge) {
+    if (kind == Transform::Kind::Device) {
+      if (known.contains(outputs.back())) known[inputs[0]] = device->to_outer(known[outputs.back()]);
+    } else if (kind == Transform::Kind::Merge) {
       if (!known.contains(outputs[0])) continue;
       const std::vector<Expr> parts =
           delinearize(known[outputs[0]], std::vector{extent, axes_[inputs[1]].extent});

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "layout/local_layout.h"
 #include "meshfuse/parallel_type.h"
-#include "symbolic/expr.h"
 
 namespace meshfuse::layout {
 
@@ -18,15 +18,17 @@ struct Axis {
   Expr extent;
   Expr index;  ///< a variable in [0, extent), or 0 where the extent is 1
   ParallelType parallel = ParallelType::Serial;
-  RootSet roots = 0;  ///< those it was made from
+  RootSet roots = 0;                    ///< those it was made from
+  const MeshAxis* mesh_axis = nullptr;  ///< of a device axis, whose index is this device's coordinate
 };
 
 struct Transform {
-  enum class Kind : std::uint8_t { Split, OuterSplit, Merge, Peel };
+  enum class Kind : std::uint8_t { Split, OuterSplit, Merge, Peel, Device };
   Kind kind = Kind::Split;
   std::vector<AxisId> inputs, outputs;
-  Expr parameter;      ///< a split's factor, or a peel's head
-  bool exact = false;  ///< the split leaves no remainder
+  Expr parameter;                             ///< a split's factor, or a peel's head
+  bool exact = false;                         ///< the split leaves no remainder
+  std::shared_ptr<const DeviceSplit> device;  ///< its outputs are device axes, then what this device holds
 };
 
 struct SplitAxes {
@@ -46,6 +48,7 @@ struct LoopIndexing {
   };
   Substitution indices;  ///< of every axis that the loops determine, over the loops' variables
   std::vector<Predicate> predicates;
+  std::unordered_map<AxisId, Expr> by_axis;  ///< the same, before any head is resolved
 
   /// `e`, which is over axis indices, over the loops' variables.
   Expr resolve(const Expr& e) const;
@@ -70,6 +73,11 @@ class Domain {
   /// Vectors start after `head` elements: fewer than `width`, no more than the extent, and possibly a
   /// function of other axes.
   PeeledAxes peel(AxisId axis, const Expr& head, int64_t width);
+  /// Returns the axis that this device holds.
+  AxisId split_over_devices(AxisId axis, const DeviceSplit& split,
+                            std::span<const MeshAxis* const> mesh_axes);
+  /// A device axis that is made of no other, as that of a pending sum is.
+  AxisId add_device_axis(const MeshAxis& mesh_axis, RootSet roots = 0);
   /// Returns `axis`.
   AxisId parallelize(AxisId axis, ParallelType type);
   /// Gives a loop the constant extent that it is guarded to have; the outer axis of a split may overshoot.
@@ -84,7 +92,9 @@ class Domain {
   /// The roots that `axis` steps through, innermost first.
   std::vector<AxisId> roots_inside_out(AxisId axis) const;
 
-  /// Inverts the transforms. Loop i takes the values of `variables[i]`, which may overshoot its extent.
+  /// Inverts the transforms, last to first. Loop i takes the values of `variables[i]`, which may overshoot
+  /// its extent. For roots of 3 and 5, merged and split by 4 into loops `a` and `b`, the merged axis is at `p
+  /// = 4a + b` where `p < 15`, and the roots are at `p / 5` and `p % 5`.
   LoopIndexing index(std::span<const AxisId> loops, std::span<const Expr> variables) const;
   /// With each loop's own index as its variable.
   LoopIndexing index(std::span<const AxisId> loops) const;

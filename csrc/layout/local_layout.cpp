@@ -4,38 +4,62 @@
 #include "symbolic/linearize.h"
 
 namespace meshfuse::layout {
+namespace {
 
-Expr LocalDim::Level::count_below(const Expr& index) const {
+struct Place {
+  Expr index, extent;
+};
+
+/// Follows an element from a device's dims to its stored axes.
+std::vector<Place> stored_places(std::vector<Place> places, std::span<const DomainStep> steps) {
+  for (const DomainStep& step : steps) {
+    const auto split = [&](const Place& whole) {
+      const Expr rest = ceil_div(whole.extent, step.factor);
+      const bool inner_is_given = step.kind == DomainStep::Kind::Split;
+      const Expr inner = inner_is_given ? step.factor : rest;
+      return std::pair{Place{whole.index / inner, inner_is_given ? rest : step.factor},
+                       Place{whole.index % inner, inner}};
+    };
+    apply_step(step, places, split, [](const Place& outer, const Place& inner) {
+      return Place{outer.index * inner.extent + inner.index, outer.extent * inner.extent};
+    });
+  }
+  return places;
+}
+
+}  // namespace
+
+Expr DeviceSplit::count_below(const Expr& index) const {
   if (!cyclic) return min(block, max(index - start, 0));
   const Expr period = block * devices;
   return index / period * block + min(block, max(index % period - start, 0));
 }
 
-Expr LocalDim::Level::to_inner(const Expr& index) const {
+Expr DeviceSplit::to_inner(const Expr& index) const {
   return cyclic ? recombine(index / (block * devices) * block + index % block) : index - start;
 }
 
-Expr LocalDim::Level::to_outer(const Expr& index) const {
+Expr DeviceSplit::to_outer(const Expr& index) const {
   return (cyclic ? index / block * block * devices + index % block : index) + start;
 }
 
 LocalDim::LocalDim(const Expr& global_extent, const Mesh* mesh, std::span<const Cut> cuts,
                    std::span<const Expr> coordinate)
     : extent_(global_extent) {
-  const Window* window = !cuts.empty() && cuts.front().window ? &*cuts.front().window : nullptr;
+  const Window* window = cuts.empty() ? nullptr : cuts.front().window();
   if (window != nullptr) extent_ = window->extent;
   for (const Cut& cut : cuts) {
     const MeshAxis& axis = mesh->axes[cut.axis];
     if (axis.size == 1) continue;
-    const bool cyclic = cut.cyclic_block != 0;
-    Level level{.block = cyclic ? cut.cyclic_block : ceil_div(extent_, axis.size),
-                .coordinate = coordinate.empty() ? axis.coordinate : coordinate[cut.axis],
-                .devices = axis.size,
-                .cyclic = cyclic};
-    level.start = level.coordinate * level.block;
-    const bool even = !cyclic && level.block * axis.size == extent_;
-    extent_ = even ? level.block : level.count_below(extent_);
-    levels_.push_back(level);
+    const bool cyclic = cut.cyclic_block() != 0;
+    DeviceSplit split{.block = cyclic ? cut.cyclic_block() : ceil_div(extent_, axis.size),
+                      .coordinate = coordinate.empty() ? axis.coordinate : coordinate[cut.axis],
+                      .devices = axis.size,
+                      .cyclic = cyclic};
+    split.start = split.coordinate * split.block;
+    const bool even = !cyclic && split.block * axis.size == extent_;
+    split.held = extent_ = even ? split.block : split.count_below(extent_);
+    splits_.push_back(split);
   }
   if (window != nullptr) look_through(*window, global_extent);
 }
@@ -48,38 +72,38 @@ void LocalDim::look_through(const Window& window, const Expr& global_extent) {
   const Expr viewed_start = to_global(0);
   const Expr start = first_reaching(viewed_start);
   extent_ = max(first_reaching(viewed_start + extent_) - start, 0);
-  levels_ = {{.block = extent_, .start = start, .devices = 1, .cyclic = false}};
+  splits_ = {{.block = extent_, .start = start, .devices = 1, .cyclic = false, .held = extent_}};
 }
 
 Expr LocalDim::to_global(const Expr& local) const {
   Expr index = local;
-  for (size_t i = levels_.size(); i-- > 0;) index = levels_[i].to_outer(index);
+  for (size_t i = splits_.size(); i-- > 0;) index = splits_[i].to_outer(index);
   return index;
 }
 
 Expr LocalDim::consecutive_from(const Expr& local) const {
   Expr count = extent_ - local, index = local;
-  for (size_t i = levels_.size(); i-- > 0;) {
-    const Level& level = levels_[i];
-    if (level.cyclic) count = min(count, level.block - index % level.block);
-    index = level.to_outer(index);
+  for (size_t i = splits_.size(); i-- > 0;) {
+    const DeviceSplit& split = splits_[i];
+    if (split.cyclic) count = min(count, split.block - index % split.block);
+    index = split.to_outer(index);
   }
   return count;
 }
 
 Expr LocalDim::to_local(const Expr& global) const {
   Expr index = global;
-  for (const Level& level : levels_) index = level.to_inner(index);
+  for (const DeviceSplit& split : splits_) index = split.to_inner(index);
   return index;
 }
 
 Expr LocalDim::holds(const Expr& global) const {
   Expr held = 1;
   Expr index = global;
-  for (const Level& level : levels_) {
-    const Expr inner = level.to_inner(index);
-    held = both(held, level.cyclic ? eq(index / level.block % level.devices, level.coordinate)
-                                   : both(le(0, inner), lt(inner, level.block)));
+  for (const DeviceSplit& split : splits_) {
+    const Expr inner = split.to_inner(index);
+    held = both(held, split.cyclic ? eq(index / split.block % split.devices, split.coordinate)
+                                   : both(le(0, inner), lt(inner, split.block)));
     index = inner;
   }
   return held;
@@ -87,7 +111,7 @@ Expr LocalDim::holds(const Expr& global) const {
 
 Expr LocalDim::count_below(const Expr& global) const {
   Expr count = global;
-  for (const Level& level : levels_) count = level.count_below(count);
+  for (const DeviceSplit& split : splits_) count = split.count_below(count);
   return count;
 }
 
@@ -99,11 +123,40 @@ Shape LocalLayout::extents() const {
 
 Expr LocalLayout::element_count() const { return product(extents()); }
 
+Shape LocalLayout::stored_extents() const {
+  if (allocation.steps.empty()) return extents();
+  std::vector<Place> places;
+  for (const LocalDim& dim : dims) places.push_back({0, dim.extent()});
+  Shape stored;
+  for (const Place& place : stored_places(std::move(places), allocation.steps))
+    stored.push_back(place.extent);
+  return stored;
+}
+
+Reach Reach::of(std::span<const Expr> extents, std::span<const Expr> strides) {
+  Expr below = 0, above = 0, has_elements = 1;
+  for (size_t axis = 0; axis < extents.size(); ++axis) {
+    Expr& side = strides[axis].range().max <= 0 ? below : above;
+    side = side + (extents[axis] - 1) * strides[axis];
+    has_elements = both(has_elements, lt(0, extents[axis]));
+  }
+  return {below * has_elements, (above - below + 1) * has_elements};
+}
+
+Reach LocalLayout::reach() const {
+  return allocation.strides.empty() ? Reach{0, product(stored_extents())}
+                                    : Reach::of(stored_extents(), strides);
+}
+
 Expr LocalLayout::offset(std::span<const Expr> global_coordinates) const {
   if (allocation.tiled_by) return recombine(tiled_offset(*this, global_coordinates));
+  std::vector<Place> places;
+  for (size_t d = 0; d < dims.size(); ++d)
+    places.push_back({dims[d].extent() == 1 ? 0 : dims[d].to_local(global_coordinates[d]), dims[d].extent()});
+  places = stored_places(std::move(places), allocation.steps);
   std::vector<Term> terms;
-  for (size_t d = 0; d < dims.size(); ++d) {
-    if (dims[d].extent() != 1) terms.push_back({1, dims[d].to_local(global_coordinates[d]) * strides[d]});
+  for (size_t axis = 0; axis < places.size(); ++axis) {
+    if (places[axis].extent != 1) terms.push_back({1, places[axis].index * strides[axis]});
   }
   return recombine(sum(std::move(terms)));
 }
@@ -115,12 +168,13 @@ LocalLayout local_layout(const Shape& shape, const Sharding& sharding, const All
   for (size_t d = 0; d < shape.size(); ++d)
     layout.dims.emplace_back(shape[d], sharding.mesh.get(), sharding.dims[d], coordinate);
   if (allocation.strides.empty()) {
-    layout.strides.resize(shape.size());
+    const Shape extents = layout.stored_extents();
+    layout.strides.resize(extents.size());
     Expr stride = 1;
-    for (size_t i = shape.size(); i-- > 0;) {
-      const size_t d = allocation.order.empty() ? i : allocation.order[i];
-      layout.strides[d] = stride;
-      stride = stride * layout.dims[d].extent();
+    for (size_t i = extents.size(); i-- > 0;) {
+      const size_t axis = allocation.order.empty() ? i : allocation.order[i];
+      layout.strides[axis] = stride;
+      if (i > 0) stride = stride * extents[axis];
     }
   }
   return layout;

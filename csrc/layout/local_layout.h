@@ -4,20 +4,37 @@
 #include <span>
 #include <vector>
 
+#include "layout/domain_step.h"
 #include "layout/sharding.h"
 
 namespace meshfuse::layout {
 
 using Shape = std::vector<Expr>;
 
-/// The allocation domain: how a device's piece of a tensor lies in its memory.
+/// How a device's piece of a tensor lies in its memory. Its *stored axes* are its dims, unless `steps` make
+/// others of them.
 struct Allocation {
-  std::vector<int> order;     ///< dims from outermost to innermost; empty is row-major
-  std::vector<Expr> strides;  ///< by dim, in elements; empty is dense in `order`
+  std::vector<int> order;     ///< stored axes from outermost to innermost; empty is row-major
+  std::vector<Expr> strides;  ///< by stored axis, in elements; empty is dense in `order`
   /// The other end of a reshard. The piece is then stored as dense tiles, one for each part that
   /// the other sharding cuts it into, so that each message is one run of memory.
   std::optional<Sharding> tiled_by;
+  std::vector<DomainStep> steps;  ///< a split that leaves a remainder pads memory
   bool operator==(const Allocation&) const = default;
+};
+
+/// Takes this device's share of an index range.
+struct DeviceSplit {
+  Expr block;  ///< the chunk length, or the cyclic block
+  Expr coordinate;
+  Expr start;  ///< of the device's first block
+  int64_t devices;
+  bool cyclic;
+  Expr held;  ///< the extent that it leaves
+
+  Expr count_below(const Expr& index) const;
+  Expr to_inner(const Expr& index) const;
+  Expr to_outer(const Expr& index) const;
 };
 
 /// The indices of one dim that a device holds, in ascending order.
@@ -27,6 +44,8 @@ class LocalDim {
            std::span<const Expr> coordinate);
 
   const Expr& extent() const { return extent_; }
+  /// One for each cut by more than one device, outermost first; one for all the cuts of a window.
+  std::span<const DeviceSplit> splits() const { return splits_; }
   Expr to_global(const Expr& local) const;
   /// How many held indices, from position `local` on, are consecutive in the global dim.
   Expr consecutive_from(const Expr& local) const;
@@ -38,32 +57,33 @@ class LocalDim {
   Expr count_below(const Expr& global) const;
 
  private:
-  struct Level {
-    Expr block;  ///< the chunk length, or the cyclic block
-    Expr coordinate;
-    Expr start;  ///< of the device's first block
-    int64_t devices;
-    bool cyclic;
-    Expr count_below(const Expr& index) const;
-    Expr to_inner(const Expr& index) const;
-    Expr to_outer(const Expr& index) const;
-  };
   void look_through(const Window& window, const Expr& global_extent);
 
-  std::vector<Level> levels_;
+  std::vector<DeviceSplit> splits_;
   Expr extent_;
+};
+
+/// The memory from the lowest element of a strided view to the highest, in elements from the one at index 0.
+struct Reach {
+  Expr first, count;
+
+  /// The sign of each stride must be known from its range.
+  static Reach of(std::span<const Expr> extents, std::span<const Expr> strides);
 };
 
 /// What a device holds of a tensor, and where.
 struct LocalLayout {
   std::vector<LocalDim> dims;
-  std::vector<Expr> strides;  ///< of an allocation that is not tiled
+  std::vector<Expr> strides;  ///< by stored axis, of an allocation that is not tiled
   Shape global_shape;
   Sharding sharding;
   Allocation allocation;
 
   Shape extents() const;
   Expr element_count() const;
+  /// The shape in which the piece crosses the API. It includes any padding.
+  Shape stored_extents() const;
+  Reach reach() const;
   /// In elements from the start of the piece.
   Expr offset(std::span<const Expr> global_coordinates) const;
 };

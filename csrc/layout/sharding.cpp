@@ -40,12 +40,13 @@ std::string to_string(const Sharding& sharding) {
     std::vector<std::string> names;
     for (const Cut& cut : cuts) {
       const std::string& axis = sharding.mesh->axes[cut.axis].name;
-      names.push_back(
-          cut.cyclic_block == 0 ? axis : fmt::format("cyclic({}, {})", axis, to_string(cut.cyclic_block)));
+      names.push_back(cut.cyclic_block() == 0
+                          ? axis
+                          : fmt::format("cyclic({}, {})", axis, to_string(cut.cyclic_block())));
     }
     if (names.empty()) names.emplace_back("None");
     dims.push_back(names.size() == 1 ? names.front() : fmt::format("[{}]", fmt::join(names, ", ")));
-    if (const auto& window = cuts.empty() ? std::nullopt : cuts.front().window) {
+    if (const Window* window = cuts.empty() ? nullptr : cuts.front().window()) {
       const Expr index = window->index_of(Expr::parameter("i"));
       dims.back() =
           fmt::format("window({}, {} of {})", dims.back(), to_string(index), to_string(window->extent));

@@ -2,7 +2,9 @@
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "symbolic/expr.h"
@@ -39,13 +41,35 @@ struct Window {
   bool operator==(const Window&) const = default;
 };
 
-/// One device split of a dim.
+/// One chunk for each device.
+struct Chunks {
+  bool operator==(const Chunks&) const = default;
+};
+
+/// Blocks that are dealt out to the devices in turn. Only propagation makes one of symbolic length.
+struct Cyclic {
+  Expr block;
+  bool operator==(const Cyclic&) const = default;
+};
+
+/// One device axis of a dim.
 struct Cut {
-  int axis = 0;
-  Expr cyclic_block = 0;  ///< 0 cuts into one chunk a device
-  /// Only on the first cut of a dim with no cyclic cuts, and it holds for them all. Only
-  /// propagation makes windows and symbolic blocks, and no input or output has one.
-  std::optional<Window> window;
+  /// A block of 0 stands for chunks.
+  Cut(int mesh_axis = 0, const Expr& block = 0) : axis(mesh_axis) {  // NOLINT(google-explicit-constructor)
+    if (block != 0) kind = Cyclic{block};
+  }
+
+  int axis;
+  /// A Window is chunks of another dim. It stands only on the first cut of a dim with no cyclic cuts, and
+  /// holds for them all. Only propagation makes one, and no input or output has one.
+  std::variant<Chunks, Cyclic, Window> kind;
+
+  /// 0 unless it is cyclic.
+  Expr cyclic_block() const {
+    const auto* cyclic = std::get_if<Cyclic>(&kind);
+    return cyclic != nullptr ? cyclic->block : 0;
+  }
+  const Window* window() const { return std::get_if<Window>(&kind); }
   bool operator==(const Cut&) const = default;
 };
 

@@ -11,12 +11,12 @@ namespace {
 /// The closed form for two cyclic cuts has a term for each round that the slower makes before they repeat.
 constexpr int64_t kMaxPeriodicTerms = 16;
 
-Expr period_of(const Mesh* mesh, const Cut& cut) { return cut.cyclic_block * mesh->axes[cut.axis].size; }
+Expr period_of(const Mesh* mesh, const Cut& cut) { return cut.cyclic_block() * mesh->axes[cut.axis].size; }
 
 /// How many indices below `end` the first `parts` parts of a cyclic cut hold.
 Expr count_in_first_parts(const Expr& end, const Mesh* mesh, const Cut& cut, const Expr& parts) {
   const Expr period = period_of(mesh, cut);
-  const Expr width = cut.cyclic_block * parts;
+  const Expr width = cut.cyclic_block() * parts;
   return end / period * width + min(end % period, width);
 }
 
@@ -26,8 +26,8 @@ Cell cell_of_range(Expr end, Expr extent, const Mesh* mesh, const Cuts& cuts,
   Expr before = 0;
   for (const Cut& cut : cuts) {
     const LocalDim part(extent, mesh, {&cut, 1}, coordinate);
-    before = before + (cut.cyclic_block == 0 ? min(end, part.to_global(0))
-                                             : count_in_first_parts(end, mesh, cut, coordinate[cut.axis]));
+    before = before + (cut.cyclic_block() == 0 ? min(end, part.to_global(0))
+                                               : count_in_first_parts(end, mesh, cut, coordinate[cut.axis]));
     end = part.count_below(end);
     extent = part.extent();
   }
@@ -74,8 +74,8 @@ DimTiling::DimTiling(LocalDim held, const Expr& global_extent, const Sharding& o
 }
 
 Expr DimTiling::periodic_count(const Expr& end, const Expr& parts) const {
-  const int64_t own_period = period_of(own_mesh_, own_.front()).offset();
-  const int64_t other_period = period_of(other_mesh_, other_.front()).offset();
+  const int64_t own_period = period_of(own_mesh_, own_.front()).value();
+  const int64_t other_period = period_of(other_mesh_, other_.front()).value();
   const int64_t period = std::lcm(own_period, other_period);
   // The cut with the longer period gives a few ranges, in which the other one counts.
   const bool own_ranges = own_period >= other_period;
@@ -83,7 +83,7 @@ Expr DimTiling::periodic_count(const Expr& end, const Expr& parts) const {
     return own_ranges ? count_in_first_parts(x, other_mesh_, other_.front(), parts) : held_.count_below(x);
   };
   const Expr first = own_ranges ? held_.to_global(0) : 0;
-  const Expr width = own_ranges ? own_.front().cyclic_block : other_.front().cyclic_block * parts;
+  const Expr width = own_ranges ? own_.front().cyclic_block() : other_.front().cyclic_block() * parts;
   const auto within_period = [&](const Expr& x) {
     Expr total = 0;
     for (int64_t round = 0; round < period; round += std::max(own_period, other_period)) {
@@ -134,7 +134,7 @@ std::optional<Expr> DimTiling::even_extent() const {
 
 /// Works in grains that both blocks are made of, so that a vector within a grain is seen to stay whole.
 std::pair<Cell, Expr> DimTiling::locate_periodic(const Expr& global) const {
-  int64_t grain = std::gcd(own_.front().cyclic_block.offset(), other_.front().cyclic_block.offset());
+  int64_t grain = std::gcd(own_.front().cyclic_block().value(), other_.front().cyclic_block().value());
   while (extent_ % grain != 0) grain = grain % 2 == 0 ? grain / 2 : 1;
   const auto in_grains = [&](const Expr& count) { return count / grain * grain; };
   const std::vector<Expr> coordinate = coordinate_holding(in_grains(global), extent_, other_mesh_, other_);
@@ -143,6 +143,15 @@ std::pair<Cell, Expr> DimTiling::locate_periodic(const Expr& global) const {
           in_grains(cell_up_to(in_grains(global), coordinate).extent) + global % grain};
 }
 
+// Say this device holds indices 5 to 9 of 10, and the other sharding cuts them into chunks of 4:
+//
+//   global index      5  6  7 | 8  9
+//   other's part      1  1  1 | 2  2
+//   cell              before 0, extent 3 | before 3, extent 2
+//   position in it    0  1  2 | 0  1
+//
+// So 8 gives ({3, 2}, 0). In general: find the part that holds the index, and count what both hold below it.
+// The other cases give the same answer in a form whose quotients the vectorization helper can see through.
 std::pair<Cell, Expr> DimTiling::locate(const Expr& global) const {
   const Expr local = held_.to_local(global);
   if (form_ == Form::Single) return {{0, held_.extent()}, local};

@@ -108,14 +108,8 @@ Kernel bind_sizes(Kernel kernel, Guards& guards) {
   IndexBounds bounds;
   SizeBinder binder(kernel);
   walk(kernel.body, [&](Statement& statement) {
-    // Once verified, a vector is just its first lane.
-    const auto* move = statement.as<Move>();
-    const Substitution first_lane{{move != nullptr ? move->member : 0, 0}};
-    for (Expr* index : statement.indices()) {
-      const Expr e = substitute(*index, first_lane);
-      bounds.require(e);
-      *index = binder.bind(e);
-    }
+    for (const Expr& index : statement.computed_indices()) bounds.require(index);
+    for (Expr* index : statement.indices()) *index = binder.bind(*index);
   });
   for (const auto& [symbol, value] : kernel.size_arguments) bounds.require(value);
   kernel.index_type = bounds.fit_32_bits(guards) ? DType::I32 : DType::I64;

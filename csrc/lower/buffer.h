@@ -22,6 +22,7 @@ struct Buffer {
   dataflow::BufferId plan_buffer = 0;
   bool per_thread = false;  ///< in shared memory, but no thread reads what another wrote
   bool fully_written = false;
+  layout::Reach reach;  ///< of a global buffer
 };
 
 enum class AccessMask : std::uint8_t { Read = 1, Write = 2, ReadWrite = 3 };

@@ -17,7 +17,7 @@ class DivisionFinder {
 
   /// Looks into loops, but not into branches, which most threads may never take.
   void search(Statement& statement) {
-    for (const Expr* index : statement.indices()) is_ready(*index);
+    for (const Expr& index : statement.computed_indices()) is_ready(index);
     if (auto* loop = statement.as<Loop>()) {
       for (Statement& inner : loop->body) search(inner);
     }

@@ -70,6 +70,14 @@ std::vector<Expr*> Statement::indices() {
   return found;
 }
 
+std::vector<Expr> Statement::computed_indices() const {
+  std::vector<Expr> computed;
+  const auto* move = as<Move>();
+  for (const Expr* index : const_cast<Statement*>(this)->indices())
+    computed.push_back(move != nullptr ? move->at_first_lane(*index) : *index);
+  return computed;
+}
+
 BufferRef Kernel::add_buffer(Buffer buffer) {
   buffers.push_back(std::move(buffer));
   return static_cast<BufferRef>(buffers.size()) - 1;

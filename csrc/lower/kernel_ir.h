@@ -42,8 +42,10 @@ struct Move {
   Expr member;  ///< a variable over the pointers' extent, or 0 if that is 1
   Expr predicate;
 
+  /// The kernel computes only this of `e`; the verifier proves that the other lanes follow.
+  Expr at_first_lane(const Expr& e) const { return member.constant() ? e : substitute(e, {{member, 0}}); }
   bool loads() const { return reads(memory.mask()); }
-  int64_t width() const { return memory.extent().back().offset(); }
+  int64_t width() const { return memory.extent().back().value(); }
 };
 
 struct Literal {
@@ -126,6 +128,8 @@ struct Statement {
   std::vector<const AccessPointer*> pointers() const;
   std::vector<ValueRef*> used_values();
   std::vector<Expr*> indices();
+  /// Those as the kernel computes them: a vector's at its first lane.
+  std::vector<Expr> computed_indices() const;
 };
 
 /// blockIdx.x, y, z, then threadIdx.x, y, z.

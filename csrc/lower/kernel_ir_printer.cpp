@@ -31,9 +31,10 @@ class HoistedNames : public ExprPrinter {
   int count_ = 0;
 };
 
-std::string index_list(const std::vector<Expr>& indices, const ExprPrinter& printer = {}) {
+std::string index_list(const std::vector<Expr>& indices,
+                       const std::function<std::string(const Expr&)>& print) {
   std::vector<std::string> parts(indices.size());
-  std::ranges::transform(indices, parts.begin(), [&](const Expr& e) { return printer.print(e); });
+  std::ranges::transform(indices, parts.begin(), print);
   return fmt::format("{}", fmt::join(parts, ", "));
 }
 
@@ -45,15 +46,20 @@ std::string buffer_text(const Buffer& buffer) {
   static constexpr std::array kSpaces{"global", "shared", "registers"};
   return fmt::format("{} {} {}[{}] offset={} align={}", kSpaces.at(static_cast<size_t>(buffer.space)),
                      name_of(buffer.dtype), buffer.name,
-                     buffer.space == schedule::MemorySpace::Global ? "" : index_list(buffer.shape),
+                     buffer.space == schedule::MemorySpace::Global
+                         ? ""
+                         : index_list(buffer.shape, [](const Expr& e) { return meshfuse::to_string(e); }),
                      meshfuse::to_string(buffer.element_offset), buffer.alignment);
 }
 
 std::string statement_text(const Kernel& kernel, const Statement& statement, HoistedNames& names) {
-  const auto to_string = [&](const Expr& e) { return names.print(e); };
+  const auto* vector = statement.as<Move>();
+  const auto to_string = [&](const Expr& e) {
+    return names.print(vector != nullptr ? vector->at_first_lane(e) : e);
+  };
   const auto pointer = [&](const AccessPointer& p) {
     const Expr count = product(p.extent());
-    return fmt::format("{}[{}]{}", kernel.buffers[p.buffer()].name, index_list(p.base(), names),
+    return fmt::format("{}[{}]{}", kernel.buffers[p.buffer()].name, index_list(p.base(), to_string),
                        count == 1 ? "" : " x" + to_string(count));
   };
   const auto where = [&](const Expr& predicate) {

@@ -17,7 +17,7 @@ struct KernelParameter {
   };
   Kind kind = Kind::Index;
   DType dtype = DType::I32;
-  std::string name;  ///< in the kernel's text
+  std::string name;  ///< for people; the text that is compiled has none of the program's names
   Expr value;
   dataflow::BufferId buffer = 0;
   bool written = false;

@@ -3,45 +3,11 @@
 #include <algorithm>
 
 #include "symbolic/linearize.h"
-#include "symbolic/memo.h"
 
 namespace meshfuse::lower {
 namespace {
 
 using Kind = Expr::Kind;
-
-using Residues = Memo<std::optional<Expr>>;
-
-std::optional<Expr> compound_modulo(const Expr& e, int64_t modulus, Guards& guards, Residues& known);
-
-/// A uniform expression that `e` always equals modulo `modulus`.
-std::optional<Expr> uniform_modulo(const Expr& e, int64_t modulus, Guards& guards, Residues& known) {
-  if (modulus == 1) return 0;
-  if (e.is_uniform()) return e;
-  return known.of(e, modulus, [&] { return compound_modulo(e, modulus, guards, known); });
-}
-
-std::optional<Expr> compound_modulo(const Expr& e, int64_t modulus, Guards& guards, Residues& known) {
-  const auto operands = e.operands();
-  if (e.kind() == Kind::Mod) {
-    return known_residue(operands[1], modulus, guards) == 0
-               ? uniform_modulo(operands[0], modulus, guards, known)
-               : std::nullopt;
-  }
-  if (e.kind() == Kind::Min || e.kind() == Kind::Max) {
-    auto first = uniform_modulo(operands[0], modulus, guards, known);
-    const auto second = uniform_modulo(operands[1], modulus, guards, known);
-    return first && second && guards.holds(eq((*first - *second) % modulus, 0)) ? first : std::nullopt;
-  }
-  VariableTerms terms = collect_by_variables(e);
-  for (const auto& [coefficient, variables] : terms.parts) {
-    const int64_t left = modulus / guards.alignment(coefficient, modulus);
-    const auto part = variables == e ? std::nullopt : uniform_modulo(variables, left, guards, known);
-    if (!part) return std::nullopt;
-    terms.uniform = terms.uniform + coefficient * *part;
-  }
-  return terms.uniform;
-}
 
 /// `e` as `base + slope * member`.
 struct Line {
@@ -57,19 +23,43 @@ std::optional<Line> as_line(const Expr& e, const Expr& member) {
 
 }  // namespace
 
-std::optional<int64_t> known_residue(const Expr& e, int64_t modulus, Guards& guards) {
-  Residues known;
-  const auto uniform = uniform_modulo(e, modulus, guards, known);
-  return uniform ? std::optional(guards.value(*uniform % modulus)) : std::nullopt;
+std::optional<Expr> LaneProver::uniform_modulo(const Expr& e, int64_t modulus) {
+  if (modulus == 1) return 0;
+  if (e.is_uniform()) return e;
+  return residues_.of(e, modulus, [&] { return compound_modulo(e, modulus); });
 }
 
-namespace {
+std::optional<Expr> LaneProver::compound_modulo(const Expr& e, int64_t modulus) {
+  const auto operands = e.operands();
+  if (e.kind() == Kind::Mod) {
+    return known_residue(operands[1], modulus) == 0 ? uniform_modulo(operands[0], modulus) : std::nullopt;
+  }
+  if (e.kind() == Kind::Min || e.kind() == Kind::Max) {
+    auto first = uniform_modulo(operands[0], modulus);
+    const auto second = uniform_modulo(operands[1], modulus);
+    return first && second && guards_.holds(eq(in_sizes(*first - *second) % modulus, 0)) ? first
+                                                                                         : std::nullopt;
+  }
+  VariableTerms terms = collect_by_variables(e);
+  for (const auto& [coefficient, variables] : terms.parts) {
+    const int64_t left = modulus / guards_.alignment(in_sizes(coefficient), modulus);
+    const auto part = variables == e ? std::nullopt : uniform_modulo(variables, left);
+    if (!part) return std::nullopt;
+    terms.uniform = terms.uniform + coefficient * *part;
+  }
+  return terms.uniform;
+}
 
-Expr lifted(const Expr& e, const Expr& member, Guards& guards, Memo<Expr>& known) {
+std::optional<int64_t> LaneProver::known_residue(const Expr& e, int64_t modulus) {
+  const auto uniform = uniform_modulo(e, modulus);
+  return uniform ? std::optional(guards_.value(in_sizes(*uniform) % modulus)) : std::nullopt;
+}
+
+Expr LaneProver::lift(const Expr& e, const Expr& member, Memo<Expr>& known) {
   if (e == member || !depends_on(e, member)) return e;
   std::vector<Expr> operands(e.operands().size());
   std::ranges::transform(e.operands(), operands.begin(), [&](const Expr& operand) {
-    return known.of(operand, [&] { return lifted(operand, member, guards, known); });
+    return known.of(operand, [&] { return lift(operand, member, known); });
   });
   const auto line = as_line(operands[0], member);
   const Kind kind = e.kind();
@@ -83,21 +73,19 @@ Expr lifted(const Expr& e, const Expr& member, Guards& guards, Memo<Expr>& known
   }
   // The members only change the low bits, which a multiple of `low_bits` cannot see.
   int64_t low_bits = 1;
-  while (low_bits < std::abs(line->slope) * member.extent().offset()) low_bits *= 2;
-  const auto first = known_residue(line->base, low_bits, guards);
-  const int64_t last = first.value_or(0) + line->slope * (member.extent().offset() - 1);
+  while (low_bits < std::abs(line->slope) * member.extent().value()) low_bits *= 2;
+  const auto first = known_residue(line->base, low_bits);
+  const int64_t last = first.value_or(0) + line->slope * (member.extent().value() - 1);
   const bool carries = !first || last < 0 || last >= low_bits;
-  if (carries || (kind != Kind::NonNegative && known_residue(operands[1], low_bits, guards) != 0))
+  if (carries || (kind != Kind::NonNegative && known_residue(operands[1], low_bits) != 0))
     return with_operands(e, operands);
   operands[0] = line->base;
   return with_operands(e, operands) + (kind == Kind::Mod ? member * line->slope : 0);
 }
 
-}  // namespace
-
-Expr lift_member(const Expr& e, const Expr& member, Guards& guards) {
+Expr LaneProver::lift_member(const Expr& e, const Expr& member) {
   Memo<Expr> known;
-  return lifted(e, member, guards, known);
+  return lift(e, member, known);
 }
 
 }  // namespace meshfuse::lower

@@ -59,7 +59,7 @@ class NarrowLegalizer {
       Buffer& buffer = kernel_.buffers[i];
       original_.push_back(buffer.dtype);
       if (!is_narrow_float(buffer.dtype)) continue;
-      const bool pairs_up = computed[i] && product(buffer.shape).offset() % 2 == 0;
+      const bool pairs_up = computed[i] && product(buffer.shape).value() % 2 == 0;
       roles_[i] = !moved[i] && buffer.space == schedule::MemorySpace::Registers ? Role::Wide
                   : pairs_up                                                    ? Role::Outgoing
                                                                                 : Role::Bits;
@@ -125,7 +125,7 @@ class NarrowLegalizer {
       Buffer bits = kernel_.buffers[wide];
       bits.name += "_bits";
       bits.dtype = storage_type(original_[wide]);
-      const int64_t lanes = bits.shape.back().offset();
+      const int64_t lanes = bits.shape.back().value();
       const BufferRef packed = packed_[wide] = kernel_.add_buffer(std::move(bits));
       out.push_back({Declare{packed}});
       out.push_back({Invoke{fmt::format("pack_lanes<pack_{}>", name_of(original_[wide])),

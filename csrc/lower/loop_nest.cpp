@@ -35,9 +35,8 @@ void sort_loops(const layout::Domain& domain, const schedule::Stage& stage, std:
     if (axis.parallel == ParallelType::Vectorize) {
       nest.lane = variables[i];
       nest.vectorized_roots = domain.roots_inside_out(stage.loops[i]);
-    } else if (unrolled && nest.sequential.empty() &&
-               tile_vectors * axis.extent.offset() <= kMaxTileVectors) {
-      tile_vectors *= axis.extent.offset();
+    } else if (unrolled && nest.sequential.empty() && tile_vectors * axis.extent.value() <= kMaxTileVectors) {
+      tile_vectors *= axis.extent.value();
       if (!variables[i].constant()) nest.unrolled.insert(nest.unrolled.begin(), variables[i]);
     } else {
       nest.sequential.insert(nest.sequential.begin(), {variables[i], unrolled, axis.roots});

@@ -23,10 +23,6 @@ class StageSequencer {
   }
 
  private:
-  struct ReducedThreads {
-    bool along_x, along_y;
-  };
-
   void open_sequential(const LoopNest& nest, size_t first, size_t last) {
     for (size_t i = first; i < last; ++i)
       builder_.open_loop(nest.sequential[i].variable, nest.sequential[i].unrolled);
@@ -43,10 +39,11 @@ class StageSequencer {
       if (state_.reductions.contains(id) || spans_loops != over_them) continue;
       std::vector<Expr> kept = nest.all_unrolled();
       std::erase_if(kept, [&](const Expr& variable) { return variable.constant() || is_reduced(variable); });
+      // A state that starts inside a loop is that turn's own.
+      for (size_t i = 0; i < loops && !over_them; ++i) std::erase(kept, nest.sequential[i].variable);
       state_.reductions.try_emplace(id, builder_, *problem_.graph[reduction.tensor].as<ir::Reduce>(),
                                     reduction.dtype, std::move(kept));
-      const auto& launch = builder_.kernel().launch;
-      uncombined_[id] = {is_reduced(launch[3].variable), is_reduced(launch[4].variable)};
+      uncombined_.insert(id);
     }
   }
 
@@ -68,11 +65,9 @@ class StageSequencer {
   void finish_reductions(const std::vector<dataflow::ValueId>& needed) {
     for (const dataflow::ValueId id : needed) {
       if (problem_.flow[id].kind != dataflow::Value::Kind::Field) continue;
-      const auto pending = uncombined_.find(problem_.flow[id].operands[0]);
-      if (pending == uncombined_.end()) continue;
-      state_.reductions.at(pending->first)
-          .combine_threads(builder_, pending->second.along_x, pending->second.along_y);
-      uncombined_.erase(pending);
+      const dataflow::ValueId reduction = problem_.flow[id].operands[0];
+      if (uncombined_.erase(reduction) > 0)
+        state_.reductions.at(reduction).combine_threads(builder_, state_.schedule.scopes.at(reduction));
     }
   }
 
@@ -101,7 +96,7 @@ class StageSequencer {
   const dataflow::KernelProblem& problem_;
   Builder& builder_;
   std::vector<LoopNest> nests_;
-  std::unordered_map<dataflow::ValueId, ReducedThreads> uncombined_;
+  std::unordered_set<dataflow::ValueId> uncombined_;
 };
 
 }  // namespace

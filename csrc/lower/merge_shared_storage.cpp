@@ -15,12 +15,12 @@ Kernel merge_shared_storage(Kernel kernel) {
         Buffer& buffer = kernel.buffers[pointer->buffer()];
         const int64_t element_bytes = size_of(buffer.dtype);
         if (buffer.space == schedule::MemorySpace::Registers) continue;
-        buffer.alignment = static_cast<int>(std::max<int64_t>(
-            buffer.alignment, pointer->range(kernel.buffers).span.offset() * element_bytes));
+        buffer.alignment = static_cast<int>(
+            std::max<int64_t>(buffer.alignment, pointer->range(kernel.buffers).span.value() * element_bytes));
         if (buffer.space == schedule::MemorySpace::Global) continue;
         ArenaBlock& block =
             lifetimes.try_emplace(pointer->buffer(), ArenaBlock{.first_use = time}).first->second;
-        block = {product(buffer.shape).offset() * element_bytes, buffer.alignment, block.first_use, time};
+        block = {product(buffer.shape).value() * element_bytes, buffer.alignment, block.first_use, time};
       }
     });
   }

@@ -1,5 +1,7 @@
 #include "lower/passes.h"
 
+#include "schedule/validate.h"
+
 namespace meshfuse::lower {
 
 Kernel legalize(Kernel kernel) {
@@ -11,12 +13,13 @@ Kernel legalize(Kernel kernel) {
 
 LoweredKernel lower_kernel(const schedule::SchedulingContext& context,
                            const schedule::KernelSchedule& schedule) {
-  auto [kernel, widths] = lower_stages(context, schedule);
-  kernel = legalize(std::move(kernel));
-  verify(kernel, context.target, context.guards);
-  kernel = bind_sizes(std::move(kernel), context.guards);
-  kernel = hoist_indices(std::move(kernel));
-  return {std::move(kernel), std::move(widths)};
+  schedule::validate(context.problem, schedule);
+  LoweredKernel lowered = lower_stages(context, schedule);
+  lowered.kernel = legalize(std::move(lowered.kernel));
+  lowered.kernel = bind_sizes(std::move(lowered.kernel), context.guards);
+  lowered.kernel = hoist_indices(std::move(lowered.kernel));
+  lowered.accesses = verify(lowered.kernel, context.target, context.guards);
+  return lowered;
 }
 
 }  // namespace meshfuse::lower

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lower/kernel_ir.h"
+#include "lower/memory_accesses.h"
 #include "vectorize/access_width.h"
 
 // The passes over kernel IR, in the order that `lower_kernel` runs them.
@@ -9,6 +10,7 @@ namespace meshfuse::lower {
 struct LoweredKernel {
   Kernel kernel;
   std::vector<vectorize::AccessWidth> widths;
+  MemoryAccesses accesses;  ///< once it is verified
 };
 
 /// Builds one loop nest a stage, giving each access its width.
@@ -27,21 +29,22 @@ Kernel merge_shared_storage(Kernel kernel);
 /// Puts a barrier wherever threads could otherwise race on a span of the arena.
 Kernel place_barriers(Kernel kernel);
 
-/// Proves each vector adjacent, aligned and under one predicate, and the kernel within the target's
-/// limits; what it must assume about sizes and pointers goes into `guards`. Throws InternalError for a
-/// bad access, and Error for a launch that is too large.
-void verify(const Kernel& kernel, const Target& target, Guards& guards);
-
 /// Picks the narrowest index type that is safe, and leaves all arithmetic on sizes alone to the host.
 Kernel bind_sizes(Kernel kernel, Guards& guards);
 
 /// Computes each quotient and remainder once, outside the loops that do not change it.
 Kernel hoist_indices(Kernel kernel);
 
-/// From `legalize_narrow_floats` to `place_barriers`: the kernel as `verify` sees it.
+/// Of the finished kernel, proves each vector adjacent, aligned and under one predicate, and the launch
+/// within the target's limits; what it must assume about sizes and pointers goes into `guards`. It also
+/// searches for an access out of bounds at the sizes at hand. Throws InternalError for a bad access, and
+/// Error for a launch that is too large.
+MemoryAccesses verify(const Kernel& kernel, const Target& target, Guards& guards);
+
+/// From `legalize_narrow_floats` to `place_barriers`.
 Kernel legalize(Kernel kernel);
 
-/// All of the above.
+/// All of the above, for a schedule that passes its validator.
 LoweredKernel lower_kernel(const schedule::SchedulingContext& context,
                            const schedule::KernelSchedule& schedule);
 

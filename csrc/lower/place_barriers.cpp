@@ -48,9 +48,9 @@ class BarrierPlacer {
         const Buffer& buffer = buffers_[pointer->buffer()];
         if (buffer.space != schedule::MemorySpace::Shared) continue;
         const LinearRange range = pointer->range(buffers_);
-        const int64_t first = std::max(range.start.range().min, buffer.element_offset.offset());
+        const int64_t first = std::max(range.start.range().min, buffer.element_offset.value());
         const int64_t end = std::min((range.start + range.span).range().max,
-                                     (buffer.element_offset + product(buffer.shape)).offset());
+                                     (buffer.element_offset + product(buffer.shape)).value());
         found.push_back({pointer->buffer(),
                          {first * size_of(buffer.dtype), end * size_of(buffer.dtype) - 1},
                          writes(pointer->mask())});

@@ -100,41 +100,49 @@ void ReductionState::add_lanes(Builder& builder, BufferRef lanes) const {
   builder.emit(
       {Invoke{procedure("add_lanes", op_),
               {kernel.pointer(buffer_, at(0), AccessMask::ReadWrite, fields_),
-               kernel.pointer(lanes, {0}, AccessMask::Read, kernel.buffers[lanes].shape[0].offset())}}});
+               kernel.pointer(lanes, {0}, AccessMask::Read, kernel.buffers[lanes].shape[0].value())}}});
 }
 
-void ReductionState::combine_threads(Builder& builder, bool along_x, bool along_y) const {
-  if (!along_x && !along_y) return;
-  const LaunchDimension x = builder.kernel().launch[3];
-  const LaunchDimension y = builder.kernel().launch[4];
-  // Threads to combine are `stride` apart in the block's order, and `in_warp` of them share a warp.
-  const LaunchDimension& combined = along_x ? x : y;
-  const int64_t stride = along_x ? 1 : x.extent.offset();
-  const int64_t in_warp = std::min(combined.extent.offset(), std::max<int64_t>(kWarpSize / stride, 1));
-
-  const size_t depth = open_states(builder);
-  if (in_warp > 1) {
-    const Expr step = loop_variable("step", std::countr_zero(static_cast<std::uint64_t>(in_warp)));
-    builder.open_loop(step, !combines_dearly());
-    const ValueRef number_of_step = builder.let(DType::I32, IndexValue{step});
-    std::vector<ValueRef> others(fields_);
-    for (int number = 0; number < fields_; ++number) {
-      others[number] = builder.let(dtype_, Call{fmt::format("shuffle<{}>", in_warp / 2 * stride)},
-                                   {field(builder, number), number_of_step});
+void ReductionState::combine_threads(Builder& builder, std::span<const schedule::Combination> rounds) const {
+  const std::array launch = builder.kernel().launch;
+  for (const schedule::Combination& round : rounds) {
+    if (round.scope == dataflow::Scope::Grid) continue;  // a later kernel merges the blocks' states
+    const size_t along = static_cast<size_t>(round.along) - static_cast<size_t>(ParallelType::BIDx);
+    Expr stride = 1, slot = 0, slots = 1;
+    for (size_t d = 3; d < launch.size(); ++d) {
+      if (d < along) stride = stride * launch.at(d).extent;
+      if (d == along) continue;
+      slot = slot + launch.at(d).variable * slots;
+      slots = slots * launch.at(d).extent;
     }
-    combine(builder, std::move(others));
+    if (round.scope == dataflow::Scope::Warp) {
+      combine_by_shuffles(builder, round.ways, stride.value());
+      continue;
+    }
+    const LaunchDimension& threads = launch.at(along);
+    const Expr in_warp = threads.extent / round.ways;
+    combine_through_shared(builder, threads.variable / in_warp, round.ways, slot, slots,
+                           eq(threads.variable % in_warp, 0));
   }
+}
+
+void ReductionState::combine_by_shuffles(Builder& builder, int64_t ways, int64_t stride) const {
+  const size_t depth = open_states(builder);
+  const Expr step = loop_variable("step", std::countr_zero(static_cast<std::uint64_t>(ways)));
+  builder.open_loop(step, !combines_dearly());
+  const ValueRef number_of_step = builder.let(DType::I32, IndexValue{step});
+  std::vector<ValueRef> others(fields_);
+  for (int number = 0; number < fields_; ++number)
+    others[number] = builder.let(dtype_, Call{fmt::format("shuffle<{}>", ways / 2 * stride)},
+                                 {field(builder, number), number_of_step});
+  combine(builder, std::move(others));
   builder.close_to(depth);
-  if (const int64_t groups = combined.extent.offset() / in_warp; groups > 1) {
-    combine_through_shared(builder, combined.variable / in_warp, groups, along_x ? y.variable : x.variable,
-                           eq(combined.variable % in_warp, 0));
-  }
 }
 
 void ReductionState::combine_through_shared(Builder& builder, const Expr& group, int64_t groups,
-                                            const Expr& slot, const Expr& speaks) const {
+                                            const Expr& slot, const Expr& slots, const Expr& speaks) const {
   layout::Shape shape = builder.kernel().buffers[buffer_].shape;
-  shape.insert(shape.end(), {groups, extent_of(slot)});
+  shape.insert(shape.end(), {groups, slots});
   const BufferRef scratch = builder.kernel().add_buffer(
       {.name = "warp_states", .dtype = dtype_, .space = schedule::MemorySpace::Shared, .shape = shape});
   const auto in_scratch = [&](int number, const Expr& which) {

@@ -15,9 +15,9 @@ class ReductionState {
   /// `operands` are an element (with its position, for ArgMax), or the fields of a state.
   void add(Builder& builder, std::vector<ValueRef> operands) const;
   void add_lanes(Builder& builder, BufferRef lanes) const;
-  /// Leaves every thread with the combination of all that differ from it only along the given thread
-  /// dims. The order is fixed, so results repeat.
-  void combine_threads(Builder& builder, bool along_x, bool along_y) const;
+  /// Leaves every thread with the combination of all that its rounds reach. The order is fixed, so results
+  /// repeat.
+  void combine_threads(Builder& builder, std::span<const schedule::Combination> rounds) const;
   ValueRef field(Builder& builder, int64_t number) const;
 
  private:
@@ -30,8 +30,10 @@ class ReductionState {
   void combine(Builder& builder, std::vector<ValueRef> fields) const;
   /// Returns the depth to close to.
   size_t open_states(Builder& builder) const;
+  /// Among `ways` threads that are `stride` apart.
+  void combine_by_shuffles(Builder& builder, int64_t ways, int64_t stride) const;
   void combine_through_shared(Builder& builder, const Expr& group, int64_t groups, const Expr& slot,
-                              const Expr& speaks) const;
+                              const Expr& slots, const Expr& speaks) const;
 
   ir::Reduce op_;
   DType dtype_;

@@ -7,7 +7,12 @@
 namespace meshfuse::lower {
 
 TileLowering::TileLowering(KernelState& state, const schedule::Stage& stage, const LoopNest& nest)
-    : state_(state), builder_(state.builder), problem_(state.context.problem), stage_(stage), nest_(nest) {
+    : state_(state),
+      builder_(state.builder),
+      problem_(state.context.problem),
+      stage_(stage),
+      nest_(nest),
+      explainer_(state.context, nest.vectorized_roots) {
   const dataflow::Dataflow& flow = problem_.flow;
   for (const int staging : stage.uses) used_stagings_[state.schedule.stagings[staging].value] = staging;
   std::vector<dataflow::ValueId> targets = stage.reductions;
@@ -49,7 +54,7 @@ ValueRef TileLowering::read_held(dataflow::ValueId id) {
 ValueRef TileLowering::compute(dataflow::ValueId id) {
   const dataflow::Value& v = problem_.flow[id];
   if (v.kind == dataflow::Value::Kind::Field)
-    return state_.reductions.at(v.operands[0]).field(builder_, v.expr.offset());
+    return state_.reductions.at(v.operands[0]).field(builder_, v.expr.value());
   for (const dataflow::ValueId index : problem_.flow.bounded_in(v.expr)) value(index);
   std::vector<ValueRef> operands(v.operands.size());
   std::ranges::transform(v.operands, operands.begin(),
@@ -72,8 +77,11 @@ ValueRef TileLowering::compute(dataflow::ValueId id) {
       builder_.emit({BindIndex{v.coordinates[0], v.coordinates[0].extent() - 1, checked, operands[0]}});
       return operands[0];
     }
-    default: internal_error("a load or reduction is used before it is lowered");
+    case dataflow::Value::Kind::Field:
+    case dataflow::Value::Kind::Load:
+    case dataflow::Value::Kind::Reduction: break;
   }
+  internal_error("a load or reduction is used before it is lowered");
 }
 
 /// A thread past the end of any loop has skipped reductions and staged values, so what it holds for an index
@@ -111,14 +119,16 @@ BufferRef TileLowering::global_buffer(ir::TensorId tensor) {
   const auto fills_it = [&](const dataflow::Store& store) {
     return store.tensor == tensor && store.role != dataflow::Member::Role::Scatter;
   };
+  const layout::LocalLayout layout = problem_.graph[tensor].layout(storage.allocation);
   return state_.globals[tensor] =
              builder_.kernel().add_buffer({.name = problem_.memory.buffers()[buffer].name,
                                            .dtype = problem_.graph[tensor].dtype,
                                            .space = schedule::MemorySpace::Global,
-                                           .shape = {problem_.graph[tensor].layout().element_count()},
+                                           .shape = {layout.element_count()},
                                            .address = storage.address,
                                            .plan_buffer = buffer,
-                                           .fully_written = std::ranges::any_of(problem_.stores, fills_it)});
+                                           .fully_written = std::ranges::any_of(problem_.stores, fills_it),
+                                           .reach = layout.reach()});
 }
 
 dataflow::Access TileLowering::access_of(int store) const {
@@ -141,10 +151,8 @@ int TileLowering::choose_width(const dataflow::Access& access, const vectorize::
   const int width =
       scatters ? 1
                : vectorize::widest_safe(lanes, state_.context.target.max_vector_bytes, state_.context.guards);
-  if (!stage_.is_edge && lanes.predicate != 0) {
-    state_.widths.push_back(vectorize::explain_width(state_.context, access, nest_.vectorized_roots, width,
-                                                     extent_of(nest_.lane).offset()));
-  }
+  if (!stage_.is_edge && lanes.predicate != 0)
+    state_.widths.push_back(explainer_.explain(access, lanes, width));
   return width;
 }
 
@@ -251,10 +259,9 @@ void TileLowering::run_vector() {
       results_.emplace_back(kept.value, Held{state_.stagings.at(staging), nest_.all_unrolled()});
     }
   }
-  // Only pointwise nests have lanes that differ in being in range; each of their stores then checks.
+  // Where lanes differ in being in range, each store and each addition to a state checks for itself.
   const Expr in_range = nest_.indexing.in_range();
   const bool lanes_agree = !depends_on(in_range, nest_.lane);
-  MESHFUSE_ASSERT(lanes_agree || stage_.reductions.empty());
   const size_t outside = builder_.depth();
   builder_.open_if(lanes_agree ? in_range : 1);
   const size_t inside = builder_.depth();
@@ -274,7 +281,7 @@ void TileLowering::run_vector() {
   for (const dataflow::ValueId id : stage_.reductions) {
     const bool reduces_lanes =
         !nest_.lane.constant() && (nest_.covers.at(nest_.lane) & flow[id].reduced) != 0;
-    if (!reduces_lanes || !state_.reductions.at(id).takes_whole_vectors()) continue;
+    if (!reduces_lanes || !lanes_agree || !state_.reductions.at(id).takes_whole_vectors()) continue;
     whole_vectors[id] = builder_.declare_registers("lanes", flow[id].dtype, {nest_.lane});
     results_.emplace_back(flow[id].operands[0], Held{whole_vectors[id], {nest_.lane}});
   }
@@ -287,7 +294,10 @@ void TileLowering::run_vector() {
     std::vector<ValueRef> operands(flow[id].operands.size());
     std::ranges::transform(flow[id].operands, operands.begin(),
                            [&](dataflow::ValueId operand) { return value(operand); });
+    const size_t in_lane = builder_.depth();
+    builder_.open_if(lanes_agree ? 1 : in_range);
     state_.reductions.at(id).add(builder_, std::move(operands));
+    close_to(in_lane);
   }
   for (const dataflow::Access& access : scatters) {
     const vectorize::LaneAccess lanes =
@@ -309,7 +319,8 @@ void TileLowering::run_vector() {
   for (const auto& [access, registers] : to_global) {
     vectorize::LaneAccess lanes = vectorize::project_access(problem_, access, nest_.indexing, nest_.lane);
     const int width = choose_width(access, lanes);
-    if (lanes_agree) lanes.predicate = 1;
+    // A mask is kept together with the range, which may be all that makes the lanes agree on it.
+    if (lanes_agree && lanes.mask == 1) lanes.predicate = 1;
     move(global_buffer(access.tensor), AccessMask::Write, lanes, width, registers);
   }
   close_to(outside);

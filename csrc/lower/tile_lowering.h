@@ -6,6 +6,7 @@
 #include "lower/builder.h"
 #include "lower/loop_nest.h"
 #include "lower/reduction_state.h"
+#include "vectorize/explanation.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::lower {
@@ -22,7 +23,14 @@ struct KernelState {
 };
 
 /// Lowers the inside of one stage's sequential loops: all loads of the tile, then for each vector
-/// its arithmetic and its stores.
+/// its arithmetic and its stores. For `y = x + b` with two unrolled vectors of 4 lanes, where `b` is the same
+/// for both:
+///
+///   for part < 2:  x_in[part] <- x, 4 wide     registers only for the variables that move the load
+///   b_in <- b, 4 wide
+///   for part < 2, if in range:
+///     for lane < 4:  y_out[lane] = x_in[part][lane] + b_in[lane]
+///     y_out -> y, 4 wide
 class TileLowering {
  public:
   TileLowering(KernelState& state, const schedule::Stage& stage, const LoopNest& nest);
@@ -69,6 +77,7 @@ class TileLowering {
   const dataflow::KernelProblem& problem_;
   const schedule::Stage& stage_;
   const LoopNest& nest_;
+  vectorize::WidthExplainer explainer_;
   std::unordered_map<dataflow::ValueId, int> used_stagings_;
   std::vector<dataflow::ValueId> needed_;
   std::unordered_map<dataflow::ValueId, Held> held_;

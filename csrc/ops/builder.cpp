@@ -1,5 +1,6 @@
 #include "ops/builder.h"
 
+#include "ir/op_info.h"
 #include "ops/limits.h"
 
 namespace meshfuse::ops {
@@ -21,6 +22,16 @@ TensorId Builder::add(ir::Op op, std::vector<TensorId> operands, DType dtype, Sh
                     .dtype = dtype,
                     .shape = std::move(shape),
                     .origin = origin});
+}
+
+std::vector<TensorId> Builder::add_results(const ir::Op& op, const std::vector<TensorId>& operands,
+                                           DType dtype, const Shape& shape) {
+  std::vector<TensorId> results;
+  do {
+    results.push_back(add(op, operands, dtype, shape));
+    graph[results.back()].result = static_cast<int>(results.size()) - 1;
+  } while (std::ssize(results) < ir::info_of(graph[results.back()]).counts.results);
+  return results;
 }
 
 TensorId Builder::add_number(ir::Op op, std::vector<TensorId> operands, DType dtype) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "ir/graph.h"
+#include "ops/axis_tree.h"
 #include "ops/statement.h"
 #include "support/check.h"
 
@@ -24,10 +25,20 @@ class Builder : public std::enable_shared_from_this<Builder> {
   std::string origin;
   std::string_view op_name;  ///< of the API call in progress
   std::unordered_set<std::string> input_names, output_names, parameter_names;
+  /// What a tensor's methods have been told.
+  struct AxisCalls {
+    std::vector<AxisCall> calls;
+    std::shared_ptr<const layout::Mesh> mesh;  ///< of its device axes
+  };
+  std::unordered_map<TensorId, AxisCalls> axis_calls;
+  std::vector<TensorId> output_values;  ///< by output: the tensor that the program named
 
   /// Good until the next `add`.
   const ir::Tensor& operator[](TensorId id) const { return graph[id]; }
   TensorId add(ir::Op op, std::vector<TensorId> operands, DType dtype, Shape shape);
+  /// All results of an op that has several, here of one dtype and shape.
+  std::vector<TensorId> add_results(const ir::Op& op, const std::vector<TensorId>& operands, DType dtype,
+                                    const Shape& shape);
   TensorId add_number(ir::Op op, std::vector<TensorId> operands, DType dtype);
 
   /// The mesh that the tensor, or else one of its sources, was put on by name; else the first.

@@ -57,8 +57,8 @@ TensorId matrix_product(Builder& b, TensorId left, TensorId right, std::optional
                          b[right].rank() == 2 ? right : with_batch(b, right, shape)};
     if (bias) operands.push_back(*bias);
     shape.insert(shape.end(), {b[left].shape[b[left].rank() - 2], b[right].shape.back()});
-    result = b.add(ir::Matmul{}, std::move(operands), wanted == dtype ? dtype : compute_type(dtype),
-                   std::move(shape));
+    result = b.add(ir::LibraryCall{ir::Matmul{}}, std::move(operands),
+                   wanted == dtype ? dtype : compute_type(dtype), std::move(shape));
   } else {
     result = integer_product(b, left, right);
   }

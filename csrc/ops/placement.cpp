@@ -149,12 +149,24 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
   // At rank 0 there is only one sharding to demand.
   bool demanded = !options.shard.empty() || !options.partial.empty() || tensor.rank() == 0;
 
+  if (const auto& allocation = b[value].allocation) {
+    const ir::Tensor* target = options.into ? &b[Access::id(*options.into)] : nullptr;
+    const bool is_that_of_target =
+        target != nullptr && target->allocation && *target->allocation == *allocation;
+    if (!options.order.empty() || (target != nullptr && !is_that_of_target))
+      b.refuse(
+          "{} has an allocation of its own, so it takes no order, and overwrites only an input stored alike",
+          name);
+    output.order = allocation->order;
+    output.steps = allocation->steps;
+  }
   if (options.into) {
     const TensorId target = Access::id(*options.into);
     const int position = destination_of(b, value, target);
     const ir::InputDeclaration& input = b.graph.inputs[position];
     if (!output.order.empty() &&
-        output.order != (input.order.empty() ? other_dims(tensor.rank()) : input.order)) {
+        (!input.steps.empty() ||
+         output.order != (input.order.empty() ? other_dims(tensor.rank()) : input.order))) {
       b.refuse("with into, the order is that of input {}", input.name);
     }
     const layout::Sharding held = b[target].sharding.value_or(sharding);
@@ -164,6 +176,7 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
       b.refuse("with into, the sharding is that of input {}: {}", input.name, to_string(held));
     }
     output.into = position;
+    output.steps = input.steps;
     sharding = held;
     demanded = true;
   }
@@ -180,6 +193,7 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
     if (b[id].name.empty()) b.graph[id].name = name;
   }
   call.record(Statement::Kind::Output, static_cast<int>(b.graph.outputs.size()));
+  b.output_values.push_back(value);
   b.output_names.insert(std::move(name));
   b.graph.outputs.push_back(std::move(output));
 }

@@ -41,8 +41,8 @@ class Reduction {
 
   TensorId field(ir::ReduceKind kind, int position) const {
     const TensorId all = states(kind, accumulator_type(b_[x_].dtype));
-    const int last = b_[all].rank() - 1;
-    return without_dim(b_, sliced(b_, all, last, position, 1), last);
+    const Shape kept(b_[all].shape.begin(), b_[all].shape.end() - 1);
+    return b_.add_results(ir::Fields{kind}, {all}, b_[all].dtype, kept).at(position);
   }
 
   /// How many elements each result comes from, as a number.

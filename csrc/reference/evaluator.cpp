@@ -96,7 +96,15 @@ HostTensor evaluate_tensor(const ir::Tensor& tensor, Operands operands, const Bi
                  [&](const ir::Gather& op) { gather(*operands[0], op.dim, *operands[1], result); },
                  [&](const ir::ScatterAdd& op) { scatter_add(operands, op.dim, leeway, result); },
                  [&](const ir::Reduce& op) { reduce(op, *operands[0], leeway, result); },
-                 [&](const ir::Matmul&) { matmul(operands, leeway, result); },
+                 [&](const ir::Fields&) {
+                   HostTensor field = result;
+                   field.shape.push_back(1);
+                   slice(*operands[0], tensor.rank(), tensor.result, 1, field);
+                   result.bytes = std::move(field.bytes);
+                 },
+                 [&](const ir::LibraryCall& call) {
+                   std::visit([&](const ir::Matmul&) { matmul(operands, leeway, result); }, call.function);
+                 },
                  [&](const ir::Reshard&) { same_bytes(); },
                  [&](const ir::Communicate&) { same_bytes(); },
              },
@@ -160,7 +168,7 @@ bool may_round_differently(const ir::Tensor& tensor) {
   if (const auto* op = tensor.as<ir::Pointwise>()) return is_inexact(*op);
   if (const auto* op = tensor.as<ir::Reduce>())
     return op->kind != ir::ReduceKind::Max && op->kind != ir::ReduceKind::Min;
-  return tensor.as<ir::Matmul>() || tensor.as<ir::ScatterAdd>();
+  return tensor.as<ir::LibraryCall>() || tensor.as<ir::ScatterAdd>();
 }
 
 }  // namespace meshfuse::reference

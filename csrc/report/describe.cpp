@@ -2,59 +2,22 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <map>
 
 #include "compile/declared_layout.h"
-#include "compile/rank_position.h"
-#include "compile/step_queries.h"
+#include "ir/op_info.h"
+#include "report/step_cost.h"
 #include "support/check.h"
 #include "support/overloaded.h"
 
 namespace meshfuse::report {
 namespace {
 
-// An H100's rate without tensor cores, against its 16-bit rate with them.
-constexpr double kWideMatmulSlowdown = 12;
-
-double memory_seconds(const StepDescription& step, const LinkModel& links) {
-  double bytes = 0;
-  for (const TensorUse& tensor : step.tensors) bytes += static_cast<double>(tensor.local_bytes);
-  return bytes / links.memory_bandwidth;
-}
-
-double arithmetic_seconds(const Gemm& gemm, const LinkModel& links) {
-  double flops = size_of(gemm.operand_type) > 2 ? 2 * kWideMatmulSlowdown : 2;
-  for (const int64_t extent : {gemm.batches, gemm.m, gemm.n, gemm.k}) flops *= static_cast<double>(extent);
-  return flops / links.matmul_flops;
-}
-
-/// Links inside and between nodes work at once, in both directions; the busiest sets the time.
-double transfer_seconds(const sharding::Transfer& transfer, int rank, const LinkModel& links) {
-  const auto is_remote = [&](int peer) { return peer / links.ranks_per_node != rank / links.ranks_per_node; };
-  const auto link_seconds = [&](int64_t bytes, bool remote) {
-    if (bytes == 0) return 0.0;
-    return remote ? links.inter_node_latency + static_cast<double>(bytes) / links.inter_node_bandwidth
-                  : links.intra_node_latency + static_cast<double>(bytes) / links.intra_node_bandwidth;
-  };
-  if (const auto& collective = transfer.collective) {
-    if (collective->own_group < 0) return 0;
-    const int64_t bytes = transfer.kind == ir::CommunicationKind::Broadcast
-                              ? collective->count * size_of(collective->dtype)
-                              : transfer.bytes_received;
-    return link_seconds(bytes, std::ranges::any_of(collective->groups[collective->own_group], is_remote));
-  }
-  double seconds = 0;
-  for (const auto* runs : {&transfer.sends, &transfer.receives}) {
-    int64_t near = 0, far = 0;
-    for (const auto& run : *runs) (is_remote(run.peer) ? far : near) += run.bytes;
-    seconds = std::max({seconds, link_seconds(near, false), link_seconds(far, true)});
-  }
-  return seconds;
-}
-
 /// A step's entry for a buffer. Reading and writing one name make two entries.
 TensorUse& use_of(StepDescription& step, const compile::CallPlan& call, dataflow::BufferId buffer,
                   bool written) {
-  const std::string& name = call.plan().buffers[buffer].name;
+  const std::string& name = call.plan().buffers()[buffer].name;
   for (TensorUse& use : step.tensors) {
     if (use.name == name && use.written == written) return use;
   }
@@ -62,59 +25,65 @@ TensorUse& use_of(StepDescription& step, const compile::CallPlan& call, dataflow
 }
 
 void describe_kernel(const compile::CallPlan& call, const codegen::GeneratedKernel& kernel,
-                     StepDescription& step) {
+                     const Bindings& bound, StepDescription& step) {
   step.computes = kernel.computes;
   step.kernel_name = kernel.name;
   step.scheduler = kernel.scheduler;
+  step.grid = call.launch(step.id).grid;
   step.block = kernel.block;
   step.shared_bytes = kernel.shared_bytes;
+  const lower::MemoryAccesses& accesses = kernel.memory_accesses;
+  step.accesses_proved =
+      accesses.size() == 0 ? 1 : static_cast<double>(accesses.prove_in_bounds(bound)) / accesses.size();
+
+  // One element that a whole row shares, as a gathered label's is, says nothing about the main body.
+  std::map<std::pair<std::string, bool>, std::pair<bool, int>> narrowest;
   for (const vectorize::AccessWidth& access : kernel.accesses) {
     TensorUse& use = use_of(step, call, access.buffer, access.is_store);
-    use.vector_width = use.accesses.empty() ? access.width : std::min(use.vector_width, access.width);
     use.accesses.push_back(
         {access.is_store, access.projected_extent, access.width, access.limit, access.reason});
+    const std::pair candidate(!access.moves_with_lanes, access.width);
+    auto& best = narrowest.try_emplace({use.name, use.written}, candidate).first->second;
+    best = std::min(best, candidate);
+    use.vector_width = best.second;
   }
 }
 
-StepDescription describe_step(const compile::CallPlan& call, size_t position, int rank,
+StepDescription describe_step(const compile::CallPlan& call, host::StepId id, const Bindings& bound,
                               const LinkModel& links) {
-  const compile::PlanStep& planned = call.plan().steps[position];
-  StepDescription step{planned.id, std::string(compile::kind_of(call.plan(), planned)),
-                       call.reusable->step_labels[position]};
-  for (const compile::BufferUse& use : compile::buffers_used_by(planned))
-    use_of(step, call, use.buffer, use.written);
-  std::visit(Overloaded{[&](const codegen::GeneratedKernel& kernel) { describe_kernel(call, kernel, step); },
-                        [&](const auto& other) { step.computes = {other.tensor}; }},
-             planned.work);
-  std::visit(Overloaded{[&](const compile::KernelCall& launch) {
-                          step.grid = launch.grid;
-                          if (std::ranges::count(launch.grid, 0) != 0) return;
-                          step.estimated_seconds = links.launch_latency + memory_seconds(step, links);
-                        },
-                        [&](const compile::MatmulCall& matmul) {
-                          step.estimated_seconds =
-                              links.launch_latency +
-                              std::max(memory_seconds(step, links), arithmetic_seconds(matmul.gemm, links));
-                        },
-                        [&](const compile::CommunicationCall& communication) {
-                          step.bytes_received = communication.transfer.bytes_received;
-                          step.estimated_seconds = transfer_seconds(communication.transfer, rank, links);
-                        }},
-             call.steps[position]);
+  const host::Step& planned = call.plan().steps[id];
+  StepDescription step{id, std::string(call.plan().kind_of(id)), call.reusable->step_labels[id]};
+  step.stream = planned.stream;
+  step.after = planned.after;
+  step.flops = flops_of(call, id);
+  for (const host::Region& region : planned.reads) use_of(step, call, region.buffer, false);
+  for (const host::Region& region : planned.writes) use_of(step, call, region.buffer, true);
+  for (const Traffic& traffic : traffic_of(call, id, bound)) {
+    const int64_t bytes = std::llround(traffic.bytes);
+    use_of(step, call, traffic.buffer, traffic.writes).bytes_moved += bytes;
+    step.bytes_moved += bytes;
+  }
+  std::visit(
+      Overloaded{[&](const host::Launch& launch) { describe_kernel(call, launch.kernel, bound, step); },
+                 [&](const host::LibraryCall& library) { step.computes = {library.tensor}; },
+                 [&](const host::Collective& collective) {
+                   step.computes = {collective.tensor};
+                   step.bytes_received = call.transfer(id).bytes_received;
+                 }},
+      planned.work);
+  step.estimated_seconds = estimate_seconds(call, step, links);
   return step;
 }
 
-std::vector<TensorDescription> describe_tensors(const compile::CallPlan& call, int rank) {
+std::vector<TensorDescription> describe_tensors(const compile::CallPlan& call, const Bindings& bound) {
   const ir::Graph& graph = call.plan().graph;
-  const compile::RankPosition position(graph, rank);
-  const Bindings bound = call.reusable->parameters.bind(call.signature);
   std::vector<TensorDescription> described;
   for (ir::TensorId id = 0; id < graph.size(); ++id) {
     const ir::Tensor& tensor = graph[id];
     TensorDescription& entry = described.emplace_back(
-        TensorDescription{graph.label(id), !tensor.name.empty(), std::string(ir::name_of(tensor.op)),
+        TensorDescription{graph.label(id), !tensor.name.empty(), std::string(ir::op_name(tensor)),
                           tensor.operands, tensor.dtype, compile::evaluate_each(tensor.shape, bound)});
-    if (position.holds(tensor))
+    if (!tensor.sharding || call.plan().holds(id))
       entry.local_shape =
           tensor.sharding ? compile::evaluate_each(tensor.layout().extents(), bound) : entry.shape;
     if (tensor.sharding) entry.sharding = layout::to_string(*tensor.sharding);
@@ -137,19 +106,20 @@ void check_link_model(const LinkModel& links) {
 PlanDescription describe_call(const compile::Program& program, const compile::CallPlan& call, int rank,
                               std::string arch, const LinkModel& links) {
   check_link_model(links);
+  const Bindings bound = call.reusable->parameters.bind(call.signature);
   PlanDescription description{.rank = rank,
                               .world_size = program.graph().world_size(),
                               .arch = std::move(arch),
                               .sizes = program.named_sizes(call.signature.values),
                               .links = links,
-                              .tensors = describe_tensors(call, rank),
+                              .tensors = describe_tensors(call, bound),
                               .workspace_bytes = call.workspace_bytes,
                               .peak_bytes = call.workspace_bytes};
   for (size_t i = 0; i < program.arguments().size(); ++i) {
     if (!program.arguments()[i].into) description.peak_bytes += call.argument_spans[i].size();
   }
-  for (size_t position = 0; position < call.steps.size(); ++position) {
-    description.steps.push_back(describe_step(call, position, rank, links));
+  for (host::StepId id = 0; id < std::ssize(call.plan().steps); ++id) {
+    description.steps.push_back(describe_step(call, id, bound, links));
     description.estimated_seconds += description.steps.back().estimated_seconds;
   }
   return description;
@@ -157,7 +127,7 @@ PlanDescription describe_call(const compile::Program& program, const compile::Ca
 
 void add_counts(const compile::CallPlan& call, std::span<const KernelCounts> counts,
                 PlanDescription& description) {
-  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
+  for (const auto& [position, kernel] : call.plan().kernels()) {
     StepDescription& step = description.steps[position];
     const KernelCounts& counted = counts[position];
     step.coalescing = counted.coalescing();

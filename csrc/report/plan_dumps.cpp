@@ -2,10 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "compile/step_queries.h"
 #include "device/cuda/nvrtc.h"
 #include "ir/printer.h"
-#include "support/overloaded.h"
 
 namespace meshfuse::report {
 namespace {
@@ -14,7 +12,7 @@ namespace {
 template <typename TextOf>
 std::string text_by_kernel(const compile::ReusablePlan& reusable, const TextOf& text_of) {
   std::string text;
-  for (const auto& [position, kernel] : compile::kernels_of(reusable.plan)) {
+  for (const auto& [position, kernel] : reusable.plan.kernels()) {
     text += reusable.step_labels[position] + ":\n" + text_of(*kernel, position);
   }
   return text;
@@ -28,34 +26,37 @@ std::string indented_lines(std::span<const std::string> lines) {
 
 std::string segments_text(const compile::ReusablePlan& reusable) {
   const compile::Plan& plan = reusable.plan;
+  const auto names_of = [&](std::span<const host::Region> regions) {
+    std::vector<std::string_view> names;
+    for (const host::Region& region : regions) names.push_back(plan.buffers()[region.buffer].name);
+    return fmt::format("{}", fmt::join(names, ", "));
+  };
   std::string text;
-  for (size_t position = 0; position < plan.steps.size(); ++position) {
-    std::vector<std::string> read, written, computed;
-    for (const compile::BufferUse& use : compile::buffers_used_by(plan.steps[position])) {
-      (use.written ? written : read).push_back(plan.buffers[use.buffer].name);
-    }
-    text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_labels[position],
-                        fmt::join(read, ", "), fmt::join(written, ", "));
-    if (const auto* kernel = std::get_if<codegen::GeneratedKernel>(&plan.steps[position].work)) {
-      for (const ir::TensorId id : kernel->computes) computed.push_back(plan.graph.label(id));
-      text += fmt::format("  computes {}\n", fmt::join(computed, ", "));
-    }
+  for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
+    const host::Step& step = plan.steps[id];
+    text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_labels[id], names_of(step.reads),
+                        names_of(step.writes));
+    const auto* launch = step.as<host::Launch>();
+    if (launch == nullptr) continue;
+    std::vector<std::string> computed;
+    for (const ir::TensorId tensor : launch->kernel.computes) computed.push_back(plan.graph.label(tensor));
+    text += fmt::format("  computes {}\n  {}\n", fmt::join(computed, ", "), launch->why_apart);
   }
-  return text + "notes:\n" + indented_lines(plan.segmentation_notes);
+  return text;
 }
 
 std::string widths_text(const compile::Plan& plan, const codegen::GeneratedKernel& kernel) {
   std::string text;
   for (const vectorize::AccessWidth& access : kernel.accesses) {
     text += fmt::format("  {} {}: width {} of {}, projected extent {}. {}\n",
-                        access.is_store ? "store" : "load", plan.buffers[access.buffer].name, access.width,
+                        access.is_store ? "store" : "load", plan.buffers()[access.buffer].name, access.width,
                         access.limit, access.projected_extent, access.reason);
   }
   return text;
 }
 
 std::string launch_text(const compile::CallPlan& call, const codegen::GeneratedKernel& kernel, int position) {
-  const auto& launch = std::get<compile::KernelCall>(call.steps[position]);
+  const auto& launch = call.launch(position);
   std::string text =
       fmt::format("  grid ({}), block ({}), {} bytes of shared memory\n", fmt::join(launch.grid, ", "),
                   fmt::join(kernel.block, ", "), kernel.shared_bytes);
@@ -73,8 +74,8 @@ std::string launch_text(const compile::CallPlan& call, const codegen::GeneratedK
 std::string host_program_text(const compile::CallPlan& call) {
   const compile::Plan& plan = call.plan();
   std::string text = fmt::format("workspace of {} bytes\n", call.workspace_bytes);
-  for (size_t id = 0; id < plan.buffers.size(); ++id) {
-    const dataflow::PlanBuffer& buffer = plan.buffers[id];
+  for (size_t id = 0; id < plan.buffers().size(); ++id) {
+    const dataflow::PlanBuffer& buffer = plan.buffers()[id];
     const std::string place =
         buffer.role == dataflow::PlanBuffer::Role::Workspace
             ? fmt::format("workspace + {}", call.buffers[id].workspace_offset)
@@ -82,13 +83,18 @@ std::string host_program_text(const compile::CallPlan& call) {
                           buffer.position);
     text += fmt::format("%{} {}: {} bytes at {}\n", id, buffer.name, call.buffers[id].span.size(), place);
   }
-  for (size_t position = 0; position < plan.steps.size(); ++position) {
-    std::vector<std::string> read, written;
-    for (const compile::BufferUse& use : compile::buffers_used_by(plan.steps[position])) {
-      (use.written ? written : read).push_back(fmt::format("%{}", use.buffer));
+  const Bindings bound = call.reusable->parameters.bind(call.signature);
+  const auto regions_text = [&](std::span<const host::Region> regions) {
+    std::vector<std::string> parts;
+    for (const host::Region& region : regions) {
+      const int64_t first = evaluate(region.offset, bound);
+      parts.push_back(fmt::format("%{}[{}:{}]", region.buffer, first, first + evaluate(region.bytes, bound)));
     }
-    text += fmt::format("{}: ({}) -> ({})\n", call.reusable->step_labels[position], fmt::join(read, ", "),
-                        fmt::join(written, ", "));
+    return fmt::format("{}", fmt::join(parts, ", "));
+  };
+  for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
+    text += fmt::format("{}: ({}) -> ({})\n", call.reusable->step_labels[id],
+                        regions_text(plan.steps[id].reads), regions_text(plan.steps[id].writes));
   }
   text += "valid while:\n";
   for (const Expr& guard : plan.guards) text += "  " + to_string(guard) + "\n";
@@ -118,14 +124,13 @@ std::string communications_text(const compile::CallPlan& call) {
   const ir::Graph& graph = call.plan().graph;
   const auto sharding = [](const ir::Tensor& t) { return t.sharding ? layout::to_string(*t.sharding) : ""; };
   std::string text;
-  for (size_t position = 0; position < call.steps.size(); ++position) {
-    const auto* communication = std::get_if<compile::CommunicationCall>(&call.steps[position]);
-    if (communication == nullptr) continue;
-    const ir::Tensor& result =
-        graph[std::get<host::CommunicationStep>(call.plan().steps[position].work).tensor];
-    text += fmt::format("{}: {} -> {}, {} bytes received\n{}", call.reusable->step_labels[position],
+  for (host::StepId id = 0; id < std::ssize(call.plan().steps); ++id) {
+    const auto* collective = call.plan().steps[id].as<host::Collective>();
+    if (collective == nullptr) continue;
+    const ir::Tensor& result = graph[collective->tensor];
+    text += fmt::format("{}: {} -> {}, {} bytes received\n{}", call.reusable->step_labels[id],
                         sharding(graph[result.operands[0]]), sharding(result),
-                        communication->transfer.bytes_received, transfer_text(communication->transfer));
+                        call.transfer(id).bytes_received, transfer_text(call.transfer(id)));
   }
   return text.empty() ? "none\n" : text;
 }
@@ -155,13 +160,14 @@ void PlanDumps::saw_plan(const compile::ReusablePlan& reusable, const Target& ta
             [](const codegen::GeneratedKernel& k) { return indented_lines(k.decisions); });
   by_kernel(Dump::Vectorization, [&](const codegen::GeneratedKernel& k) { return widths_text(plan, k); });
   by_kernel(Dump::KernelIr, [](const codegen::GeneratedKernel& k) { return k.kernel_ir; });
-  for (const auto& entry : compile::kernels_of(plan)) {
+  for (const auto& entry : plan.kernels()) {
     const codegen::GeneratedKernel& kernel = *entry.second;
-    dumps_.write(Dump::CudaKernel, [&] { return kernel.source.substr(kernel.function_start); });
-    dumps_.write(Dump::Ptx, [&] { return compile_with_nvrtc(kernel.source, target).ptx; });
+    dumps_.write(Dump::CudaKernel, [&] { return kernel.readable_function(); });
+    dumps_.write(Dump::Ptx, [&] { return compile_with_nvrtc(kernel.readable_source(), target).ptx; });
   }
-  by_kernel(Dump::PtxasVerbose,
-            [&](const codegen::GeneratedKernel& k) { return compile_with_nvrtc(k.source, target).log; });
+  by_kernel(Dump::PtxasVerbose, [&](const codegen::GeneratedKernel& k) {
+    return compile_with_nvrtc(k.readable_source(), target).log;
+  });
 }
 
 void PlanDumps::saw_call(const compile::CallPlan& call) const {

@@ -21,9 +21,11 @@ Json tensor_uses_json(const StepDescription& step) {
     Json& entry = all[use.name];
     entry["local_bytes"] = use.local_bytes;
     entry[use.written ? "written" : "read"] = true;
+    entry["bytes_moved"] = entry.value("bytes_moved", std::int64_t{0}) + use.bytes_moved;
+    if (!use.accesses.empty())
+      entry["vector_width"] = std::min(use.vector_width, entry.value("vector_width", use.vector_width));
     if (use.counted_bytes) entry["bytes"] = entry.value("bytes", std::int64_t{0}) + *use.counted_bytes;
     for (const AccessDescription& access : use.accesses) {
-      entry["vector_width"] = std::min(access.width, entry.value("vector_width", access.width));
       entry["accesses"].push_back({{"kind", access.is_store ? "store" : "load"},
                                    {"projected_extent", access.projected_extent},
                                    {"width", access.width},
@@ -40,6 +42,10 @@ Json tensor_uses_json(const StepDescription& step) {
 Json step_json(const StepDescription& step) {
   Json json{{"id", step.id},
             {"kind", step.kind},
+            {"stream", step.stream},
+            {"after", step.after},
+            {"bytes_moved", step.bytes_moved},
+            {"flops", step.flops},
             {"estimated_seconds", step.estimated_seconds},
             {"tensors", tensor_uses_json(step)}};
   if (step.kind == "kernel") {
@@ -50,6 +56,7 @@ Json step_json(const StepDescription& step) {
                  {"shared_bytes", step.shared_bytes}});
   }
   set_if_known(json, "measured_seconds", step.measured_seconds);
+  set_if_known(json, "accesses_proved", step.accesses_proved);
   set_if_known(json, "coalescing", step.coalescing);
   set_if_known(json, "bank_conflicts", step.bank_conflicts);
   set_if_known(json, "bytes_received", step.bytes_received);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "meshfuse/plan_description.h"
 
@@ -81,6 +82,10 @@ std::vector<std::string> step_lines(const PlanDescription& plan, const StepDescr
           fmt::format("{}: width {} of {}. {}", subject, access.width, access.limit, access.reason);
       if (line != lines.back()) lines.push_back(line);
     }
+  }
+  if (step.accesses_proved) {
+    lines.push_back(fmt::format("  moves {}; {:.0f}% of its accesses are proved in bounds",
+                                bytes_text(step.bytes_moved), std::floor(100 * *step.accesses_proved)));
   }
   if (step.coalescing) {
     lines.push_back(fmt::format("  counted by the emulator: coalescing {:.3f}, {} bank conflicts",

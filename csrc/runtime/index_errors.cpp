@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "compile/step_queries.h"
 #include "support/check.h"
 #include "support/thread_number.h"
 
@@ -41,11 +40,11 @@ std::string index_message(const ir::Graph& graph, const codegen::GeneratedKernel
 
 void IndexErrors::add_plan(const compile::ReusablePlan& reusable) {
   const compile::Plan& plan = reusable.plan;
-  for (const auto& [position, kernel] : compile::kernels_of(plan)) {
+  for (const auto& [position, kernel] : plan.kernels()) {
     if (!checks_an_index(*kernel)) continue;
     std::string message = index_message(plan.graph, *kernel, reusable.step_labels[position], rank_);
     const std::scoped_lock lock(mutex_);
-    messages_[plan.steps[position].id].insert(std::move(message));
+    messages_[position].insert(std::move(message));
     are_possible_ = true;
   }
 }

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "compile/memory_view.h"
+#include "layout/local_layout.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -27,6 +28,36 @@ void for_each_held_run(const Piece& piece, const Visit& visit) {
     }
   };
   walk(walk, 0, 0);
+}
+
+/// Calls `visit(position in shape, position in stored_shape)` for each element, both row-major.
+template <typename Visit>
+void for_each_stored_element(const Piece& piece, int64_t count, const Visit& visit) {
+  struct Place {
+    int64_t index, extent;
+  };
+  std::vector<Place> places;
+  for (int64_t position = 0; position < count; ++position) {
+    places.resize(piece.shape.size());
+    int64_t rest = position;
+    for (size_t dim = places.size(); dim-- > 0; rest /= piece.shape[dim])
+      places[dim] = {rest % piece.shape[dim], piece.shape[dim]};
+    for (const layout::DomainStep& step : piece.allocation->steps) {
+      const auto split = [&](Place whole) {
+        const int64_t other = (whole.extent + step.factor - 1) / step.factor;
+        const auto [outer, inner] = step.kind == layout::DomainStep::Kind::Split
+                                        ? std::pair(other, step.factor)
+                                        : std::pair(step.factor, other);
+        return std::pair(Place{whole.index / inner, outer}, Place{whole.index % inner, inner});
+      };
+      layout::apply_step(step, places, split, [](Place outer, Place inner) {
+        return Place{outer.index * inner.extent + inner.index, outer.extent * inner.extent};
+      });
+    }
+    int64_t stored = 0;
+    for (const Place& place : places) stored = stored * place.extent + place.index;
+    visit(position, stored);
+  }
 }
 
 void check_host_tensor(const HostTensor& tensor, DType dtype, const std::vector<int64_t>& shape) {
@@ -56,6 +87,28 @@ HostTensor cut_piece(const HostTensor& whole, const Piece& piece) {
     std::memcpy(&result.bytes[local * size], &whole.bytes[global * size], count * size);
   });
   return result;
+}
+
+HostTensor to_allocation(HostTensor values, const Piece& piece) {
+  check_host_tensor(values, piece.dtype, piece.shape);
+  if (!piece.allocation) return values;
+  HostTensor stored = HostTensor::zeros(piece.dtype, piece.stored_shape);
+  const int64_t size = size_of(piece.dtype);
+  for_each_stored_element(piece, values.element_count(), [&](int64_t from, int64_t to) {
+    std::memcpy(&stored.bytes[to * size], &values.bytes[from * size], size);
+  });
+  return stored;
+}
+
+HostTensor from_allocation(HostTensor stored, const Piece& piece) {
+  check_host_tensor(stored, piece.dtype, piece.stored_shape);
+  if (!piece.allocation) return stored;
+  HostTensor values = HostTensor::zeros(piece.dtype, piece.shape);
+  const int64_t size = size_of(piece.dtype);
+  for_each_stored_element(piece, values.element_count(), [&](int64_t to, int64_t from) {
+    std::memcpy(&values.bytes[to * size], &stored.bytes[from * size], size);
+  });
+  return values;
 }
 
 HostTensor join_pieces(std::span<const Piece> pieces, std::span<const HostTensor> values) {

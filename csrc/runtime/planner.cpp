@@ -3,7 +3,6 @@
 #include "codegen/prelude.h"
 #include "compile/declared_layout.h"
 #include "compile/plan_cache.h"
-#include "compile/step_queries.h"
 #include "device/cuda/nvrtc.h"
 #include "report/describe.h"
 #include "report/plan_dumps.h"
@@ -37,7 +36,8 @@ const Fusion& Planner::fusion() const { return program_->fusion(); }
 
 Piece Planner::input_piece(std::string_view name, int rank, const SizeValues& sizes) const {
   const ir::Graph& graph = program_->graph();
-  return compile::piece_of(graph[graph.inputs[program_->position_of(name, false)].tensor], rank,
+  const ir::InputDeclaration& input = graph.inputs[program_->position_of(name, false)];
+  return compile::piece_of(graph[input.tensor], input.steps, rank,
                            program_->bindings(program_->sizes_from(sizes)));
 }
 
@@ -45,7 +45,9 @@ Piece Planner::output_piece(std::string_view name, int rank, const SizeValues& s
   const std::vector<int64_t> values = program_->sizes_from(sizes);
   const auto distribution = program_->distribution(values);
   const ir::Graph& graph = distribution->graph;
-  return compile::piece_of(graph[graph.outputs[program_->position_of(name, true)].tensor], rank,
+  const int position = program_->position_of(name, true);
+  return compile::piece_of(graph[graph.outputs[position].tensor],
+                           program_->allocation_steps(graph.inputs.size() + position), rank,
                            program_->bindings(values));
 }
 
@@ -57,11 +59,11 @@ PlanDescription Planner::describe(const PlanOptions& options) const {
 std::vector<EmittedKernel> Planner::emit(EmitFormat format, const PlanOptions& options) const {
   const compile::CallPlan call = plan_as_declared(*program_, options);
   std::vector<EmittedKernel> emitted;
-  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
+  for (const auto& [position, kernel] : call.plan().kernels()) {
     if (format == EmitFormat::Cuda) {
-      emitted.push_back({kernel->name, std::string(cuda_intrinsics()) + kernel->source});
+      emitted.push_back({kernel->name, std::string(cuda_intrinsics()) + kernel->readable_source()});
     } else {
-      NvrtcOutput output = compile_with_nvrtc(kernel->source, Target::named(options.arch));
+      NvrtcOutput output = compile_with_nvrtc(kernel->readable_source(), Target::named(options.arch));
       emitted.push_back({kernel->name, std::move(format == EmitFormat::Ptx ? output.ptx : output.cubin)});
     }
   }
@@ -75,8 +77,8 @@ std::string Planner::emit_source(const PlanOptions& options) const {
 std::string Planner::emit_module(EmitFormat format, const PlanOptions& options) const {
   const compile::CallPlan call = plan_as_declared(*program_, options);
   std::string functions;
-  for (const auto& [position, kernel] : compile::kernels_of(call.plan()))
-    functions.append(functions.empty() ? "" : "\n").append(kernel->source, kernel->function_start);
+  for (const auto& [position, kernel] : call.plan().kernels())
+    functions.append(functions.empty() ? "" : "\n").append(kernel->readable_function());
   if (functions.empty()) return functions;
   // Each kernel's own prelude has only the parts that it calls.
   const std::string source = codegen::prelude_for(functions) + functions;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "compile/step_queries.h"
 #include "compile/tuning_record.h"
 #include "support/check.h"
 
@@ -16,9 +15,10 @@ sharding::NodeOfRank nodes_of(const std::optional<Communicator>& communicator) {
 
 std::vector<KernelSource> kernel_sources(const compile::Plan& plan) {
   std::vector<KernelSource> sources;
-  for (const auto& [position, kernel] : compile::kernels_of(plan)) {
+  for (const auto& [position, kernel] : plan.kernels()) {
     KernelSource& source = sources.emplace_back(KernelSource{
         kernel->name, kernel->source, kernel->synchronizes, kernel->block, kernel->shared_bytes});
+    source.function = kernel->function;
     for (const lower::KernelParameter& parameter : kernel->parameters) {
       source.parameters.push_back({parameter.name, parameter.written});
     }
@@ -28,7 +28,7 @@ std::vector<KernelSource> kernel_sources(const compile::Plan& plan) {
 
 void add_emulator_checks(LoadedPlan& loaded) {
   const compile::CallPlan& call = loaded.call;
-  for (const auto& [position, kernel] : compile::kernels_of(call.plan())) {
+  for (const auto& [position, kernel] : call.plan().kernels()) {
     for (const lower::KernelParameter& parameter : kernel->parameters) {
       ParameterBounds& bounds = loaded.steps[position].bounds.emplace_back();
       if (parameter.kind == lower::KernelParameter::Kind::Pointer) {
@@ -41,7 +41,7 @@ void add_emulator_checks(LoadedPlan& loaded) {
   }
   for (dataflow::BufferId id = 0; id < std::ssize(call.buffers); ++id) {
     if (call.buffers[id].argument < 0 && call.buffers[id].span.size() > 0) {
-      loaded.steps[call.reusable->buffers[id].first_use].fresh_buffers.push_back(id);
+      loaded.steps[call.plan().buffers()[id].first_use].fresh_buffers.push_back(id);
     }
   }
 }
@@ -83,9 +83,8 @@ compile::CallPlan RankRuntime::plan(const compile::Signature& signature) {
 }
 
 int64_t RankRuntime::workspace_bytes(const compile::CallPlan& call) const {
-  const bool multiplies = std::ranges::any_of(
-      call.steps, [](const auto& step) { return std::holds_alternative<compile::MatmulCall>(step); });
-  const auto scratch = multiplies ? static_cast<int64_t>(device_.impl().gemm_workspace_bytes()) : 0;
+  const auto scratch =
+      call.products.empty() ? 0 : static_cast<int64_t>(device_.impl().gemm_workspace_bytes());
   return call.workspace_bytes + (scratch > 0 ? scratch + compile::kBufferAlignment : 0);
 }
 
@@ -132,16 +131,15 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load_call(compile::CallPlan call,
                                                          const LoadedPlans::Kernels& kernels) {
   auto loaded = std::make_shared<LoadedPlan>();
   loaded->workspace_bytes = workspace_bytes(call);
-  loaded->steps.resize(call.steps.size());
+  loaded->steps.resize(call.slots.size());
   auto next_kernel = kernels.begin();
-  for (size_t position = 0; position < call.steps.size(); ++position) {
-    LoadedPlan::Step& step = loaded->steps[position];
-    if (std::holds_alternative<compile::KernelCall>(call.steps[position])) step.kernel = *next_kernel++;
-    const auto* communication = std::get_if<compile::CommunicationCall>(&call.steps[position]);
-    if (communication != nullptr && communication->transfer.collective) {
+  for (host::StepId id = 0; id < std::ssize(call.slots); ++id) {
+    const host::Step& step = call.plan().steps[id];
+    if (step.as<host::Launch>() != nullptr) loaded->steps[id].kernel = *next_kernel++;
+    if (step.as<host::Collective>() == nullptr) continue;
+    if (const auto& collective = call.transfer(id).collective) {
       MESHFUSE_ASSERT(communicator() != nullptr);
-      step.group = communicator()->prepare(communication->transfer.collective->groups,
-                                           call.reusable->step_labels[position]);
+      loaded->steps[id].group = communicator()->prepare(collective->groups, call.reusable->step_labels[id]);
     }
   }
   loaded->call = std::move(call);

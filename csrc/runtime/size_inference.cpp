@@ -25,9 +25,11 @@ SizeInference::SizeInference(const compile::Program& program, int rank)
   std::unordered_set<Expr> seen;
   for (size_t input = 0; input < graph.inputs.size(); ++input) {
     const ir::Tensor& tensor = graph[graph.inputs[input].tensor];
-    for (int dim = 0; position.holds(tensor) && dim < tensor.rank(); ++dim) {
-      if (!is_whole_dim(tensor, dim) || !seen.insert(tensor.shape[dim]).second) continue;
-      solver_.add_observation(tensor.shape[dim], program.inputs()[input].extent_index(dim));
+    const auto dims = layout::dims_of_stored_axes(tensor.rank(), graph.inputs[input].steps);
+    for (int axis = 0; position.holds(tensor) && axis < std::ssize(dims); ++axis) {
+      const std::optional<int> dim = dims[axis];
+      if (!dim || !is_whole_dim(tensor, *dim) || !seen.insert(tensor.shape[*dim]).second) continue;
+      solver_.add_observation(tensor.shape[*dim], program.inputs()[input].extent_index(axis));
     }
   }
 }

@@ -5,6 +5,7 @@
 
 #include "support/check.h"
 #include "support/environment.h"
+#include "support/overloaded.h"
 
 namespace meshfuse {
 
@@ -44,20 +45,20 @@ void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace
   }
   std::unique_lock<std::mutex> turn;
   if (measurements != nullptr) turn = start_timing(*measurements);
-  for (size_t position = 0; position < plan_->steps.size(); ++position) {
-    const std::string& label = plan_->call.reusable->step_labels[position];
+  for (host::StepId id = 0; id < std::ssize(plan_->steps); ++id) {
+    const std::string& label = plan_->call.reusable->step_labels[id];
     // A communication may wait for a rank that is itself waiting for its turn.
-    if (turn && std::holds_alternative<compile::CommunicationCall>(plan_->call.steps[position])) turn.unlock();
+    if (turn && plan_->call.plan().steps[id].as<host::Collective>() != nullptr) turn.unlock();
     try {
       const ProfilerRange range(label.c_str());
       if (traces_steps_) trace("starts", label);
-      run_step(position, measurements != nullptr ? &measurements->counts[position] : nullptr);
+      run_step(id, measurements != nullptr ? &measurements->counts[id] : nullptr);
       if (traces_steps_) trace("has ended", label);
     } catch (const Error& error) {
       if (std::string_view(error.what()).find(label) != std::string_view::npos) throw;
       fail("{} on rank {}: {}", label, runtime_.rank(), error.what());
     }
-    if (measurements != nullptr) measurements->events[position + 1]->record(stream);
+    if (measurements != nullptr) measurements->events[id + 1]->record(stream);
   }
 }
 
@@ -88,33 +89,39 @@ std::byte* StepRunner::address_of(dataflow::BufferId buffer) const {
   return place.argument >= 0 ? arguments_[place.argument] : workspace_ + place.workspace_offset;
 }
 
-std::byte* StepRunner::address_of(const std::optional<compile::BufferOffset>& place) const {
-  std::byte* base = place ? address_of(place->buffer) : nullptr;
-  return place && base != nullptr ? base + place->bytes : nullptr;
+std::byte* StepRunner::address_of_region(host::StepId id, size_t region) const {
+  const host::Step& step = plan_->call.plan().steps[id];
+  const size_t reads = step.reads.size();
+  std::byte* base = address_of((region < reads ? step.reads[region] : step.writes[region - reads]).buffer);
+  return base != nullptr ? base + plan_->call.region_offsets[plan_->call.slots[id].first_region + region]
+                         : nullptr;
 }
 
-void StepRunner::run_step(size_t position, KernelCounts* counts) {
-  const LoadedPlan::Step& loaded = plan_->steps[position];
+void StepRunner::run_step(host::StepId id, KernelCounts* counts) {
+  const LoadedPlan::Step& loaded = plan_->steps[id];
   for (const dataflow::BufferId buffer : loaded.fresh_buffers) {
     device_.discard(address_of(buffer), plan_->call.buffers[buffer].span.size());
   }
-  const auto& step = plan_->call.steps[position];
-  if (const auto* launch = std::get_if<compile::KernelCall>(&step)) {
-    loaded.kernel->launch(launch->grid, kernel_argument_addresses_.data() + launch->first_argument, stream_,
-                          {loaded.bounds, counts});
-  } else if (const auto* matmul = std::get_if<compile::MatmulCall>(&step)) {
-    multiply(*matmul);
-  } else {
-    communicate(std::get<compile::CommunicationCall>(step), position);
-  }
+  std::visit(Overloaded{[&](const host::Launch&) {
+                          const compile::LaunchValues& launch = plan_->call.launch(id);
+                          loaded.kernel->launch(launch.grid,
+                                                kernel_argument_addresses_.data() + launch.first_argument,
+                                                stream_, {loaded.bounds, counts});
+                        },
+                        [&](const host::LibraryCall& call) {
+                          std::visit([&](const host::MatrixProduct&) { multiply(id); }, call.function);
+                        },
+                        [&](const host::Collective&) { communicate(id); }},
+             plan_->call.plan().steps[id].work);
 }
 
-void StepRunner::multiply(const compile::MatmulCall& matmul) {
-  Gemm gemm = matmul.gemm;
-  gemm.a.data = address_of(matmul.a);
-  gemm.b.data = address_of(matmul.b);
-  gemm.result.data = address_of(matmul.result);
-  gemm.bias = address_of(matmul.bias);
+void StepRunner::multiply(host::StepId id) {
+  const size_t operands = plan_->call.plan().steps[id].reads.size();
+  Gemm gemm = plan_->call.product(id);
+  gemm.a.data = address_of_region(id, 0);
+  gemm.b.data = address_of_region(id, 1);
+  if (operands > 2) gemm.bias = address_of_region(id, 2);
+  gemm.result.data = address_of_region(id, operands);
   if (size_t spare = plan_->workspace_bytes - plan_->call.workspace_bytes; spare > 0) {
     void* scratch = workspace_ + plan_->call.workspace_bytes;
     gemm.workspace_bytes = spare - compile::kBufferAlignment;
@@ -123,15 +130,16 @@ void StepRunner::multiply(const compile::MatmulCall& matmul) {
   device_.gemm(gemm, stream_);
 }
 
-void StepRunner::communicate(const compile::CommunicationCall& communication, size_t position) {
-  const sharding::Transfer& transfer = communication.transfer;
-  const CommunicationSite site{plan_->call.reusable->step_labels[position], stream_};
+void StepRunner::communicate(host::StepId id) {
+  const host::Step& step = plan_->call.plan().steps[id];
+  const sharding::Transfer& transfer = plan_->call.transfer(id);
+  const CommunicationSite site{plan_->call.reusable->step_labels[id], stream_};
   CommunicatorImpl* communicator = runtime_.communicator();
-  std::byte* source = address_of(communication.source);
-  std::byte* target = address_of(communication.target);
+  std::byte* source = step.reads.empty() ? nullptr : address_of_region(id, 0);
+  std::byte* target = step.writes.empty() ? nullptr : address_of_region(id, step.reads.size());
 
   if (const auto& collective = transfer.collective) {
-    const GroupId group = plan_->steps[position].group;
+    const GroupId group = plan_->steps[id].group;
     const size_t count = collective->count, bytes = count * size_of(collective->dtype);
     switch (transfer.kind) {
       using enum ir::CommunicationKind;
@@ -140,7 +148,8 @@ void StepRunner::communicate(const compile::CommunicationCall& communication, si
         return communicator->reduce_scatter(group, source, target, count, collective->dtype, site);
       case AllReduce: return communicator->all_reduce(group, source, target, count, collective->dtype, site);
       case Broadcast: return communicator->broadcast(group, source, target, bytes, 0, site);
-      default: internal_error("{} is no collective", site.step);
+      case AllToAll:
+      case Exchange: internal_error("{} is no collective", site.step);
     }
   }
   for (const sharding::SelfCopy& copy : transfer.copies) {

@@ -28,10 +28,11 @@ class StepRunner {
   std::unique_lock<std::mutex> start_timing(RunMeasurements& measurements);
   void trace(std::string_view event, std::string_view label) const;
   std::byte* address_of(dataflow::BufferId buffer) const;
-  std::byte* address_of(const std::optional<compile::BufferOffset>& place) const;
-  void run_step(size_t position, KernelCounts* counts);
-  void multiply(const compile::MatmulCall& matmul);
-  void communicate(const compile::CommunicationCall& communication, size_t position);
+  /// Of a step's read number `region`; its writes follow its reads. The step is no launch.
+  std::byte* address_of_region(host::StepId id, size_t region) const;
+  void run_step(host::StepId id, KernelCounts* counts);
+  void multiply(host::StepId id);
+  void communicate(host::StepId id);
 
   const RankRuntime& runtime_;
   DeviceImpl& device_;

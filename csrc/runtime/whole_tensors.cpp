@@ -14,12 +14,12 @@ HostTensor download_own_piece(const RankRuntime& runtime, const DeviceTensors& o
   const auto found = outputs.find(output.name);
   if (found == outputs.end())
     fail("{} is missing; rank {} holds a piece of it", output.label(), runtime.rank());
-  if (found->second.dtype != piece.dtype || found->second.shape != piece.shape) {
+  if (found->second.dtype != piece.dtype || found->second.shape != piece.stored_shape) {
     fail("{} is {} [{}], but at these sizes rank {} holds {} [{}]", output.label(),
          name_of(found->second.dtype), fmt::join(found->second.shape, ", "), runtime.rank(),
-         name_of(piece.dtype), fmt::join(piece.shape, ", "));
+         name_of(piece.dtype), fmt::join(piece.stored_shape, ", "));
   }
-  return download(runtime.device(), found->second, stream);
+  return from_allocation(download(runtime.device(), found->second, stream), piece);
 }
 
 /// Fills in, on rank 0, the other ranks' values. They cross as device memory, which any communicator moves.
@@ -53,8 +53,8 @@ DeviceTensors scatter_inputs(const RankRuntime& runtime, const HostTensors& inpu
     const auto view = compile::declared_view(graph, i, runtime.rank(), bound);
     if (!view) continue;
     const ir::InputDeclaration& input = graph.inputs[i];
-    const HostTensor piece =
-        cut_piece(inputs.at(input.name), compile::piece_of(graph[input.tensor], runtime.rank(), bound));
+    const Piece held = compile::piece_of(graph[input.tensor], input.steps, runtime.rank(), bound);
+    const HostTensor piece = to_allocation(cut_piece(inputs.at(input.name), held), held);
     const DeviceTensor uploaded = upload(runtime.device(), piece, view->strides, view->offset);
     if (compile::MemoryView{view->shape, view->strides}.overlaps_itself() &&
         download(runtime.device(), uploaded).bytes != piece.bytes) {

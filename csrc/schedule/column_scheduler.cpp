@@ -6,6 +6,7 @@
 
 #include "schedule/row_passes.h"
 #include "schedule/schedulers.h"
+#include "schedule/scopes.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {
@@ -101,6 +102,7 @@ Proposal schedule_columns(const SchedulingContext& context) {
                                          domain.parallelize(vectors.inner, ParallelType::Vectorize)});
   result_loops.push_back(vectors.inner);
   add_row_stages(problem, {&sweep, 1}, result_loops, 0, schedule);
+  give_scopes(problem, schedule);
   schedule.notes.push_back(fmt::format(
       "columns {}; {} threads across with vectors of {}, {} down with {} elements at a time{}",
       name_of(launch.home), launch.across, lanes, launch.down, launch.unroll,

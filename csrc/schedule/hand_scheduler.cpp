@@ -2,13 +2,15 @@
 #include <bit>
 
 #include "schedule/schedulers.h"
+#include "schedule/scopes.h"
 #include "support/check.h"
+#include "vectorize/explanation.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {
 namespace {
 
-using Step = ir::ScheduleStep;
+using Step = layout::DomainStep;
 
 constexpr int64_t kMaxUnrolledIterations = 4096;
 
@@ -22,15 +24,23 @@ class HandScheduler {
   explicit HandScheduler(const SchedulingContext& context)
       : context_(context),
         problem_(context.problem),
-        name_(problem_.graph.label(problem_.reference->tensor)),
+        name_(problem_.graph.label(problem_.by_hand->tensor)),
         domain_(problem_.domain) {
-    const std::vector<int>& order = problem_.reference->order;
-    loops_.resize(order.size());
-    for (int root = 0; root < std::ssize(order); ++root) loops_[order[root]] = root;
+    if (problem_.reductions.empty()) {
+      const std::vector<int>& order = problem_.reference->order;
+      loops_.resize(order.size());
+      for (int root = 0; root < std::ssize(order); ++root) loops_[order[root]] = root;
+      return;
+    }
+    // The tensor's dims are those that its reduction keeps, give or take dims of one element.
+    const std::vector<layout::AxisId> kept = problem_.roots(false);
+    auto next = kept.begin();
+    for (const Expr& extent : problem_.graph[problem_.by_hand->tensor].layout().extents())
+      loops_.push_back(extent == 1 ? domain_.merge({}) : *next++);
   }
 
   KernelSchedule run() {
-    for (const Step& step : problem_.graph[problem_.reference->tensor].hand_schedule) apply(step);
+    for (const Step& step : problem_.graph[problem_.by_hand->tensor].hand_schedule) apply(step);
     int64_t unrolled = 1;
     for (const auto& [axis, step] : parallelized_) {
       const ParallelType type = domain_[axis].parallel;
@@ -47,10 +57,10 @@ class HandScheduler {
     for (const auto& [axis, step] : parallelized_) {
       if (domain_[axis].parallel == ParallelType::Vectorize) check_vector(axis, *step);
     }
-    if (!context_.guards.holds(problem_.is_empty())) {
-      schedule.stages.push_back(
-          {.purpose = "as scheduled by hand", .loops = loops_, .stores = problem_.all_stores()});
-    }
+    if (context_.guards.holds(problem_.is_empty())) return schedule;
+    schedule.stages.push_back(
+        {.purpose = "as scheduled by hand", .loops = loops_, .stores = problem_.all_stores()});
+    if (!problem_.reductions.empty()) reduce_inside(schedule);
     return schedule;
   }
 
@@ -62,39 +72,47 @@ class HandScheduler {
     return loops_[position];
   }
 
+  /// Within the loops as written, each thread goes over all that it reduces before it stores.
+  void reduce_inside(KernelSchedule& schedule) const {
+    Stage& storing = schedule.stages.front();
+    Stage reducing{.purpose = "reduce, within the loops scheduled by hand",
+                   .loops = loops_,
+                   .reductions = problem_.reductions};
+    reducing.loops.push_back(schedule.domain.merge(problem_.roots(true)));
+    storing.shared_loops = static_cast<int>(std::ranges::count_if(loops_, [&](layout::AxisId loop) {
+      return domain_[loop].parallel == ParallelType::Serial || domain_[loop].parallel == ParallelType::Unroll;
+    }));
+    storing.loops.push_back(
+        schedule.domain.merge({}));  // one turn, so that unrolled loops stay around both stages
+    schedule.stages.insert(schedule.stages.begin(), std::move(reducing));
+    give_scopes(problem_, schedule);
+  }
+
   void apply(const Step& step) {
-    const auto at = loops_.begin() + step.axis;
-    if (step.kind == Step::Kind::Reorder) {
-      std::vector<layout::AxisId> reordered(loops_.size());
-      std::ranges::transform(step.order, reordered.begin(), [&](int old) { return loops_[old]; });
-      loops_ = std::move(reordered);
-    } else if (step.kind == Step::Kind::Merge) {
-      *at = domain_.merge(serial_loop(step, step.axis), serial_loop(step, step.axis + 1));
-      loops_.erase(at + 1);
-    } else if (step.kind == Step::Kind::Parallelize) {
-      const bool exclusive = step.parallel != ParallelType::Unroll && step.parallel != ParallelType::Serial;
-      if (exclusive && std::ranges::any_of(loops_, [&](layout::AxisId loop) {
-            return loop != *at && domain_[loop].parallel == step.parallel;
-          })) {
-        refuse(step, "another loop of {} already has this parallel type", name_);
-      }
-      parallelized_.emplace_back(domain_.parallelize(*at, step.parallel), &step);
-    } else {
+    const auto split = [&](layout::AxisId /*axis*/) {
       const layout::AxisId axis = serial_loop(step, step.axis);
-      const layout::SplitAxes parts =
-          step.kind == Step::Kind::OuterSplit
-              ? domain_.outer_split(axis, step.factor)
-              : domain_.split(axis, step.factor,
-                              context_.guards.holds(eq(domain_[axis].extent % step.factor, 0)));
-      *at = parts.inner;
-      loops_.insert(at, parts.outer);
-    }
+      if (step.kind == Step::Kind::OuterSplit) return domain_.outer_split(axis, step.factor);
+      return domain_.split(axis, step.factor,
+                           context_.guards.holds(eq(domain_[axis].extent % step.factor, 0)));
+    };
+    const auto merge = [&](layout::AxisId /*outer*/, layout::AxisId /*inner*/) {
+      return domain_.merge(serial_loop(step, step.axis), serial_loop(step, step.axis + 1));
+    };
+    layout::apply_step(step, loops_, split, merge);
+    if (step.kind != Step::Kind::Parallelize) return;
+    const layout::AxisId axis = loops_[step.axis];
+    const bool exclusive = step.parallel != ParallelType::Unroll && step.parallel != ParallelType::Serial;
+    if (exclusive && std::ranges::any_of(loops_, [&](layout::AxisId loop) {
+          return loop != axis && domain_[loop].parallel == step.parallel;
+        }))
+      refuse(step, "another loop of {} already has this parallel type", name_);
+    parallelized_.emplace_back(domain_.parallelize(axis, step.parallel), &step);
   }
 
   /// `vectorize` is a demand on the scheduled tensor.
   void check_vector(layout::AxisId axis, const Step& step) const {
     const dataflow::Access& store = problem_.store_access(0);
-    const int64_t lanes = domain_[axis].extent.offset();
+    const int64_t lanes = domain_[axis].extent.value();
     if (lanes > context_.target.max_vector_bytes / size_of(store.dtype)) {
       refuse(step,
              "cannot vectorize {} by {}: that is {} bytes of {}, and the widest access on {} is {} bytes",
@@ -120,7 +138,9 @@ class HandScheduler {
            : obstacle == vectorize::Obstacle::Misaligned
                ? "some vectors would be misaligned"
                : "a split leaves a remainder that is not aligned to whole vectors",
-           vectorize::explain_width(context_, store, domain_.roots_inside_out(axis), width, lanes).reason);
+           vectorize::WidthExplainer(context_, domain_.roots_inside_out(axis))
+               .explain(store, access, width)
+               .reason);
   }
 
   const SchedulingContext& context_;
@@ -134,8 +154,7 @@ class HandScheduler {
 }  // namespace
 
 Proposal schedule_by_hand(const SchedulingContext& context) {
-  if (context.problem.graph[context.problem.reference->tensor].hand_schedule.empty())
-    return Declined{"no tensor of it has a hand schedule"};
+  if (context.problem.by_hand == nullptr) return Declined{"no tensor of it has a hand schedule"};
   return HandScheduler(context).run();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -32,12 +33,22 @@ struct Stage {
   std::vector<int> fills, uses;  ///< positions in KernelSchedule::stagings
 };
 
+/// One round of bringing a reduction's states together, among threads or blocks that differ along one launch
+/// dim.
+struct Combination {
+  dataflow::Scope scope;
+  ParallelType along;
+  int64_t ways;  ///< how many states become one
+};
+
 /// All that a scheduler decides.
 struct KernelSchedule {
   std::string scheduler;
   layout::Domain domain;
   std::vector<Staging> stagings;
   std::vector<Stage> stages;
+  /// By reduction: its rounds after those within a thread, narrowest first.
+  std::map<dataflow::ValueId, std::vector<Combination>> scopes;
   Expr block;  ///< what KernelProblem::block stands for
   std::vector<std::string> notes;
 

@@ -80,7 +80,7 @@ Proposal schedule_pointwise(const SchedulingContext& context) {
   KernelSchedule schedule{.domain = problem.domain};
   layout::Domain& domain = schedule.domain;
   const Vectors vectors = cut_into_vectors(context, domain);
-  const int64_t lanes = domain[vectors.lane].extent.offset();
+  const int64_t lanes = domain[vectors.lane].extent.value();
   const PointwiseLaunch launch = choose_launch(context, domain[vectors.all].extent, lanes);
 
   const layout::SplitAxes blocks = domain.split(vectors.all, launch.threads * launch.unroll);

@@ -122,7 +122,9 @@ int64_t RowPasses::words_per_element(const dataflow::KernelProblem& problem) con
     peak = std::max(peak, total);
   }
   for (const dataflow::ValueId reduction : problem.reductions) {
-    if (problem.flow[reduction].reduced != problem.reduced) peak += words(reduction);
+    if (problem.flow[reduction].reduced != problem.reduced)
+      peak += words(reduction) *
+              ir::field_count(problem.graph[problem.flow[reduction].tensor].as<ir::Reduce>()->kind);
   }
   return peak;
 }

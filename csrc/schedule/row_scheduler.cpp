@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "schedule/reduction_limits.h"
 #include "schedule/row_passes.h"
 #include "schedule/schedulers.h"
+#include "schedule/scopes.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {
@@ -47,7 +47,7 @@ RowLaunch choose_row_launch(const SchedulingContext& context, const Expr& vector
   const int64_t unroll =
       context.varied_unroll(std::clamp<int64_t>(kRowWordsPerThread / words, crosses ? 2 : 1, 4));
   const bool revisits = passes.kept_bytes_per_element(problem) > 0;
-  // Column sums leave no room for a second block in any case.
+  // States across rows leave no room for a second block in any case.
   const int64_t register_words = crosses ? 2 * kMaxRowInRegisters : kMaxRowInRegisters;
   if (guards.holds(le(vectors, revisits || crosses ? register_words / words : 256 * unroll))) {
     // Every pass is unrolled over the thread's elements, so more of them mostly add compile time.
@@ -87,7 +87,7 @@ Proposal schedule_rows(const SchedulingContext& context) {
   const std::vector<int> cross_stores = problem.stores_with_role({dataflow::Member::Role::CrossReduction});
   const bool crosses = !cross_stores.empty();
 
-  // Column sums need each thread to meet the same columns in every row, which rules out a head.
+  // Reductions across rows need each thread to meet the same columns in every row, which rules out a head.
   const std::vector<layout::AxisId> column_roots = problem.roots(true);
   const layout::AxisId columns = domain.merge(column_roots);
   const Expr length = domain[columns].extent;
@@ -104,7 +104,7 @@ Proposal schedule_rows(const SchedulingContext& context) {
     const Expr blocks = problem.block->extent();
     const layout::SplitAxes parts =
         domain.split(peeled.vectors, max(ceil_div(domain[peeled.vectors].extent, blocks * 8), 1) * 8);
-    domain.fix_extent(parts.outer, blocks.offset());
+    domain.fix_extent(parts.outer, blocks.value());
     row_loops.push_back(domain.parallelize(parts.outer, ParallelType::BIDy));
     schedule.block = domain[parts.outer].index;
     own_vectors = parts.inner;
@@ -127,7 +127,7 @@ Proposal schedule_rows(const SchedulingContext& context) {
 
   const layout::SplitAxes rounds = domain.split(own_vectors, launch.threads * launch.unroll);
   if (launch.rounds > 0) domain.fix_extent(rounds.outer, launch.rounds);
-  // Column sums stay in registers only if their loops are unrolled. A loop of one turn keeps the
+  // States across rows stay in registers only if their loops are unrolled. A loop of one turn keeps the
   // rounds out of the tile, whose loads are all in flight together.
   const layout::SplitAxes turns_of_row = domain.split(rounds.outer, 1);
   if (crosses) domain.parallelize(turns_of_row.outer, ParallelType::Unroll);
@@ -154,9 +154,10 @@ Proposal schedule_rows(const SchedulingContext& context) {
   add_row_stages(problem, sweeps, row_loops, crosses ? 1 : 0, schedule);
   if (crosses) {
     schedule.stages.push_back(
-        {.purpose = "this block's column sums", .loops = column_loops, .stores = cross_stores});
+        {.purpose = "this block's states across rows", .loops = column_loops, .stores = cross_stores});
     schedule.stages.back().loops.insert(schedule.stages.back().loops.begin(), rows);
   }
+  give_scopes(problem, schedule);
   schedule.notes.push_back(fmt::format(
       "rows {}; {} threads a row, each with {} vectors of {}; {} rows a block{}{}", name_of(launch.home),
       launch.threads, launch.unroll, vectors.lanes, rows_per_block, has_edges ? "; scalar edges" : "",

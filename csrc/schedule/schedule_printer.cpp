@@ -2,31 +2,27 @@
 
 #include <fmt/format.h>
 
-#include "ir/printer.h"
-
 namespace meshfuse::schedule {
 
 std::string tensor_domains_text(const ir::Graph& graph, const dataflow::MemoryMap& memory,
-                                const Bindings& call) {
+                                ir::DomainPrinter& printer) {
   std::string text;
   for (ir::TensorId id = 0; id < graph.size(); ++id) {
-    if (graph[id].is_number) continue;
-    const bool placed = memory.contains(id);
-    text += ir::tensor_text(graph, id, placed ? memory[id].allocation : layout::Allocation{}, call);
+    if (!graph[id].is_number)
+      text += printer.tensor_text(id, memory.contains(id) ? memory[id].allocation : layout::Allocation{});
   }
   return text;
 }
 
 std::string loop_domains_text(const dataflow::KernelProblem& problem, const KernelSchedule& schedule,
-                              const Bindings& call) {
-  const dataflow::Member& reference = *problem.reference;
-  std::string text =
-      fmt::format("  the first axes are the local dims [{}] of {}{}\n", fmt::join(reference.order, ", "),
-                  reference.reduces() ? "the operand of " : "", problem.graph.label(reference.tensor));
-  for (const Stage& stage : schedule.stages) {
-    text += fmt::format("  stage: {}\n{}", stage.purpose,
-                        ir::loop_domain_text(schedule.domain, stage.loops, problem.reduced, call));
-  }
+                              ir::DomainPrinter& printer) {
+  if (schedule.stages.empty()) return "  it has nothing to do\n";
+  ir::LoopDomains loops{problem.iterated, problem.start, problem.root_axes, schedule.domain, problem.reduced};
+  for (const Stage& stage : schedule.stages) loops.nests.push_back(stage.loops);
+  const std::vector<std::string> nests = printer.loops_text(loops);
+  std::string text = fmt::format("  goes over {}\n", problem.graph.label(problem.iterated));
+  for (size_t i = 0; i < nests.size(); ++i)
+    text += fmt::format("  stage: {}\n{}", schedule.stages[i].purpose, nests[i]);
   return text;
 }
 

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "ir/printer.h"
 #include "schedule/kernel_schedule.h"
 
 // The two halves of the `fusion_ir` dump.
@@ -9,10 +10,10 @@ namespace meshfuse::schedule {
 
 /// Every tensor's logical and allocation domains.
 std::string tensor_domains_text(const ir::Graph& graph, const dataflow::MemoryMap& memory,
-                                const Bindings& call);
+                                ir::DomainPrinter& printer);
 
 /// The loop domain of each of a kernel's stages.
 std::string loop_domains_text(const dataflow::KernelProblem& problem, const KernelSchedule& schedule,
-                              const Bindings& call);
+                              ir::DomainPrinter& printer);
 
 }  // namespace meshfuse::schedule

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "schedule/scopes.h"
 #include "support/check.h"
 
 namespace meshfuse::schedule {
@@ -17,8 +18,7 @@ KernelSchedule schedule_kernel(const SchedulingContext& context) {
                                                          {"transpose", schedule_transpose},
                                                          {"pointwise", schedule_pointwise}}};
   // A bad hand schedule is refused on every rank, also one that has nothing to do.
-  const bool by_hand = !context.problem.graph[context.problem.reference->tensor].hand_schedule.empty();
-  if (!by_hand && context.guards.holds(context.problem.is_empty()))
+  if (context.problem.by_hand == nullptr && context.guards.holds(context.problem.is_empty()))
     return {.scheduler = "empty", .notes = {"there is nothing to store"}};
   std::vector<std::string> notes;
   for (const Scheduler& scheduler : kSchedulers) {
@@ -31,6 +31,12 @@ KernelSchedule schedule_kernel(const SchedulingContext& context) {
     schedule.scheduler = scheduler.name;
     for (const std::string& note : schedule.notes)
       notes.push_back(fmt::format("{}: {}", scheduler.name, note));
+    for (const auto& [reduction, rounds] : schedule.scopes) {
+      std::string& note = notes.emplace_back(
+          "the scopes of " + context.problem.graph.label(context.problem.flow[reduction].tensor) + ": lane");
+      for (const Combination& round : rounds)
+        note += fmt::format(", {} of {}", name_of(round.scope), round.ways);
+    }
     schedule.notes = std::move(notes);
     return std::move(schedule);
   }

@@ -87,7 +87,7 @@ struct Direction {
 /// Rows of a tile run `across`. Each is rotated by one piece for every vector that it is down, so the
 /// threads that walk down a column meet different banks.
 Expr swizzled(const layout::Domain& domain, const Direction& along, const Direction& across, DType dtype) {
-  const int64_t side = domain[along.inner].extent.offset();
+  const int64_t side = domain[along.inner].extent.value();
   const int64_t bank_word = std::max(4 / size_of(dtype), 1);
   const int64_t piece =
       std::max(std::min({along.lanes, across.lanes, kTileVectorBytes / size_of(dtype)}), bank_word);

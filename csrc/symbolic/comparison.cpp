@@ -139,6 +139,12 @@ Expr eq(const Expr& a, const Expr& b) {
 Expr both(const Expr& a, const Expr& b) { return min(a, b); }
 Expr either(const Expr& a, const Expr& b) { return max(a, b); }
 
+std::vector<Expr> conjuncts_of(const Expr& condition) {
+  std::vector<Expr> conjuncts;
+  list_conjuncts(condition, conjuncts);
+  return conjuncts;
+}
+
 Expr negation(const Expr& condition) {
   const auto operands = condition.operands();
   if (condition.kind() == Kind::NonNegative) return lt(operands[0], 0);

@@ -51,6 +51,8 @@ class Expr {
 
   Kind kind() const;
   std::optional<int64_t> constant() const { return node_ ? std::nullopt : std::optional(constant_); }
+  /// Of an expression that must be a constant.
+  int64_t value() const;
   /// Free of variables, so the host can evaluate it.
   bool is_uniform() const;
   bool is_condition() const { return range().min >= 0 && range().max <= 1; }
@@ -104,6 +106,8 @@ Expr lt(const Expr& a, const Expr& b);
 Expr eq(const Expr& a, const Expr& b);
 Expr both(const Expr& a, const Expr& b);
 Expr either(const Expr& a, const Expr& b);
+/// The conditions that `both` made it of.
+std::vector<Expr> conjuncts_of(const Expr& condition);
 Expr negation(const Expr& condition);
 Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
 

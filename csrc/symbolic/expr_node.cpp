@@ -5,50 +5,17 @@
 #include "meshfuse/interrupt.h"
 #include "support/fork.h"
 #include "symbolic/integer.h"
+#include "symbolic/interval.h"
 
 namespace meshfuse {
 namespace {
 
 using Kind = Expr::Kind;
-constexpr int64_t kUnbounded = Interval::kUnbounded;
 
 size_t mix(size_t seed, size_t value) {
   size_t h = (seed ^ value) * 0x9e3779b97f4a7c15ULL;
   h ^= h >> 29;
   return h * 0xbf58476d1ce4e5b9ULL + seed;
-}
-
-bool is_unbounded(int64_t end) { return end == kUnbounded || end == -kUnbounded; }
-
-int64_t saturating_multiply(int64_t a, int64_t b) {
-  int64_t result = 0;
-  if (__builtin_mul_overflow(a, b, &result) || result < -kUnbounded) {
-    return (a < 0) == (b < 0) ? kUnbounded : -kUnbounded;
-  }
-  return result;
-}
-
-/// `limit` is the side on which the sum may give up.
-int64_t saturating_add(int64_t a, int64_t b, int64_t limit) {
-  int64_t result = 0;
-  const bool lost = is_unbounded(a) || is_unbounded(b) || __builtin_add_overflow(a, b, &result);
-  return lost || result < -kUnbounded ? limit : result;
-}
-
-Interval range_of_product(Interval a, Interval b) {
-  const auto [low, high] =
-      std::minmax({saturating_multiply(a.min, b.min), saturating_multiply(a.min, b.max),
-                   saturating_multiply(a.max, b.min), saturating_multiply(a.max, b.max)});
-  return {low, high};
-}
-
-Interval range_of_quotient(Interval a, Interval d) {
-  const int64_t smallest = std::max<int64_t>(d.min, 1);
-  const int64_t largest = std::max<int64_t>(d.max, 1);
-  Interval result;
-  if (!is_unbounded(a.min)) result.min = floor_div(a.min, a.min < 0 ? smallest : largest);
-  if (!is_unbounded(a.max)) result.max = floor_div(a.max, a.max < 0 ? largest : smallest);
-  return result;
 }
 
 Interval range_of(const ExprNode& node) {
@@ -57,12 +24,8 @@ Interval range_of(const ExprNode& node) {
   switch (node.kind) {
     case Kind::Sum: {
       Interval total{node.offset, node.offset};
-      for (size_t i = 0; i < node.operands.size(); ++i) {
-        const Interval term =
-            range_of_product(node.operands[i].range(), {node.coefficients[i], node.coefficients[i]});
-        total = {saturating_add(total.min, term.min, -kUnbounded),
-                 saturating_add(total.max, term.max, kUnbounded)};
-      }
+      for (size_t i = 0; i < node.operands.size(); ++i)
+        total = range_with_term(total, node.operands[i].range(), node.coefficients[i]);
       return total;
     }
     case Kind::Product: {
@@ -71,10 +34,7 @@ Interval range_of(const ExprNode& node) {
       return total;
     }
     case Kind::Div: return range_of_quotient(a, b);
-    case Kind::Mod: {
-      const int64_t top = is_unbounded(b.max) ? kUnbounded : std::max<int64_t>(b.max - 1, 0);
-      return {0, a.min >= 0 ? std::min(a.max, top) : top};
-    }
+    case Kind::Mod: return range_of_remainder(a, b);
     case Kind::Min: return {std::min(a.min, b.min), std::min(a.max, b.max)};
     case Kind::Max: return {std::max(a.min, b.min), std::max(a.max, b.max)};
     default: return {0, 1};
@@ -191,6 +151,10 @@ const std::string& Expr::name() const { return node_->name; }
 const Expr& Expr::extent() const { return node_->extent; }
 std::span<const Expr> Expr::operands() const { return node_ ? node_->operands : std::span<const Expr>(); }
 int64_t Expr::offset() const { return node_ ? node_->offset : constant_; }
+int64_t Expr::value() const {
+  if (node_) internal_error("{} is used as a constant", to_string(*this));
+  return constant_;
+}
 size_t Expr::hash() const { return node_ ? node_->hash : mix(1, constant_); }
 
 std::vector<Term> Expr::terms() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <unordered_set>
 #include <vector>
 
@@ -11,7 +12,9 @@ namespace meshfuse {
 /// planned and is recorded as a condition; the plan serves every later call that meets them all.
 class Guards {
  public:
-  explicit Guards(Bindings call) : call_(std::move(call)) {}
+  explicit Guards(Bindings call) : call_(std::make_shared<const Bindings>(std::move(call))) {}
+  /// Answers for the same call, for a question whose answer the plan will not depend on.
+  Guards scratch() const { return Guards(call_); }
 
   bool holds(const Expr& condition);
   /// The exact value, which ties the plan to it.
@@ -23,14 +26,15 @@ class Guards {
 
   /// The value in this call, recording nothing: for messages, and for choices that stay right
   /// whatever the value is and that other ranks need not share.
-  int64_t hint(const Expr& e) const { return evaluate(e, call_); }
-  const Bindings& call() const { return call_; }
+  int64_t hint(const Expr& e) const { return evaluate(e, *call_); }
+  const Bindings& call() const { return *call_; }
   const std::vector<Expr>& conditions() const { return conditions_; }
 
  private:
+  explicit Guards(std::shared_ptr<const Bindings> call) : call_(std::move(call)) {}
   void record(const Expr& condition);
 
-  Bindings call_;
+  std::shared_ptr<const Bindings> call_;
   std::vector<Expr> conditions_;
   std::unordered_set<Expr> recorded_;
 };

@@ -45,6 +45,18 @@ Function bound(const Tensor& (Tensor::*method)(Types...) const, Parameters param
   };
 }
 
+/// Its kind is a kind of loop, or a mesh axis.
+Function bound_parallelize() {
+  return [parameters = Parameters{{"x"}, {"axis"}, {"kind"}}](const Invocation& call) {
+    const Arguments arguments(call, parameters);
+    const auto x = arguments[0].as<Tensor>();
+    const int axis = arguments[1].as<int>();
+    const auto* mesh_axis = arguments[2].value.as<MeshAxis>();
+    return Value{Tensor(mesh_axis != nullptr ? x.parallelize(axis, *mesh_axis)
+                                             : x.parallelize(axis, arguments[2].as<ParallelType>()))};
+  };
+}
+
 using SizeOp = Size (*)(const Size&, const Size&);
 
 /// Integers and sizes stay sizes, so that the result can be an extent.
@@ -169,7 +181,8 @@ const Functions& methods() {
       {"outer_split", bound(&Tensor::outer_split, {{"x"}, {"axis"}, {"factor"}})},
       {"merge", bound(&Tensor::merge, {{"x"}, {"axis"}})},
       {"reorder", bound(&Tensor::reorder, {{"x"}, {"order"}})},
-      {"parallelize", bound(&Tensor::parallelize, {{"x"}, {"axis"}, {"kind"}})},
+      {"parallelize", bound_parallelize()},
+      {"set_allocation", bound(&Tensor::set_allocation, {{"x"}})},
   };
   return table;
 }

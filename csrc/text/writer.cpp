@@ -125,7 +125,8 @@ class Writer {
       for (const int64_t stride : view->second.strides) strides.push_back({Expr(stride)});
       for (Argument& argument : arguments) {
         if (argument.keyword == "order") argument.value = std::monostate();
-        if (argument.keyword == "strides") argument.value = strides;
+        // Steps that come later lay it out, and would refuse strides.
+        if (argument.keyword == "strides" && !graph_[input.tensor].allocation) argument.value = strides;
         if (argument.keyword == "offset") argument.value = Expr(view->second.offset);
       }
     }
@@ -180,9 +181,9 @@ class Writer {
                    [&](const layout::Mesh* mesh) { return meshes_.at(mesh); },
                    [&](const ops::AxisReference& use) {
                      const string& axis = axes_.at(use.mesh)[use.cut.axis];
-                     return use.cut.cyclic_block == 0
+                     return use.cut.cyclic_block() == 0
                                 ? axis
-                                : fmt::format("cyclic({}, {})", axis, use.cut.cyclic_block.offset());
+                                : fmt::format("cyclic({}, {})", axis, use.cut.cyclic_block().value());
                    },
                    [&](const Argument::List& items) { return "[" + spell_all(items) + "]"; }},
         argument.value);
@@ -200,7 +201,7 @@ class Writer {
       return text;
     };
     switch (e.kind()) {
-      case Expr::Kind::Constant: return write_number(e.offset());
+      case Expr::Kind::Constant: return write_number(e.value());
       case Expr::Kind::Symbol: return dims_.at(e);
       case Expr::Kind::Sum: {
         const auto term = [&](const Term& t) {

@@ -1,3 +1,5 @@
+#include "ir/op_info.h"
+#include "support/check.h"
 #include "transforms/simplify.h"
 
 namespace meshfuse::transforms {
@@ -21,30 +23,47 @@ void shorten_concat(ir::Graph& graph, ir::Tensor& concat, int dim) {
   }
 }
 
+/// The op that must follow a tensor's own, and take over what the program has asked of it.
+std::optional<ir::Op> follower_of(const ir::Tensor& tensor) {
+  const ir::Execution execution = ir::execution_of(tensor);
+  if (tensor.hand_schedule.empty()) {
+    const bool has_device_axes =
+        tensor.sharding && execution != ir::Execution::Given && tensor.as<ir::Reshard>() == nullptr;
+    return has_device_axes ? std::optional<ir::Op>(ir::Reshard{}) : std::nullopt;
+  }
+  if (execution == ir::Execution::Given) {
+    const std::string message = fmt::format(
+        "no kernel computes an input; end these steps with set_allocation or a mesh axis, or schedule "
+        "clone({})",
+        tensor.name);
+    fail("{}", ir::located(tensor.hand_schedule.back().origin, message));
+  }
+  const bool has_own_loops = ir::can_be_inlined(tensor) || execution == ir::Execution::Reduction;
+  return has_own_loops ? std::nullopt : std::optional<ir::Op>(ir::Pointwise{});
+}
+
 }  // namespace
 
 ir::Graph fit_ops_to_kernels(const ir::Graph& graph) {
   ir::Graph result = graph.without_tensors();
   std::vector<ir::TensorId> new_ids(graph.size());
-  std::vector<ir::TensorId> definitions(graph.size());
   for (ir::TensorId id = 0; id < graph.size(); ++id) {
     ir::Tensor tensor = graph[id];
     for (ir::TensorId& operand : tensor.operands) operand = new_ids[operand];
     if (const auto* concat = tensor.as<ir::Concat>()) shorten_concat(result, tensor, concat->dim);
-    if (tensor.hand_schedule.empty() || can_be_inlined(tensor)) {
-      definitions[id] = new_ids[id] = result.add(std::move(tensor));
-      continue;
+    const std::optional<ir::Op> follower = follower_of(tensor);
+    ir::Tensor last = tensor;
+    if (follower) {
+      tensor.hand_schedule.clear();
+      tensor.sharding.reset();
+      tensor.allocation.reset();
+      last.op = *follower;
+      last.result = 0;
+      last.operands = {result.add(std::move(tensor))};
     }
-    ir::Tensor copy = tensor;
-    tensor.hand_schedule.clear();
-    definitions[id] = result.add(std::move(tensor));
-    copy.op = ir::Pointwise{};
-    copy.operands = {definitions[id]};
-    new_ids[id] = result.add(std::move(copy));
+    new_ids[id] = result.add(std::move(last));
   }
   result.redirect(new_ids);
-  for (size_t i = 0; i < graph.inputs.size(); ++i)
-    result.inputs[i].tensor = definitions[graph.inputs[i].tensor];
   return result;
 }
 

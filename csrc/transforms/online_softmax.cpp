@@ -17,7 +17,7 @@ bool is_pointwise(const ir::Tensor& tensor, PointwiseKind kind) {
 
 bool is_plain_reduce(const ir::Tensor& tensor, ir::ReduceKind kind) {
   const auto* op = tensor.as<ir::Reduce>();
-  return op != nullptr && op->kind == kind && !op->merges_states;
+  return op != nullptr && op->kind == kind && !op->merges_states && tensor.hand_schedule.empty();
 }
 
 /// The `m = amax(x)` of `total = sum(exp(x - m))`, if each element meets the maximum of its own row.
@@ -47,22 +47,17 @@ std::optional<TensorId> subtracted_maximum(const ir::Graph& graph, TensorId tota
 }
 
 /// The tensor that is field `number` of `state`, not yet in the graph.
-ir::Tensor field_tensor(ir::Graph& graph, TensorId state, int number, ir::Tensor like) {
-  layout::Shape shape = like.shape;
-  shape.emplace_back(1);
-  like.operands = {graph.add({.op = ir::Slice{like.rank(), number},
-                              .operands = {state},
-                              .dtype = like.dtype,
-                              .shape = shape,
-                              .origin = like.origin})};
-  like.op = ir::Reshape{};
+ir::Tensor field_tensor(TensorId state, int number, ir::Tensor like) {
+  like.op = ir::Fields{ir::ReduceKind::LogSumExp};
+  like.operands = {state};
+  like.result = number;
   return like;
 }
 
 /// A row of nothing but -inf sums to NaN, where the state says 0. Adding `m - m` sees to that.
 ir::Tensor total_of(ir::Graph& graph, TensorId state, TensorId maximum, ir::Tensor total) {
   ir::Tensor part{.dtype = total.dtype, .shape = total.shape, .origin = total.origin};
-  const TensorId sum = graph.add(field_tensor(graph, state, 1, part));
+  const TensorId sum = graph.add(field_tensor(state, 1, part));
   part.op = ir::Pointwise{PointwiseKind::Sub};
   part.operands = {maximum, maximum};
   total.op = ir::Pointwise{PointwiseKind::Add};
@@ -103,7 +98,7 @@ ir::Graph fuse_online_softmax(const ir::Graph& graph, int64_t longest_kept_row, 
                        .origin = tensor.origin};
       state.shape.emplace_back(2);
       state_of[id] = result.add(std::move(state));
-      tensor = field_tensor(result, state_of[id], 0, std::move(tensor));
+      tensor = field_tensor(state_of[id], 0, std::move(tensor));
     } else if (const auto maximum = maximum_of.find(id); maximum != maximum_of.end()) {
       tensor = total_of(result, state_of[maximum->second], new_ids[maximum->second], std::move(tensor));
     }

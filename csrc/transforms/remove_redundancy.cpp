@@ -1,13 +1,14 @@
 #include <unordered_map>
 
 #include "ir/liveness.h"
+#include "ir/op_info.h"
 #include "transforms/simplify.h"
 
 namespace meshfuse::transforms {
 namespace {
 
 size_t definition_hash(const ir::Tensor& tensor) {
-  size_t hash = std::hash<std::string_view>{}(ir::name_of(tensor.op));
+  size_t hash = std::hash<std::string_view>{}(ir::op_name(tensor));
   if (const auto* constant = tensor.as<ir::Constant>()) hash += std::hash<Number>{}(constant->value);
   if (const auto* input = tensor.as<ir::Input>()) hash += input->position;
   if (const auto* size = tensor.as<ir::SizeValue>()) hash += size->size.hash();
@@ -18,7 +19,8 @@ size_t definition_hash(const ir::Tensor& tensor) {
 
 bool same_definition(const ir::Tensor& a, const ir::Tensor& b) {
   return a.op == b.op && a.operands == b.operands && a.dtype == b.dtype && a.shape == b.shape &&
-         a.sharding == b.sharding && a.is_number == b.is_number;
+         a.sharding == b.sharding && a.is_number == b.is_number && a.result == b.result &&
+         a.allocation == b.allocation;
 }
 
 }  // namespace
@@ -36,7 +38,8 @@ ir::Graph remove_redundancy(const ir::Graph& graph) {
       new_ids[id] = result.add(std::move(tensor));
       continue;
     }
-    if (tensor.as<ir::Reshard>() != nullptr && tensor.sharding == result[tensor.operands[0]].sharding) {
+    if (tensor.as<ir::Reshard>() != nullptr && !tensor.allocation &&
+        tensor.sharding == result[tensor.operands[0]].sharding) {
       new_ids[id] = tensor.operands[0];
       continue;
     }

@@ -16,8 +16,9 @@ ir::Graph specialize_sizes(ir::Graph graph, Guards& guards);
 /// registers, so that the row is read once for both.
 ir::Graph fuse_online_softmax(const ir::Graph& graph, int64_t longest_kept_row, Guards& guards);
 
-/// Gives each op a form that one kernel can hold: a cat of very many operands becomes a tree, and a
-/// hand schedule on an op that has no plain loop nest moves to a copy of its result.
+/// Gives each op a form that one kernel can hold: a cat of very many operands becomes a tree, device axes
+/// that only place a result become a reshard of it, and a hand schedule on a library call or a scatter moves
+/// to a copy of its result.
 ir::Graph fit_ops_to_kernels(const ir::Graph& graph);
 
 }  // namespace meshfuse::transforms

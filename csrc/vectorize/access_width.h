@@ -15,6 +15,7 @@ struct AccessWidth {
   int width = 1;       ///< elements moved at once
   int limit = 1;       ///< the widest that the target allows for this dtype
   std::string reason;  ///< a sentence or two: why, and what would lift it
+  bool moves_with_lanes = false;  ///< and is not one element that a whole vector or row shares
 };
 
 }  // namespace meshfuse::vectorize

@@ -1,203 +1,203 @@
-// Puts a width into words. Nothing here decides anything, so it reads sizes without recording guards.
+#include "vectorize/explanation.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
-#include "symbolic/linearize.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::vectorize {
 namespace {
 
-using Kind = Expr::Kind;
+/// What is so, and what would have to be instead. The second is empty if a program can do nothing about it.
+struct Clause {
+  std::string fact, remedy;
+};
 
-class WidthExplainer {
+/// Names the dims behind the numbers of a finding.
+class ClauseWriter {
  public:
-  WidthExplainer(const dataflow::KernelContext& context, const dataflow::Access& access)
+  ClauseWriter(const dataflow::KernelContext& context, const dataflow::Access& access, int64_t wanted,
+               int64_t run)
       : problem_(context.problem),
         guards_(context.guards),
-        access_(access),
-        tensor_(problem_.graph[access.tensor]),
-        limit_(context.target.max_vector_bytes / size_of(access.dtype)) {}
+        layout_(
+            context.problem.graph[access.tensor].layout(context.problem.memory[access.tensor].allocation)),
+        element_bytes_(size_of(access.dtype)),
+        wanted_(wanted),
+        run_(run) {}
 
-  AccessWidth explain(std::span<const layout::AxisId> chain, int width, int64_t lanes) {
-    project(chain);
-    return {.buffer = problem_.memory[access_.tensor].buffer.value(),
-            .is_store = access_.is_store,
-            .projected_extent = run_,
-            .width = width,
-            .limit = limit_,
-            .reason = reason(chain, width, lanes)};
+  std::vector<Clause> clauses(const std::vector<Finding>& findings) const {
+    const auto period = std::ranges::find(findings, Finding::Cause::Period, &Finding::cause);
+    const bool breaks =
+        period != findings.end() || std::ranges::count(findings, Finding::Cause::Phase, &Finding::cause) > 0;
+    std::vector<Clause> all;
+    for (const Finding& finding : findings) {
+      // Short runs misalign the vectors after them, and that goes with the runs.
+      const bool follows = breaks && finding.cause == Finding::Cause::OuterStride &&
+                           (finding.number == 1 || (period != findings.end() && period->number != 0 &&
+                                                    finding.number % period->number == 0));
+      if (!follows && all.size() < kMostClauses) all.push_back(clause(finding));
+    }
+    return all;
   }
 
  private:
-  /// With every variable at 0, but `root` at `index`.
-  int64_t value_at(const Expr& e, const Expr& root = 0, int64_t index = 0) const {
-    Substitution point;
-    for (const Expr& symbol : symbols_of(e)) {
-      if (!symbol.is_uniform()) point[symbol] = symbol == root ? index : 0;
+  static constexpr size_t kMostClauses = 4;
+
+  /// A dim of several elements that has this stride.
+  std::optional<int> dim_with_stride(int64_t stride) const {
+    const bool has_plain_strides = layout_.allocation.steps.empty() && !layout_.allocation.tiled_by;
+    for (int d = 0; has_plain_strides && d < std::ssize(layout_.dims); ++d) {
+      if (guards_.hint(layout_.dims[d].extent()) > 1 && guards_.hint(layout_.strides[d]) == stride) return d;
     }
-    return guards_.hint(substitute(e, point));
-  }
-  int64_t stride_along(const Expr& root) const {
-    return value_at(access_.offset, root, 1) - value_at(access_.offset);
+    return std::nullopt;
   }
 
-  /// The gcd of `extent` with every period and boundary that `e` puts on a root.
-  int64_t unbroken_length(const Expr& e, const Expr& root, int64_t extent) const {
-    for (const Expr& part : parts_of(e)) {
-      if (extent > 1 && part != root && depends_on(part, root)) extent = unbroken_by(part, root, extent);
-    }
-    return extent;
+  bool kernel_has_padding() const {
+    return std::ranges::any_of(problem_.accesses, [&](const dataflow::Access& access) {
+      const layout::LocalLayout layout =
+          problem_.graph[access.tensor].layout(problem_.memory[access.tensor].allocation);
+      return guards_.hint(product(layout.stored_extents())) > guards_.hint(layout.element_count());
+    });
   }
 
-  int64_t unbroken_by(const Expr& e, const Expr& root, int64_t extent) const {
-    const Expr& a = e.operands().front();
-    const int64_t step = value_at(a, root, 1) - value_at(a);
-    if (step == 0) return extent;
-    const auto first_break = [&](int64_t distance) {
-      return std::gcd(extent, distance / std::gcd(distance, step));
-    };
-    if (e.kind() == Kind::Div || e.kind() == Kind::Mod)
-      return std::gcd(first_break(value_at(e.operands()[1])), first_break(value_at(a)));
-    if (e.kind() == Kind::NonNegative) return first_break(step > 0 ? value_at(a) : value_at(a) + 1);
-    return extent;
-  }
-
-  /// Walks outwards from the vectorized loop for as long as memory keeps up with it.
-  void project(std::span<const layout::AxisId> chain) {
-    for (const layout::AxisId root : chain) {
-      const layout::Axis& axis = problem_.domain[root];
-      const int64_t extent = guards_.hint(axis.extent);
-      if (extent <= 1) continue;
-      if (!first_root_) first_root_ = root;
-      const auto gathered_along = [&](dataflow::ValueId index) {
-        return (problem_.roots_of(index) & axis.roots) != 0;
-      };
-      gathered_ = std::ranges::any_of(problem_.flow.bounded_in(access_.offset), gathered_along);
-      if (gathered_ || stride_along(axis.index) != run_) return;
-      const int64_t in_memory = unbroken_length(access_.offset, axis.index, extent);
-      const int64_t length = unbroken_length(access_.mask, axis.index, in_memory);
-      cut_by_mask_ = length < in_memory;
-      run_ *= length;
-      inside_run_.push_back(root);
-      if (length < extent) return;
-    }
-    covers_loop_ = true;
-  }
-
-  std::optional<int> innermost_dim_along(layout::AxisId root) const {
-    const layout::LocalLayout layout = tensor_.layout(problem_.memory[access_.tensor].allocation);
-    std::optional<int> best;
-    for (int d = 0; d < tensor_.rank(); ++d) {
-      if (!depends_on(access_.at[d], problem_.domain[root].index) ||
-          guards_.hint(layout.dims[d].extent()) <= 1)
-        continue;
-      if (!best || std::abs(guards_.hint(layout.strides[d])) < std::abs(guards_.hint(layout.strides[*best])))
-        best = d;
-    }
-    return best;
-  }
-
-  std::string run_ends() const {
-    const auto dim = innermost_dim_along(inside_run_.back());
-    const int64_t held = dim ? guards_.hint(tensor_.layout().dims[*dim].extent()) : 0;
-    if (held != run_) {
-      return fmt::format(
-          "Memory follows the loops for runs of only {} elements; a multiple of {} would allow {}.", run_,
-          limit_, limit_);
-    }
+  Clause short_runs(int64_t length) const {
+    const auto dim = dim_with_stride(1);
+    if (!dim || guards_.hint(layout_.dims[*dim].extent()) != length)
+      return {fmt::format("memory follows the loops for runs of only {} elements", length),
+              fmt::format("a multiple of {}", wanted_)};
     std::vector<std::string> axes;
-    int64_t devices = 1;
-    const layout::LocalLayout layout = tensor_.layout();
-    for (const layout::Cut& cut : layout.sharding.dims[*dim]) {
-      const layout::MeshAxis& axis = tensor_.sharding->mesh->axes[cut.axis];
+    int64_t multiple = wanted_;
+    for (const layout::Cut& cut : layout_.sharding.dims[*dim]) {
+      const layout::MeshAxis& axis = layout_.sharding.mesh->axes[cut.axis];
       axes.push_back(fmt::format("{}={}", axis.name, axis.size));
-      devices *= axis.size;
+      multiple *= axis.size;
     }
-    const std::string share = axes.empty()
-                                  ? ""
-                                  : fmt::format(" per device ({} over {})", guards_.hint(tensor_.shape[*dim]),
-                                                fmt::join(axes, ", "));
-    return fmt::format(
-        "Dim {} has {} elements{} and is not followed in memory by the next loop; a multiple of {} would "
-        "allow {}.",
-        *dim, held, share, limit_ * devices, limit_);
+    const std::string share =
+        axes.empty() ? ""
+                     : fmt::format(" per device ({} over {})", guards_.hint(layout_.global_shape[*dim]),
+                                   fmt::join(axes, ", "));
+    return {fmt::format("dim {} has {} elements{} and is not followed in memory by the next loop", *dim,
+                        length, share),
+            fmt::format("a multiple of {}", multiple)};
   }
 
-  std::optional<std::string> misalignment(int64_t wanted) const {
-    const int64_t bytes = size_of(access_.dtype);
-    for (layout::AxisId root = 0; root < problem_.domain.root_count(); ++root) {
-      const layout::Axis& axis = problem_.domain[root];
-      if (std::ranges::count(inside_run_, root) > 0 || guards_.hint(axis.extent) <= 1 ||
-          stride_along(axis.index) % wanted == 0)
-        continue;
-      const auto dim = innermost_dim_along(root);
-      return fmt::format(
-          "{} steps by {} elements, so not every run is aligned; a stride that is a multiple of {} would "
-          "allow {}.",
-          dim ? fmt::format("Dim {}", *dim) : "An outer loop", stride_along(axis.index), limit_, limit_);
+  Clause clause(const Finding& finding) const {
+    switch (finding.cause) {
+      using enum Finding::Cause;
+      case Gather: return {"each lane gathers through an index of its own"};
+      case Step:
+        if (finding.number == 0) return {"neighbouring lanes repeat one element of it"};
+        return {fmt::format("the vectorized loop steps through it by {} elements", finding.number),
+                "a stride of 1"};
+      case Period: return short_runs(finding.number);
+      case Phase:
+        return {
+            fmt::format("vectors straddle its runs of {} elements, which a slice, shard or head has shifted",
+                        finding.number)};
+      case Irregular: return {"its index is no line along the vectorized loop"};
+      case Boundary:
+        return {fmt::format("{} leaves runs of {} elements",
+                            kernel_has_padding()
+                                ? "the end of a dim within a padded block, or a pad or cat boundary,"
+                                : "a pad or cat boundary",
+                            run_),
+                fmt::format("boundaries at multiples of {}", wanted_)};
+      case Remainder:
+        return {"a split of the loops ends within a vector",
+                fmt::format("extents that are multiples of {}", wanted_)};
+      case OuterStride: {
+        const auto dim = dim_with_stride(finding.number);
+        if (!dim || finding.number == 1)
+          return {"the loops are split or peeled at points that are not aligned in it"};
+        return {fmt::format("dim {} steps by {} elements, so not every run is aligned", *dim, finding.number),
+                fmt::format("a stride that is a multiple of {}", wanted_)};
+      }
+      case Start: break;
     }
-    const int64_t start = guards_.hint(access_.address) + value_at(access_.offset) * bytes;
-    if (start % (wanted * bytes) == 0) return std::nullopt;
-    const int64_t boundary = limit_ * bytes;
-    return fmt::format(
-        "Pointer, slice and shard offsets together put its first element {} bytes past a {}-byte boundary; "
-        "aligning it would allow {}.",
-        (start % boundary + boundary) % boundary, boundary, limit_);
-  }
-
-  std::string reason(std::span<const layout::AxisId> chain, int width, int64_t lanes) const {
-    if (width == limit_)
-      return fmt::format("{} bytes is the widest access of this target.", limit_ * size_of(access_.dtype));
-    if (chain.empty() || !first_root_) return "No loop with more than one element is vectorized.";
-    if (access_.is_store && problem_.stores[access_.store].role == dataflow::Member::Role::Scatter)
-      return "Elements are added atomically, one at a time.";
-    if (inside_run_.empty()) {
-      const int64_t stride = stride_along(problem_.domain[*first_root_].index);
-      if (gathered_) return "Each lane gathers through an index of its own.";
-      if (stride == 0) return "It is broadcast along the vectorized loop, so lanes share an element.";
-      return fmt::format(
-          "The vectorized loop steps through it by {} elements; a stride of 1 would allow up to {}.", stride,
-          limit_);
-    }
-    const int64_t wanted = int64_t{2} * width;
-    if (run_ % wanted != 0 && cut_by_mask_) {
-      return fmt::format(
-          "A pad or cat boundary leaves runs of {} elements; boundaries at multiples of {} would allow {}.",
-          run_, limit_, limit_);
-    }
-    if (run_ % wanted != 0 && !covers_loop_) return run_ends();
-    if (const auto text = misalignment(wanted)) return *text;
-    if (run_ % wanted != 0) {
-      return fmt::format("The vectorized loop has {} elements; a multiple of {} would allow {}.", run_,
-                         limit_, limit_);
-    }
-    if (width == lanes)
-      return fmt::format("Each thread owns {} elements, as its schedule or the kernel's wider types have it.",
-                         lanes);
-    return fmt::format(
-        "The loops are split or peeled at points that are not aligned multiples of {} elements in it.",
-        wanted);
+    return {
+        fmt::format(
+            "pointer, slice and shard offsets together put its first vector {} bytes past a {}-byte boundary",
+            finding.number, wanted_ * element_bytes_),
+        "aligning it"};
   }
 
   const dataflow::KernelProblem& problem_;
   const Guards& guards_;
-  const dataflow::Access& access_;
-  const ir::Tensor& tensor_;
-  int limit_;
-  int64_t run_ = 1;
-  std::optional<layout::AxisId> first_root_;
-  std::vector<layout::AxisId> inside_run_;
-  bool gathered_ = false, cut_by_mask_ = false, covers_loop_ = false;
+  layout::LocalLayout layout_;
+  int64_t element_bytes_, wanted_, run_;
 };
+
+/// It promises a width only if each thing in the way has a remedy.
+std::string sentence_of(const std::vector<Clause>& clauses, std::string_view promise) {
+  std::vector<std::string> facts, remedies;
+  for (const Clause& clause : clauses) {
+    facts.push_back(clause.fact);
+    if (std::ranges::count(remedies, clause.remedy) == 0) remedies.push_back(clause.remedy);
+  }
+  std::string text = fmt::format("{}", fmt::join(facts, ", and "));
+  text[0] = static_cast<char>(std::toupper(text[0]));
+  if (std::ranges::count(remedies, "") > 0) return text + ".";
+  return fmt::format("{}; {} would allow {}.", text, fmt::join(remedies, " and "), promise);
+}
 
 }  // namespace
 
-AccessWidth explain_width(const dataflow::KernelContext& context, const dataflow::Access& access,
-                          std::span<const layout::AxisId> chain, int width, int64_t lanes) {
-  return WidthExplainer(context, access).explain(chain, width, lanes);
+WidthExplainer::WidthExplainer(const dataflow::KernelContext& context, std::span<const layout::AxisId> chain)
+    : context_(context),
+      domain_(context.problem.domain),
+      loop_(domain_.merge(std::vector(chain.rbegin(), chain.rend()))),
+      along_(domain_.index({&loop_, 1})) {}
+
+AccessWidth WidthExplainer::explain(const dataflow::Access& access, const LaneAccess& lanes,
+                                    int width) const {
+  const LaneAccess whole_loop = project_access(context_.problem, access, along_, domain_[loop_].index);
+  AccessWidth verdict{
+      .buffer = context_.problem.memory[access.tensor].buffer.value(),
+      .is_store = access.is_store,
+      .projected_extent = run_length(whole_loop, context_.guards),
+      .width = width,
+      .limit = context_.target.max_vector_bytes / size_of(access.dtype),
+      .moves_with_lanes = whole_loop.gathers_by_lane || depends_on(whole_loop.offset, whole_loop.lane)};
+  verdict.reason = reason(access, lanes, verdict);
+  return verdict;
+}
+
+std::string WidthExplainer::reason(const dataflow::Access& access, const LaneAccess& lanes,
+                                   const AccessWidth& verdict) const {
+  if (verdict.width == verdict.limit)
+    return fmt::format("{} bytes is the widest access of this target.", context_.target.max_vector_bytes);
+  const int64_t length = context_.guards.hint(domain_[loop_].extent);
+  if (length <= 1) return "No loop with more than one element is vectorized.";
+  if (access.is_store && context_.problem.stores[access.store].role == dataflow::Member::Role::Scatter)
+    return "Elements are added atomically, one at a time.";
+  if (!verdict.moves_with_lanes)
+    return "It is broadcast along the vectorized loop, so lanes share an element.";
+
+  // Where a thread has no more lanes to offer, ask what would stand in the way if it had.
+  const int64_t owned = lanes.lane.constant() ? 1 : lanes.lane.extent().value();
+  const bool uses_all_lanes = verdict.width == owned;
+  const int64_t wanted = uses_all_lanes ? verdict.limit : std::min<int64_t>(owned, verdict.limit);
+  LaneAccess wider = lanes;
+  if (uses_all_lanes) {
+    layout::Domain domain = domain_;
+    const layout::PeeledAxes peeled = domain.peel(loop_, 0, wanted);
+    wider = project_access(context_.problem, access, domain.index(std::vector{peeled.vectors, peeled.lane}),
+                           domain[peeled.lane].index);
+  }
+  const std::vector<Finding> findings = findings_against(wider, wanted, context_.guards);
+  std::vector<Clause> clauses =
+      ClauseWriter(context_, access, wanted, verdict.projected_extent).clauses(findings);
+  if (clauses.empty() && length % wanted != 0)
+    clauses.push_back({fmt::format("the vectorized loop has {} elements", length),
+                       fmt::format("a multiple of {}", wanted)});
+  if (clauses.empty())
+    return fmt::format("Each thread owns {} elements, as its schedule or the kernel's wider types have it.",
+                       owned);
+  // Other things may hide behind a step, and a thread may not get the lanes that it lacks.
+  const bool steps = !findings.empty() && findings.front().cause == Finding::Cause::Step;
+  return sentence_of(clauses, fmt::format("{}{}", steps || uses_all_lanes ? "up to " : "", wanted));
 }
 
 }  // namespace meshfuse::vectorize

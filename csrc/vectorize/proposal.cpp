@@ -72,11 +72,13 @@ LaneAccess project_access(const dataflow::KernelProblem& problem, const dataflow
                           const layout::LoopIndexing& indexing, const Expr& lane) {
   const Expr in_range =
       access.is_store ? indexing.in_range() : indexing.in_range(problem.roots_of(access.load));
+  const Expr mask = indexing.resolve(access.mask);
   LaneAccess projected{.offset = indexing.resolve(access.offset),
-                       .predicate = both(in_range, indexing.resolve(access.mask)),
+                       .predicate = both(in_range, mask),
                        .address = access.address,
                        .element_bytes = size_of(access.dtype),
-                       .lane = lane};
+                       .lane = lane,
+                       .mask = mask};
   for (const Expr& e : {access.offset, access.mask}) {
     for (const dataflow::ValueId index : problem.flow.bounded_in(e)) {
       if ((problem.roots_of(index) & roots_moved_by(lane, problem.domain, indexing)) != 0)

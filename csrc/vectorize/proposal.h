@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "dataflow/kernel_context.h"
-#include "vectorize/access_width.h"
 #include "vectorize/projection.h"
 
 // The vectorization helper. A thread owns V consecutive loop elements, its *lanes*; each access moves
@@ -39,10 +38,5 @@ std::vector<std::vector<layout::AxisId>> coalesce_axes(const dataflow::KernelPro
                                                        const layout::Domain& domain,
                                                        std::span<const layout::AxisId> axes,
                                                        std::span<const dataflow::Access> accesses);
-
-/// The projected extent behind a width, and the reason for it in words. `chain` holds the roots that
-/// the vectorized loop steps through, innermost first.
-AccessWidth explain_width(const dataflow::KernelContext& context, const dataflow::Access& access,
-                          std::span<const layout::AxisId> chain, int width, int64_t lanes);
 
 }  // namespace meshfuse::vectorize

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -10,6 +11,10 @@
 #include "meshfuse/reference.h"
 
 namespace meshfuse {
+
+namespace layout {
+struct Allocation;
+}
 
 /// How a tensor lies on its mesh. Axes are positions in `axes`.
 struct Placement {
@@ -39,6 +44,10 @@ struct Piece {
   std::vector<std::vector<IndexRange>> indices;  ///< by dim: the global indices held, ascending
   bool first_replica = false;                    ///< at coordinate 0 of each axis that repeats it
   bool first_addend = false;                     ///< at coordinate 0 of each partial axis
+  /// The shape in which executors take and return it. It is `shape`, unless `set_allocation` has split or
+  /// merged its dims.
+  std::vector<std::int64_t> stored_shape;
+  std::shared_ptr<const layout::Allocation> allocation;  ///< opaque; null unless that is so
 };
 
 // Moving whole host tensors to and from ranks: for tools and tests, not for speed.
@@ -47,6 +56,10 @@ struct Piece {
 MESHFUSE_API HostTensor cut_piece(const HostTensor& whole, const Piece& piece);
 /// The whole tensor from each rank's piece and its values, by rank. Partial pieces are summed.
 MESHFUSE_API HostTensor join_pieces(std::span<const Piece> pieces, std::span<const HostTensor> values);
+/// Rearranges values of the piece's `shape` into its `stored_shape`. Padding is zero.
+MESHFUSE_API HostTensor to_allocation(HostTensor values, const Piece& piece);
+/// The reverse.
+MESHFUSE_API HostTensor from_allocation(HostTensor stored, const Piece& piece);
 
 /// A copy on the device, with `strides` (empty is row-major) and `offset` elements past an aligned base.
 MESHFUSE_API DeviceTensor upload(const Device& device, const HostTensor& tensor,

@@ -40,8 +40,9 @@ struct TensorUse {
   bool written = false;
   std::int64_t local_bytes = 0;  ///< of this rank's piece
   std::vector<AccessDescription> accesses;
-  int vector_width = 1;                       ///< the narrowest of the accesses
+  int vector_width = 1;                       ///< the narrowest of the accesses that follow the main loop
   std::optional<std::int64_t> counted_bytes;  ///< loaded plus stored, as the emulator counted them
+  std::int64_t bytes_moved = 0;               ///< loaded plus stored, as predicted
 };
 
 struct StepDescription {
@@ -63,6 +64,13 @@ struct StepDescription {
 
   // Of a communication.
   std::optional<std::int64_t> bytes_received;
+
+  int stream = 0;                ///< 0 is the caller's
+  std::vector<int> after;        ///< the ids of the steps on other streams that it waits for
+  std::int64_t bytes_moved = 0;  ///< the sum over `tensors`
+  double flops = 0;              ///< of matrix products; other arithmetic is not counted
+  /// Of a kernel: the share of its accesses to memory that the verifier proves in bounds, at these sizes.
+  std::optional<double> accesses_proved;
 };
 
 /// A tensor of the program as it is run: after rewrites, with the communication that it needs.

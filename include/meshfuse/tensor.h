@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "meshfuse/dtype.h"
+#include "meshfuse/mesh.h"
 #include "meshfuse/parallel_type.h"
 #include "meshfuse/size.h"
 
@@ -30,8 +31,9 @@ class MESHFUSE_API Tensor {
   /// Plans, reports and dumps show the name. A tensor keeps the first that it is given.
   const Tensor& named(std::string name) const;
 
-  // A hand schedule: the kernel that computes this tensor runs exactly the loops that these calls
-  // leave. Axes are the loops of one device, at first the tensor's dims; negative ones count back.
+  // Axes are at first the tensor's dims; negative ones count back. The calls up to the last device axis or
+  // `set_allocation` place the tensor. Any after those are a hand schedule: the kernel that computes this
+  // tensor runs exactly the loops that they leave.
 
   /// The inner of the two new loops has extent `factor`.
   const Tensor& split(int axis, std::int64_t factor) const;
@@ -43,6 +45,14 @@ class MESHFUSE_API Tensor {
   const Tensor& reorder(const std::vector<int>& order) const;
   /// `Vectorize` is a demand: where it is unsafe, planning refuses the program.
   const Tensor& parallelize(int axis, ParallelType type) const;
+  /// Makes a device axis of the outer half of an `outer_split` by the mesh axis's size, the middle of two
+  /// `split`s, or a whole dim of that size. Device axes alone then shard the tensor, and keep their
+  /// positions.
+  const Tensor& parallelize(int axis, const MeshAxis& mesh_axis) const;
+  /// Stores the tensor by its present axes, outermost first. A split that leaves a remainder pads memory.
+  /// With splits, an input's or output's piece crosses the API with one dim for each axis but the device
+  /// axes.
+  const Tensor& set_allocation() const;
 
  private:
   friend struct ops::Access;

@@ -109,7 +109,11 @@ void bind_tensor(nb::class_<Tensor>& tensor) {
       .def("outer_split", &Tensor::outer_split, "axis"_a, "factor"_a)
       .def("merge", &Tensor::merge, "axis"_a)
       .def("reorder", &Tensor::reorder, "order"_a)
-      .def("parallelize", &Tensor::parallelize, "axis"_a, "kind"_a)
+      .def("parallelize", nb::overload_cast<int, ParallelType>(&Tensor::parallelize, nb::const_), "axis"_a,
+           "kind"_a)
+      .def("parallelize", nb::overload_cast<int, const MeshAxis&>(&Tensor::parallelize, nb::const_), "axis"_a,
+           "kind"_a)
+      .def("set_allocation", &Tensor::set_allocation)
       .def("__neg__", [](const Tensor& x) { return neg(x); })
       .def("__abs__", [](const Tensor& x) { return abs(x); })
       .def("__invert__", [](const Tensor& x) { return bitwise_not(x); })

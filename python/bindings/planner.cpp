@@ -26,7 +26,21 @@ void bind_piece(nb::module_& m) {
       .def_ro("shape", &Piece::shape)
       .def_ro("indices", &Piece::indices)
       .def_ro("first_replica", &Piece::first_replica)
-      .def_ro("first_addend", &Piece::first_addend);
+      .def_ro("first_addend", &Piece::first_addend)
+      .def_ro("stored_shape", &Piece::stored_shape);
+  m.def(
+      "to_allocation",
+      [](nb::handle values, const Piece& piece) {
+        return share(to_allocation(import_host_tensor("values", values), piece));
+      },
+      "values"_a, "piece"_a,
+      "Rearranges values of the piece's shape into its stored_shape. Padding is zero.");
+  m.def(
+      "from_allocation",
+      [](nb::handle stored, const Piece& piece) {
+        return share(from_allocation(import_host_tensor("stored", stored), piece));
+      },
+      "stored"_a, "piece"_a);
   m.def(
       "cut_piece",
       [](nb::handle whole, const Piece& piece) {
@@ -68,7 +82,8 @@ void bind_description(nb::module_& m) {
       .def_ro("local_bytes", &TensorUse::local_bytes)
       .def_ro("accesses", &TensorUse::accesses)
       .def_ro("vector_width", &TensorUse::vector_width)
-      .def_ro("counted_bytes", &TensorUse::counted_bytes);
+      .def_ro("counted_bytes", &TensorUse::counted_bytes)
+      .def_ro("bytes_moved", &TensorUse::bytes_moved);
   nb::class_<StepDescription>(m, "StepDescription")
       .def_ro("id", &StepDescription::id)
       .def_ro("kind", &StepDescription::kind)
@@ -84,7 +99,12 @@ void bind_description(nb::module_& m) {
       .def_ro("shared_bytes", &StepDescription::shared_bytes)
       .def_ro("coalescing", &StepDescription::coalescing)
       .def_ro("bank_conflicts", &StepDescription::bank_conflicts)
-      .def_ro("bytes_received", &StepDescription::bytes_received);
+      .def_ro("bytes_received", &StepDescription::bytes_received)
+      .def_ro("stream", &StepDescription::stream)
+      .def_ro("after", &StepDescription::after)
+      .def_ro("bytes_moved", &StepDescription::bytes_moved)
+      .def_ro("flops", &StepDescription::flops)
+      .def_ro("accesses_proved", &StepDescription::accesses_proved);
   nb::class_<TensorDescription>(m, "TensorDescription")
       .def_ro("name", &TensorDescription::name)
       .def_ro("named", &TensorDescription::named)

@@ -167,3 +167,18 @@ def test_plans_without_a_device():
     assert b"__global__" in planner.emit(mf.EmitFormat.Cuda)[0].code
     with pytest.raises(mf.Error, match=r"broken\.fusion:1:5"):
         mf.read_program("y = nothing(1)", file_name="broken.fusion")
+
+
+def test_device_axes_and_blocked_pieces():
+    f = mf.Fusion()
+    tp = f.mesh({"tp": 2})["tp"]
+    x = f.input("x", DType.F32, [4, 6])
+    x.outer_split(0, 2).parallelize(0, tp).split(2, 4).reorder([0, 2, 1, 3]).set_allocation()
+    f.output("y", -x)
+    piece = mf.Planner(f).input_piece("x", 1)
+    assert (piece.shape, piece.stored_shape) == ([2, 6], [2, 2, 4])
+
+    stored = np.from_dlpack(mf.to_allocation(mf.cut_piece(matrix(4), piece), piece))
+    assert stored.tolist() == [[[12, 13, 14, 15], [18, 19, 20, 21]], [[16, 17, 0, 0], [22, 23, 0, 0]]]
+    np.testing.assert_array_equal(np.from_dlpack(mf.from_allocation(stored, piece)), matrix(4)[2:])
+    assert mf.write_program(mf.read_program(mf.write_program(f))) == mf.write_program(f)

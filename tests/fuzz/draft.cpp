@@ -64,10 +64,13 @@ Value Draft::index_input(const Extents& shape) {
 
 Value Draft::declare(char initial, DType dtype, const Extents& shape, Contents contents) {
   Value x{contents, fresh_name(initial), dtype, shape};
-  const std::string sharding = sharding_options(*this, x, "shard=");
-  const std::string layout = layout_options(*this, x);
+  const bool by_steps = x.rank() > 0 && draws.chance(12);
+  const std::string sharding = by_steps && draws.chance(60) ? "" : sharding_options(*this, x, "shard=");
+  const std::string layout = by_steps ? "" : layout_options(*this, x);
   text +=
       fmt::format("{} = input({}, {}{}{})\n", x.name, name_of(dtype), shape_text(shape), sharding, layout);
+  if (by_steps) add_domain_steps(*this, x, sharding.empty());
+  x.overwritable |= by_steps;
   return tensors.emplace_back(x);
 }
 

@@ -34,6 +34,7 @@ struct Value : Contents {
   DType dtype = DType::F32;
   Extents shape;
   bool used = false;
+  bool has_allocation = false;
   bool overwritable = false;  ///< an input whose elements lie apart
 
   int rank() const { return static_cast<int>(shape.size()); }
@@ -42,6 +43,7 @@ struct Value : Contents {
 struct DraftMesh {
   std::string name;
   std::vector<std::string> axes;
+  std::vector<int> sizes;
 };
 
 /// A program as it is written, statement by statement.

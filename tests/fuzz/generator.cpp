@@ -74,9 +74,14 @@ void add_ops(Draft& draft, Value x, int count) {
   harness::Draws& draws = draft.draws;
   while (count > 0) {
     if (draws.chance(draft.tangled ? 40 : 15)) x = draft.tensors[draws.index(draft.tensors.size())];
-    const Value y = random_op(draft)(draft, x);
+    const auto op = random_op(draft);
+    const Value y = op(draft, x);
     if (y.name == x.name) continue;
-    if (y.rank() > 0 && element_count(y.shape) < (1 << 24) && draws.chance(2)) add_hand_schedule(draft, y);
+    if (y.rank() > 0 && element_count(y.shape) < (1 << 24) && draws.chance(2)) {
+      add_hand_schedule(draft, y);
+    } else if (y.rank() > 0 && y.name == draft.tensors.back().name && draws.chance(6)) {
+      add_domain_steps(draft, draft.tensors.back(), op != random_reshard);
+    }
     x = y;
     --count;
   }
@@ -85,14 +90,16 @@ void add_ops(Draft& draft, Value x, int count) {
 void add_output(Draft& draft, Value y) {
   harness::Draws& draws = draft.draws;
   for (Value& x : draft.tensors) {
-    if (!x.overwritable || x.dtype != y.dtype || !same_extents(x.shape, y.shape)) continue;
+    if (!x.overwritable || y.has_allocation || x.dtype != y.dtype || !same_extents(x.shape, y.shape))
+      continue;
     if ((x.summed && !may_be_partial(y)) || !draws.chance(draft.tangled ? 50 : 25)) continue;
     x.overwritable = false;
     draft.text += fmt::format("output({}, into={})\n", y.name, x.name);
     return;
   }
   std::string options = draws.chance(50) ? sharding_options(draft, y, "shard=") : "";
-  if (y.rank() > 1 && draws.chance(25)) options += ", order=" + list_text(draws.permutation(y.rank()));
+  if (y.rank() > 1 && !y.has_allocation && draws.chance(25))
+    options += ", order=" + list_text(draws.permutation(y.rank()));
   draft.text += fmt::format("output({}{})\n", y.name, options);
 }
 

@@ -17,6 +17,7 @@ void add_mesh(Draft& draft, bool displaced) {
   for (int axes = draws.one_of({1, 1, 1, 2, 2, 3}); axes > 0; --axes) {
     const int size = std::min(draws.one_of({1, 2, 2, 2, 2, 3, 3, 4, 5}), kMaxMeshRanks / ranks);
     ranks *= size;
+    mesh.sizes.push_back(size);
     arguments.push_back(fmt::format("{}={}", mesh.axes.emplace_back(draft.fresh_name('a')), size));
   }
   if (displaced) {
@@ -84,6 +85,49 @@ std::string layout_options(Draft& draft, Value& x) {
     options = ", strides=" + shape_text(strides);
   }
   return offset == 0 ? options : fmt::format("{}, offset={}", options, offset);
+}
+
+void add_domain_steps(Draft& draft, Value& x, bool may_shard) {
+  harness::Draws& draws = draft.draws;
+  enum class Axis : std::uint8_t { WholeDim, Local, Device };
+  std::vector<Axis> axes(x.rank(), Axis::WholeDim);
+  const auto apply = [&](const std::string& method, const std::vector<std::string>& arguments) {
+    draft.text += fmt::format("{}.{}\n", x.name, call_text(method, arguments));
+  };
+  const auto split = [&](bool outer, int axis, int factor) {
+    apply(outer ? "outer_split" : "split", {std::to_string(axis), std::to_string(factor)});
+    axes[axis] = Axis::Local;
+    axes.insert(axes.begin() + axis, Axis::Local);
+  };
+
+  for (size_t m = 0; may_shard && draft.meshes.size() == 1 && m < draft.meshes[0].axes.size(); ++m) {
+    int axis = draws.index(axes.size());
+    if (axes[axis] != Axis::WholeDim) continue;
+    const bool cyclic = draws.chance(30);
+    if (cyclic) split(false, axis, draws.one_of({1, 2, 3, 4, 8}));
+    split(!cyclic, axis, draft.meshes[0].sizes[m]);
+    axis += cyclic ? 1 : 0;
+    apply("parallelize", {std::to_string(axis), draft.meshes[0].axes[m]});
+    axes[axis] = Axis::Device;
+  }
+  if (std::ranges::count(axes, Axis::Device) > 0 && draws.chance(40)) return;
+
+  for (int steps = draws.one_of({1, 2, 2, 3, 4}); steps > 0; --steps) {
+    const int axis = draws.index(axes.size());
+    if (axes[axis] == Axis::Device || draws.chance(35)) {
+      const std::vector<int> order = draws.permutation(axes.size());
+      apply("reorder", {list_text(order)});
+      std::ranges::transform(order, axes.begin(), [before = axes](int old) { return before[old]; });
+    } else if (axis + 1 < std::ssize(axes) && axes[axis + 1] != Axis::Device && draws.chance(25)) {
+      apply("merge", {std::to_string(axis)});
+      axes.erase(axes.begin() + axis);
+    } else {
+      const bool outer = draws.chance(20);
+      split(outer, axis, draws.one_of({1, 2, 3, 4, 4, 8, 16}));
+    }
+  }
+  apply("set_allocation", {});
+  x.has_allocation = true;
 }
 
 void add_hand_schedule(Draft& draft, const Value& x) {

@@ -17,6 +17,9 @@ std::string sharding_options(Draft& draft, Value& x, const std::string& keyword)
 /// An input's order or strides, and its offset. Marks `x` as overwritable unless elements overlap.
 std::string layout_options(Draft& draft, Value& x);
 
+/// Device axes if `may_shard`, an allocation of split, merged and reordered axes, or both.
+void add_domain_steps(Draft& draft, Value& x, bool may_shard);
+
 /// Within the limits of a launch. Only its `vectorize` may be refused.
 void add_hand_schedule(Draft& draft, const Value& x);
 

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <stdexcept>
 
 #include "meshfuse/program_text.h"
 
@@ -24,6 +25,21 @@ void compare_replicas(const Planner& planner, const Executor::Gathered& gathered
   }
 }
 
+/// Where a kernel gathers or scatters, its traffic depends on the data.
+void compare_traffic(const PlanDescription& plan, std::vector<std::string>& mismatches) {
+  const auto follows_indices = [&](int id) {
+    return plan.tensors[id].op == "gather" || plan.tensors[id].op == "scatter_add";
+  };
+  for (const StepDescription& step : plan.steps) {
+    if (!step.coalescing || std::ranges::any_of(step.computes, follows_indices)) continue;
+    std::int64_t counted = 0;
+    for (const TensorUse& use : step.tensors) counted += use.counted_bytes.value();
+    if (std::abs(step.bytes_moved - counted) <= counted / 10 + 256) continue;
+    mismatches.push_back(step.label + " predicts " + std::to_string(step.bytes_moved) + " bytes, and moves " +
+                         std::to_string(counted));
+  }
+}
+
 }  // namespace
 
 int ProgramRun::count(std::string_view kind, int rank) const {
@@ -41,6 +57,10 @@ int ProgramRun::width(std::string_view tensor, int rank) const {
   return narrowest;
 }
 
+std::vector<StepDescription> ProgramRun::counted_steps() const {
+  return rerun_on_emulator ? rerun_on_emulator().ranks.at(0).steps : ranks.at(0).steps;
+}
+
 std::int64_t ProgramRun::counted_bytes(std::string_view tensor) const {
   if (rerun_on_emulator) return rerun_on_emulator().counted_bytes(tensor);
   std::int64_t bytes = 0;
@@ -50,6 +70,7 @@ std::int64_t ProgramRun::counted_bytes(std::string_view tensor) const {
         bytes += use.name == tensor ? use.counted_bytes.value_or(0) : 0;
     }
   }
+  if (bytes == 0) throw std::logic_error("no byte of " + std::string(tensor) + " was counted");
   return bytes;
 }
 
@@ -92,6 +113,7 @@ ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings) {
     emulated.arch = device.arch();
     run.rerun_on_emulator = [fusion, emulated] { return run_fusion(fusion, emulated); };
   }
+  for (const PlanDescription& plan : run.ranks) compare_traffic(plan, run.mismatches);
   for (const Comparison& comparison : compare_with_reference(fusion, inputs, run.outputs, {.sizes = sizes})) {
     if (comparison.mismatches == 0) continue;
     run.mismatches.push_back(comparison.name + comparison.first_mismatch + " (" +

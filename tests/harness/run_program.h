@@ -25,14 +25,17 @@ struct RunSettings {
 struct ProgramRun {
   std::vector<PlanDescription> ranks;  ///< with the emulator's counts
   HostTensors outputs;
-  std::vector<std::string> mismatches;  ///< with the reference, or between ranks that hold the same element
+  /// With the reference, between ranks that hold the same element, or between predicted and counted bytes.
+  std::vector<std::string> mismatches;
   std::function<ProgramRun()> rerun_on_emulator;  ///< set only after a run on a GPU
 
   /// Steps of a kind such as "kernel" or "all_gather".
   int count(std::string_view kind, int rank = 0) const;
   /// The narrowest access of the tensor in any kernel; 0 if there is none.
   int width(std::string_view tensor, int rank = 0) const;
-  /// Loaded plus stored by all kernels of all ranks. A GPU does not count, so there the emulator is asked.
+  /// Rank 0's, with the emulator's counts. A GPU does not count, so there the emulator is asked.
+  std::vector<StepDescription> counted_steps() const;
+  /// Loaded plus stored by all kernels of all ranks. Throws if that is nothing, which any bound would pass.
   std::int64_t counted_bytes(std::string_view tensor) const;
   std::int64_t bytes_received(int rank) const;
 };

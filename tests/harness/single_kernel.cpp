@@ -6,6 +6,7 @@
 #include "compile/pipeline.h"
 #include "device/device.h"
 #include "device/emulator/emulator_device.h"
+#include "fuse/fuse.h"
 #include "meshfuse/program_text.h"
 #include "ops/fusion_access.h"
 #include "schedule/schedulers.h"
@@ -32,15 +33,18 @@ SingleKernel::SingleKernel(std::string_view program, int rank, std::string_view 
                                     std::vector<std::optional<dataflow::ExternalView>>(graph.outputs.size())};
   for (const ir::InputDeclaration& input : graph.inputs) {
     dataflow::ExternalView view{parameter("address", input.offset * size_of(graph[input.tensor].dtype))};
-    for (const Expr& stride : graph[input.tensor].layout({input.order, input.strides}).strides)
+    for (const Expr& stride :
+         graph[input.tensor]
+             .layout({.order = input.order, .strides = input.strides, .steps = input.steps})
+             .strides)
       view.strides.push_back(parameter("stride", stride));
     views.inputs.push_back(std::move(view));
   }
   guards_ = std::make_unique<Guards>(std::move(call));
-  segmentation_ = fuse::segment(compile::distribute(graph, false, *guards_), views, rank, target_, *guards_);
-  if (segmentation_.segments.empty()) return;
-  if (const auto* kernel = std::get_if<dataflow::KernelSegment>(&segmentation_.segments.front())) {
-    problem_ = std::make_unique<dataflow::KernelProblem>(segmentation_.graph, segmentation_.memory, *kernel);
+  program_ = fuse::fuse(compile::distribute(graph, false, *guards_), views, rank, target_, *guards_);
+  if (program_.steps.empty()) return;
+  if (const auto* launch = program_.steps.front().as<host::Launch>()) {
+    problem_ = std::make_unique<dataflow::KernelProblem>(program_.graph, program_.memory, launch->segment);
   }
 }
 
@@ -52,13 +56,13 @@ lower::Kernel SingleKernel::lower() { return lower(schedule::schedule_kernel(con
 
 std::vector<std::vector<float>> SingleKernel::run(lower::Kernel kernel) {
   const codegen::GeneratedKernel generated =
-      codegen::write_cuda(lower::hoist_indices(lower::bind_sizes(std::move(kernel), *guards_)),
-                          segmentation_.graph, "tampered", 0);
+      codegen::write_cuda(finish(std::move(kernel)), program_.graph, "tampered", 0);
   KernelSource source{.name = generated.name,
                       .text = generated.source,
                       .synchronizes = generated.synchronizes,
                       .block = generated.block,
-                      .shared_bytes = generated.shared_bytes};
+                      .shared_bytes = generated.shared_bytes,
+                      .function = generated.function};
   const auto device = open_emulator(target_);
   const size_t count = generated.parameters.size();
   std::vector<std::vector<float>> memory(count);
@@ -77,9 +81,9 @@ std::vector<std::vector<float>> SingleKernel::run(lower::Kernel kernel) {
       arguments[i] = &words[i];
       continue;
     }
-    const dataflow::PlanBuffer& buffer = segmentation_.memory.buffers()[parameter.buffer];
+    const dataflow::PlanBuffer& buffer = program_.memory.buffers()[parameter.buffer];
     const int64_t bytes =
-        guards_->hint(segmentation_.graph[buffer.tensor].layout().element_count()) * size_of(parameter.dtype);
+        guards_->hint(program_.graph[buffer.tensor].layout().element_count()) * size_of(parameter.dtype);
     memory[i].resize((bytes + 3) / 4);
     if (!parameter.written)
       std::iota(memory[i].begin(), memory[i].end(), 10000.0F * static_cast<float>(buffer.position));

@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "fuse/segmentation.h"
+#include "host/program.h"
 #include "lower/passes.h"
 
 namespace meshfuse::harness {
@@ -16,23 +16,31 @@ class SingleKernel {
   explicit SingleKernel(std::string_view program, int rank = 0, std::string_view arch = "sm_90");
 
   /// Whether that kernel is all that the rank does.
-  bool is_whole_program() const { return problem_ && segmentation_.segments.size() == 1; }
+  bool is_whole_program() const { return problem_ && program_.steps.size() == 1; }
   const dataflow::KernelProblem& problem() const { return *problem_; }
   schedule::SchedulingContext context() { return {{*problem_, target_, *guards_}}; }
 
-  /// Up to the point at which the verifier sees it.
+  /// Up to the point at which its sizes are bound.
   lower::Kernel lower(const schedule::KernelSchedule& schedule);
   lower::Kernel lower();
-  void verify(const lower::Kernel& kernel) { lower::verify(kernel, target_, *guards_); }
+  /// On its final indices.
+  lower::MemoryAccesses verify(const lower::Kernel& kernel) {
+    return lower::verify(finish(kernel), target_, *guards_);
+  }
+  const Bindings& call() const { return guards_->call(); }
 
   /// Runs a kernel on the emulator without verifying it, and returns its outputs' memory as f32.
   /// Element i of input number k is i + 10000 k, if that input is f32.
   std::vector<std::vector<float>> run(lower::Kernel kernel);
 
  private:
+  lower::Kernel finish(lower::Kernel kernel) {
+    return lower::hoist_indices(lower::bind_sizes(std::move(kernel), *guards_));
+  }
+
   Target target_;
   std::unique_ptr<Guards> guards_;
-  fuse::Segmentation segmentation_;
+  host::Program program_;
   std::unique_ptr<dataflow::KernelProblem> problem_;
 };
 

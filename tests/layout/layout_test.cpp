@@ -23,8 +23,8 @@ std::vector<std::vector<int64_t>> held_by_each_rank(int64_t extent, const std::v
   for (int rank = 0; rank < 4; ++rank) {
     const layout::LocalDim dim =
         layout::local_layout({extent}, {mesh, {cuts}}, {}, std::vector<Expr>{rank / 2, rank % 2}).dims[0];
-    for (int64_t local = 0; local < dim.extent().offset(); ++local) {
-      held[rank].push_back(dim.to_global(local).offset());
+    for (int64_t local = 0; local < dim.extent().value(); ++local) {
+      held[rank].push_back(dim.to_global(local).value());
       EXPECT_EQ(dim.to_local(held[rank].back()), local);
       EXPECT_EQ(dim.count_below(held[rank].back()), local);
     }
@@ -60,7 +60,7 @@ TEST(DimMapping, AReshapeLinksOnlyTheDimsThatItMixes) {
   const std::vector<DimLink> links =
       dim_links(graph, graph.add({.op = Reshape{}, .operands = {x}, .shape = {b, 8, 64}}), 0);
   ASSERT_EQ(links.size(), 3);
-  EXPECT_EQ(links[0].kind, DimLink::Kind::Stretched);
+  EXPECT_EQ(links[0].kind, DimLink::Kind::Fixed);
   EXPECT_EQ(links[1].kind, DimLink::Kind::Same);
   EXPECT_EQ(links[2].kind, DimLink::Kind::Regrouped);
   EXPECT_THAT(links[2].result_dims, ElementsAre(1, 2));
@@ -70,8 +70,8 @@ TEST(DimMapping, AReshapeLinksOnlyTheDimsThatItMixes) {
 void count_visits(const layout::Domain& domain, const std::vector<layout::AxisId>& loops,
                   std::vector<int>& visits) {
   const layout::LoopIndexing indexing = domain.index(loops);
-  for (int64_t outer = 0; outer < domain[loops[0]].extent.offset(); ++outer) {
-    for (int64_t inner = 0; inner < domain[loops[1]].extent.offset(); ++inner) {
+  for (int64_t outer = 0; outer < domain[loops[0]].extent.value(); ++outer) {
+    for (int64_t inner = 0; inner < domain[loops[1]].extent.value(); ++inner) {
       const Bindings point{{domain[loops[0]].index, outer}, {domain[loops[1]].index, inner}};
       if (evaluate(indexing.in_range(), point) != 0)
         ++visits.at(evaluate(indexing.resolve(domain[0].index), point));
@@ -107,7 +107,8 @@ TEST(Printer, ShowsDeviceSplitsInTheAllocationDomain) {
              .shape = {3, 10},
              .sharding = layout::Sharding{two_by_two(), {{}, {{1}}}},
              .name = "y"});
-  const std::string text = tensor_text(graph, 0, {.order = {1, 0}}, {});
+  const Bindings call;
+  const std::string text = DomainPrinter(graph, call).tensor_text(0, {.order = {1, 0}});
   EXPECT_THAT(text, HasSubstr("allocation domain: (ideviceIdx.cx2{2}, iS3{5}, iS0{3})"));
   EXPECT_THAT(text, HasSubstr("Outer split: iS1{10} by factor 2 -> ideviceIdx.cx2{2}, iS3{5}"));
 }

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "harness/single_kernel.h"
+#include "harness/widen_accesses.h"
 #include "lower/builder.h"
 #include "meshfuse/error.h"
 
@@ -9,26 +10,9 @@ namespace meshfuse::lower {
 namespace {
 
 using harness::SingleKernel;
+using harness::widen_accesses;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-/// Gives the scalar loads of a tensor the width that a mistaken helper would have.
-void widen_loads(Kernel& kernel, std::string_view tensor, int64_t width) {
-  walk(kernel.body, [&](Statement& statement) {
-    auto* loop = statement.as<Loop>();
-    auto* move = loop != nullptr ? loop->body.back().as<Move>() : nullptr;
-    if (move == nullptr || kernel.buffers[move->memory.buffer()].name != tensor) return;
-    const Expr piece = Expr::variable("piece", loop->extent / width);
-    move->member = Expr::variable("member", width);
-    for (Expr* index : loop->body.back().indices())
-      *index = substitute(*index, {{loop->variable, piece * width + move->member}});
-    move->memory = kernel.pointer(move->memory.buffer(), move->memory.base(), AccessMask::Read, width);
-    move->registers =
-        kernel.pointer(move->registers.buffer(), move->registers.base(), AccessMask::Write, width);
-    loop->variable = piece;
-    loop->extent = piece.extent();
-  });
-}
 
 TEST(PlantedBug, TheHelperCountsAShardedDimAtItsGlobalExtent) {
   SingleKernel program(R"(
@@ -38,7 +22,7 @@ y = clone(x)
 output(y, shard=[None, None, None, cx, cy], order=[2, 0, 1, 3, 4]))");
   Kernel kernel = program.lower();
   EXPECT_NO_THROW(program.verify(kernel));
-  widen_loads(kernel, "x", 2);
+  widen_accesses(kernel, "x", 2);
   EXPECT_THAT([&] { program.verify(kernel); }, ThrowsMessage<InternalError>(HasSubstr("not adjacent")));
   EXPECT_THAT([&] { program.run(kernel); }, ThrowsMessage<Error>(HasSubstr("misaligned")));
 }
@@ -52,7 +36,7 @@ TEST(PlantedBug, TheVerifierNamesEachWayThatAVectorCanBeWrong) {
   for (const auto& [text, complaint] : cases) {
     SingleKernel program(text + "\ny.split(-1, 4)\ny.parallelize(-1, vectorize)\noutput(y)");
     Kernel kernel = program.lower();
-    widen_loads(kernel, "x", 2);
+    widen_accesses(kernel, "x", 2);
     EXPECT_THAT([&] { program.verify(kernel); }, ThrowsMessage<InternalError>(HasSubstr(complaint))) << text;
   }
 }
@@ -60,8 +44,37 @@ TEST(PlantedBug, TheVerifierNamesEachWayThatAVectorCanBeWrong) {
 TEST(PlantedBug, AVectorOverTheTargetsLimit) {
   SingleKernel program("x = input(f32, [64], offset=1)\ny = cast(x, f16)\noutput(y)");
   Kernel kernel = program.lower();
-  widen_loads(kernel, "x", 8);
+  widen_accesses(kernel, "x", 8);
   EXPECT_THAT([&] { program.verify(kernel); }, ThrowsMessage<InternalError>(HasSubstr("that many bytes")));
+}
+
+TEST(PlantedBug, ADroppedPredicateIsOutOfBounds) {
+  SingleKernel program(
+      "n = dim(1001)\nx = input(f32, [n], strides=[2])\ny = -x\ny.split(0, 128)\ny.parallelize(0, "
+      "BIDx)\ny.parallelize(1, TIDx)\noutput(y)");
+  Kernel kernel = program.lower();
+  const MemoryAccesses accesses = program.verify(kernel);
+  EXPECT_EQ(accesses.prove_in_bounds(program.call()), 2);
+  walk(kernel.body, [](Statement& statement) {
+    if (auto* branch = statement.as<If>()) branch->condition = 1;
+    if (auto* move = statement.as<Move>()) move->predicate = 1;
+  });
+  EXPECT_THAT([&] { program.verify(kernel); }, ThrowsMessage<InternalError>(HasSubstr("out of bounds")));
+}
+
+TEST(PlantedBug, AnIndexThatHoistingShiftsIsCaught) {
+  SingleKernel program("x = input(f32, [8, 12], strides=[16, 1])\ny = -x\noutput(y)");
+  Guards& guards = program.context().guards;
+  Kernel kernel = hoist_indices(bind_sizes(program.lower(), guards));
+  EXPECT_NO_THROW(verify(kernel, program.context().target, guards));
+  walk(kernel.body, [&](Statement& statement) {
+    auto* move = statement.as<Move>();
+    if (move != nullptr && move->loads())
+      move->memory = kernel.pointer(move->memory.buffer(), {move->memory.base().at(0) + 16}, AccessMask::Read,
+                                    move->width());
+  });
+  EXPECT_THAT([&] { verify(kernel, program.context().target, guards); },
+              ThrowsMessage<InternalError>(HasSubstr("out of bounds")));
 }
 
 /// y = a.T + b.T on 32 x 32, staged by hand through two shared tiles of 1024 elements.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/op_info.h"
 #include "meshfuse/ops.h"
 #include "ops/fusion_access.h"
 
@@ -72,7 +73,7 @@ TEST(Primitives, PointwiseOperandsAreNumbersOrHaveTheResultsShape) {
   for (const ir::Tensor& tensor : graph.tensors) {
     if (!tensor.as<ir::Pointwise>()) continue;
     for (const ir::TensorId operand : tensor.operands) {
-      EXPECT_TRUE(graph[operand].is_number || graph[operand].shape == tensor.shape) << name_of(tensor.op);
+      EXPECT_TRUE(graph[operand].is_number || graph[operand].shape == tensor.shape) << ir::op_name(tensor);
     }
   }
 }

@@ -20,11 +20,13 @@ TEST_P(Schedulers, ReadFewTimesWithoutBankConflicts) {
   const ProgramRun run = run_and_check(std::string(GetParam().program) + "\noutput(y)");
   const StepDescription& first = run.ranks[0].steps.at(0);
   EXPECT_EQ(first.scheduler, GetParam().scheduler);
-  if (!first.bank_conflicts) return;  // only the emulator counts
   const auto x = std::ranges::find(first.tensors, "x", &TensorUse::name);
   EXPECT_LE(static_cast<double>(run.counted_bytes("x")),
             GetParam().passes_over_x * static_cast<double>(x->local_bytes));
-  for (const StepDescription& step : run.ranks[0].steps) EXPECT_EQ(step.bank_conflicts, 0) << step.label;
+  for (const StepDescription& step : run.counted_steps()) {
+    EXPECT_EQ(step.bank_conflicts, 0) << step.label;
+    EXPECT_EQ(step.accesses_proved, 1) << step.label;
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(
@@ -53,12 +55,12 @@ TEST(TransposeScheduler, IsCoalescedVectorizedAndFreeOfBankConflicts) {
   for (const auto& [dtype, width] : {std::pair{"i8", 16}, {"bf16", 8}, {"f32", 4}, {"f64", 2}}) {
     const ProgramRun run = run_and_check(fmt::format(
         "x = input({}, [2, 160, 288])\ny = transpose(x, 1, 2)\noutput(y, order=[0, 1, 2])", dtype));
-    const StepDescription& step = run.ranks[0].steps.at(0);
+    const StepDescription step = run.counted_steps().at(0);
     EXPECT_EQ(step.scheduler, "transpose");
     EXPECT_EQ(run.width("x"), width);
     EXPECT_EQ(run.width("y"), width);
-    EXPECT_EQ(step.coalescing.value_or(1), 1) << dtype;
-    EXPECT_EQ(step.bank_conflicts.value_or(0), 0) << dtype;
+    EXPECT_EQ(step.coalescing, 1) << dtype;
+    EXPECT_EQ(step.bank_conflicts, 0) << dtype;
   }
 }
 
@@ -66,15 +68,15 @@ TEST(TransposeScheduler, OddSidesKeepNeighbouringThreadsAdjacent) {
   for (const char* dtype : {"bf16", "f32"}) {
     const ProgramRun run = run_and_check(
         fmt::format("x = input({}, [257, 129])\ny = transpose(x, 0, 1)\noutput(y, order=[0, 1])", dtype));
-    EXPECT_GE(run.ranks[0].steps.at(0).coalescing.value_or(1), 0.6) << dtype;
-    EXPECT_EQ(run.ranks[0].steps.at(0).bank_conflicts.value_or(0), 0) << dtype;
+    EXPECT_GE(run.counted_steps().at(0).coalescing, 0.6) << dtype;
+    EXPECT_EQ(run.counted_steps().at(0).bank_conflicts, 0) << dtype;
   }
 }
 
 TEST(TransposeScheduler, SeesThroughAFlatteningReshape) {
   const ProgramRun run =
       run_and_check("x = input(f32, [3, 64, 96])\ny = reshape(transpose(x, 1, 2), [-1])\noutput(y)");
-  EXPECT_EQ(run.ranks[0].steps.at(0).coalescing.value_or(1), 1);
+  EXPECT_EQ(run.counted_steps().at(0).coalescing, 1);
   EXPECT_EQ(run.width("x"), 4);
 }
 

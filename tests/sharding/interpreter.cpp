@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/op_info.h"
 #include "support/check.h"
 #include "support/overloaded.h"
 
@@ -35,7 +36,8 @@ struct OpEvaluation {
 
   double read(size_t i, const Index& element) const {
     const auto found = operands[i]->find(operand(i).is_number ? Index{} : element);
-    if (found == operands[i]->end()) fail("rank {} lacks an element that {} reads", rank, name_of(tensor.op));
+    if (found == operands[i]->end())
+      fail("rank {} lacks an element that {} reads", rank, ir::op_name(tensor));
     return found->second;
   }
 
@@ -137,12 +139,12 @@ struct OpEvaluation {
             },
             [&](const ir::ScatterAdd& op) { return scatter_add(op.dim, at); },
             [&](const ir::Reduce& op) { return reduce(op, at); },
-            [&](const ir::Matmul&) { return matmul(at); },
+            [&](const ir::LibraryCall&) { return matmul(at); },
             [&](const ir::Reshard&) {
               const double kept = read(0, at);
               return counts(operand(0).layout().sharding.partial) ? kept : 0.0;
             },
-            [&](const auto&) -> double { fail("cannot interpret {}", name_of(tensor.op)); },
+            [&](const auto&) -> double { fail("cannot interpret {}", ir::op_name(tensor)); },
         },
         tensor.op);
   }

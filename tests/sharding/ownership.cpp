@@ -31,14 +31,14 @@ Index held_indices(const ir::Tensor& tensor, size_t dim, int rank, const Binding
   if (!sharding.includes(rank)) return {};
   const std::vector<layout::Cut>& cuts = sharding.dims[dim];
   const int64_t extent = evaluate(tensor.shape[dim], sizes);
-  const std::optional<layout::Window> window = cuts.empty() ? std::nullopt : cuts.front().window;
+  const layout::Window* window = cuts.empty() ? nullptr : cuts.front().window();
   Index held(window ? evaluate(window->extent, sizes) : extent);
   std::iota(held.begin(), held.end(), 0);
   for (const layout::Cut& cut : cuts) {
     const int64_t devices = sharding.mesh->axes[cut.axis].size;
     const int64_t place = sharding.mesh->coordinate_of(rank).value_or(Index{})[cut.axis];
-    const int64_t block = cut.cyclic_block == 0 ? (std::ssize(held) + devices - 1) / devices
-                                                : evaluate(cut.cyclic_block, sizes);
+    const int64_t block = cut.cyclic_block() == 0 ? (std::ssize(held) + devices - 1) / devices
+                                                  : evaluate(cut.cyclic_block(), sizes);
     Index kept;
     for (int64_t i = 0; i < std::ssize(held); ++i) {
       if (i / block % devices == place) kept.push_back(held[i]);

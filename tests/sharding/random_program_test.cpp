@@ -148,8 +148,9 @@ class RandomProgram {
         return add(ir::ScatterAdd{dim}, {x, indices(resized(n), shape[dim]), shaped(resized(n))}, shape);
       case 8:
         if (shape.size() != 2) return reshard(x);
-        if (dice_.below(2) == 0) return add(ir::Matmul{}, {shaped({n, shape[0]}), x}, {n, shape[1]});
-        return add(ir::Matmul{}, {x, shaped({shape[1], n}), shaped({n})}, {shape[0], n});
+        if (dice_.below(2) == 0)
+          return add(ir::LibraryCall{ir::Matmul{}}, {shaped({n, shape[0]}), x}, {n, shape[1]});
+        return add(ir::LibraryCall{ir::Matmul{}}, {x, shaped({shape[1], n}), shaped({n})}, {shape[0], n});
       default: {
         const TensorId other = dice_.below(4) == 0 ? number(ir::Constant{2.0}) : shaped(shape);
         return add(ir::Pointwise{dice_.below(2) == 0 ? ir::PointwiseKind::Add : ir::PointwiseKind::Mul},

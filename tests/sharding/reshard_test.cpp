@@ -37,7 +37,7 @@ struct OneReshard {
 
   sharding::Transfer transfer(int rank, const sharding::NodeOfRank& node_of = {}) const {
     const sharding::WireLayout wire = sharding::wire_layout(distributed, last, {});
-    return plan_transfer(distributed, last, wire.source, wire.target, sizes, rank, node_of);
+    return sharding::plan_transfer(distributed, last, wire.source, wire.target, sizes, rank, node_of);
   }
 
   /// Simulates it, and expects each rank to receive the elements that it lacks and no others.

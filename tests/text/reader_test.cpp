@@ -85,7 +85,7 @@ TEST(Reader, NamesThePlaceAndTheCause) {
            {"output(-x)", "3:1", "needs a name"},
            {"y = sum(x, 0)\noutput(y, into=x)", "4:1", "cannot overwrite"},
            {"y = -x\noutput(y, into=x, shard=[a, None])", "4:1", "sharding is that of input x"},
-           {"x.split(0, 2)", "3:3", "input"},
+           {"x.parallelize(0, TIDx)", "3:3", "input"},
            {"y = -x\ny.merge(0)\ny.parallelize(1, TIDx)", "5:3", "out of range for 1 loops"},
            {"version(1)", "3:1", "first statement"},
            {"y = -x", "3:7", "no output"},

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 
 #include <functional>
+#include <numeric>
+#include <optional>
 
 #include "meshfuse/dtype.h"
 
@@ -94,6 +96,43 @@ std::string add_layout_op(LayoutChain& chain, Draws& draws, const std::string& o
   }
 }
 
+/// The steps that cut x as `cuts` do, one to a dim. The last dim goes first, so that the others keep their
+/// places.
+std::string device_axis_steps(const std::vector<std::vector<layout::Cut>>& cuts, const Extents& mesh) {
+  std::string steps;
+  for (size_t d = cuts.size(); d-- > 0;) {
+    if (cuts[d].empty()) continue;
+    const int64_t block = cuts[d][0].cyclic_block().value(), devices = mesh[cuts[d][0].axis];
+    steps += block == 0 ? fmt::format("x.outer_split({}, {})\n", d, devices)
+                        : fmt::format("x.split({0}, {1})\nx.split({0}, {2})\n", d, block, devices);
+    steps += fmt::format("x.parallelize({}, {})\n", d + (block == 0 ? 0 : 1), "ab"[cuts[d][0].axis]);
+  }
+  return steps;
+}
+
+/// Stores one dim of x in blocks, which are padded if they do not divide it, with the axes in any order.
+struct Blocking {
+  size_t dim;
+  int64_t block;
+  std::vector<int> order;
+
+  std::string steps() const {
+    return fmt::format("x.split({}, {})\nx.reorder([{}])\nx.set_allocation()\n", dim, block,
+                       fmt::join(order, ", "));
+  }
+
+  int64_t address(Extents at, Extents extents) const {
+    const auto inner = static_cast<std::ptrdiff_t>(dim) + 1;
+    at.insert(at.begin() + inner, at[dim] % block);
+    at[dim] /= block;
+    extents.insert(extents.begin() + inner, block);
+    extents[dim] = (extents[dim] + block - 1) / block;
+    int64_t address = 0;
+    for (const int axis : order) address = address * extents[axis] + at[axis];
+    return address;
+  }
+};
+
 /// Declares the mesh and x.
 void add_input(LayoutChain& chain, Draws& draws, std::string_view dtype) {
   const size_t dims = chain.shape.size();
@@ -128,15 +167,29 @@ void add_input(LayoutChain& chain, Draws& draws, std::string_view dtype) {
     stride = stride * std::ssize(held[d]) + (draws.chance(15) ? draws.one_of<int64_t>({1, 2, 4, 8}) : 0);
   }
   const int64_t offset = draws.chance(30) ? draws.between(1, 8) : 0;
-  chain.program += fmt::format("x = input({}, [{}], strides=[{}], offset={}{})\n", dtype,
-                               fmt::join(extents, ", "), fmt::join(strides, ", "), offset,
-                               mesh.empty() ? "" : fmt::format(", shard=[{}]", fmt::join(shard, ", ")));
+  std::optional<Blocking> blocking;
+  if (draws.chance(20)) {
+    blocking = {draws.chance(60) ? dims - 1 : draws.index(dims), draws.one_of<int64_t>({2, 3, 4, 8, 16}),
+                draws.permutation(dims + 1)};
+    if (draws.chance(70))
+      std::ranges::stable_partition(blocking->order, [&](size_t axis) { return axis != blocking->dim + 1; });
+  }
+  const bool by_steps = !blocking && draws.chance(30) &&
+                        std::ranges::all_of(cuts, [](const auto& dim) { return dim.size() < 2; });
+  chain.program +=
+      fmt::format("x = input({}, [{}]{}, offset={}{})\n", dtype, fmt::join(extents, ", "),
+                  blocking ? "" : fmt::format(", strides=[{}]", fmt::join(strides, ", ")), offset,
+                  mesh.empty() || by_steps ? "" : fmt::format(", shard=[{}]", fmt::join(shard, ", ")));
+  chain.program += blocking ? blocking->steps() : by_steps ? device_axis_steps(cuts, mesh) : "";
+
+  Extents local_shape(dims);
+  std::ranges::transform(held, local_shape.begin(), [](const auto& indices) { return std::ssize(indices); });
   for (int64_t i = 0; i < volume(chain.shape); ++i) {
-    const Extents at = position_of(i, chain.shape);
-    int64_t address = offset;
-    for (size_t d = 0; d < dims; ++d)
-      address += (std::ranges::lower_bound(held[d], at[d]) - held[d].begin()) * strides[d];
-    chain.address_in_x.push_back(address);
+    Extents at = position_of(i, chain.shape);
+    for (size_t d = 0; d < dims; ++d) at[d] = std::ranges::lower_bound(held[d], at[d]) - held[d].begin();
+    chain.address_in_x.push_back(
+        offset + (blocking ? blocking->address(at, local_shape)
+                           : std::inner_product(at.begin(), at.end(), strides.begin(), int64_t{0})));
   }
 }
 
@@ -153,7 +206,7 @@ std::vector<int64_t> held_indices(int64_t extent, const std::vector<layout::Cut>
   for (const layout::Cut& cut : cuts) {
     const int64_t devices = mesh_sizes[cut.axis];
     const int64_t block =
-        cut.cyclic_block != 0 ? cut.cyclic_block.offset() : (std::ssize(held) + devices - 1) / devices;
+        cut.cyclic_block() != 0 ? cut.cyclic_block().value() : (std::ssize(held) + devices - 1) / devices;
     std::vector<int64_t> kept;
     for (int64_t i = 0; i < std::ssize(held); ++i) {
       if (i / block % devices == coordinate[cut.axis]) kept.push_back(held[i]);

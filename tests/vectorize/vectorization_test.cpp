@@ -158,7 +158,8 @@ TEST(HandSchedule, RandomValidSchedulesGiveTheReferencesResult) {
     // The chain's strides suit one rank, so the others could read overlapping elements.
     std::string program = chain.program;
     const size_t strides = program.find("strides=");
-    if (program.starts_with("m = mesh")) program.erase(strides, program.find("offset=") - strides);
+    if (program.starts_with("m = mesh") && strides != std::string::npos)
+      program.erase(strides, program.find("offset=") - strides);
     program += random_hand_schedule(draws, chain.shape) + "output(y)\n";
     SCOPED_TRACE(program);
     EXPECT_THAT(run_and_check(program).mismatches, testing::IsEmpty());

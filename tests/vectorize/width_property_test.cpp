@@ -5,8 +5,10 @@
 #include <map>
 
 #include "harness/single_kernel.h"
+#include "harness/widen_accesses.h"
 #include "layout/memory_order.h"
 #include "lower/loop_nest.h"
+#include "meshfuse/error.h"
 #include "schedule/schedulers.h"
 #include "vectorize/layout_chain.h"
 #include "vectorize/proposal.h"
@@ -77,7 +79,7 @@ class Enumerator {
     for (size_t i = stage_.loops.size(); i-- > 0; iteration /= extent_[stage_.loops[i]])
       index_[stage_.loops[i]] = iteration % extent_[stage_.loops[i]];
     for (size_t t = domain_.transforms().size(); t-- > 0;) {
-      const auto& [kind, in, out, parameter, exact] = domain_.transforms()[t];
+      const auto& [kind, in, out, parameter, exact, device] = domain_.transforms()[t];
       if (index_[out[0]] < 0) continue;
       if (kind == layout::Transform::Kind::Merge) {
         index_[in[0]] = index_[out[0]] / extent_[in[1]];
@@ -147,9 +149,17 @@ class Addresses {
 };
 
 struct Tally {
-  int accesses = 0, vectorized = 0, missed = 0;
+  int accesses = 0, vectorized = 0, missed = 0, rejected = 0;
   std::map<std::string, int> misses;
 };
+
+void demand_rejection(SingleKernel& kernel, const schedule::KernelSchedule& schedule, std::string_view tensor,
+                      int64_t width, Tally& tally) {
+  lower::Kernel lowered = kernel.lower(schedule);
+  if (!widen_accesses(lowered, tensor, width)) return;  // all lanes share one element
+  ASSERT_THROW(kernel.verify(lowered), InternalError) << tensor << " by " << width;
+  ++tally.rejected;
+}
 
 void compare_widths(const LayoutChain& chain, SingleKernel& kernel, const schedule::KernelSchedule& schedule,
                     Tally& tally) {
@@ -169,6 +179,12 @@ void compare_widths(const LayoutChain& chain, SingleKernel& kernel, const schedu
       const int width = vectorize::widest_safe(lanes, 16, context.guards);
       ASSERT_LE(width, widest) << (access.is_store ? "y" : "x") << " on rank " << chain.rank << " of\n"
                                << chain.program;
+      // A scheduler's nest has unrolled loops too, which cannot be told from those over lanes.
+      if (schedule.scheduler.empty() && widest < enumerator.lanes()) {
+        ASSERT_NO_FATAL_FAILURE(
+            demand_rejection(kernel, schedule, access.is_store ? "y" : "x", 2 * widest, tally))
+            << chain.program;
+      }
       ++tally.accesses;
       tally.vectorized += widest > 1 ? 1 : 0;
       if (width == widest) continue;
@@ -201,6 +217,8 @@ TEST(WidthProperty, NeverUnsafeAndNearlyAlwaysWidest) {
   fmt::print("{} cases, {} accesses ({} can be vectors): widest on {:.2f}%\n", cases, tally.accesses,
              tally.vectorized, 100 * widest_share);
   for (const auto& [kind, count] : tally.misses) fmt::print("  {}: {}\n", kind, count);
+  fmt::print("the verifier rejects all {} that were widened past the limit\n", tally.rejected);
+  EXPECT_GE(tally.rejected, cases / 4);
   EXPECT_GE(widest_share, 0.99);
   EXPECT_GE(tally.vectorized, tally.accesses / 4);
 }

@@ -17,7 +17,7 @@ SIZE_LIMIT = 50 << 20
 GPU_MACHINE_PYTHON = "3.12"
 
 # The suites that use a device; the others never leave the host.
-SUITES = ["schedule", "lower", "codegen", "runtime", "device", "comm"]
+SUITES = ["vectorize", "schedule", "lower", "codegen", "host", "fuse", "runtime", "device", "comm"]
 TEST_PROGRAMS = [*(f"{name}_test" for name in [*SUITES, "sharding", "guest", "one_gpu"]), "api_page"]
 BENCHMARK_PROGRAMS = ["beside_copy", "host_overhead", "libc_interface.so"]
 # What the programs and the Python tests read, at the same paths as in the checkout.

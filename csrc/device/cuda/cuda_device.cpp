@@ -267,7 +267,7 @@ class CudaDevice final : public DeviceImpl {
     const ContextScope scope(context_);
     const BesideCapture beside(driver_);
     CUfunction function = nullptr;
-    driver_.ModuleGetFunction(&function, module, source.name.c_str());
+    driver_.ModuleGetFunction(&function, module, source.symbol().c_str());
     if (source.shared_bytes > 48 * 1024) {
       driver_.FuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                                target_.max_shared_bytes);

@@ -63,7 +63,7 @@ std::string translation_unit(const KernelSource& source) {
   std::string numbers;
   for (size_t i = 0; i < source.parameters.size(); ++i) numbers += fmt::format(", {}", i);
   return fmt::format("{}{}#line 1 \"kernel\"\n{}\nEXPORT_KERNEL({}{})\n", embedded::emulator_thread_state(),
-                     embedded::emulator_intrinsics(), source.text, source.name, numbers);
+                     embedded::emulator_intrinsics(), source.text, source.symbol(), numbers);
 }
 
 // The source, the object and the messages are files in memory. So a killed process leaves none behind, and

@@ -13,7 +13,7 @@
 #include <cmath>
 #include <optional>
 
-#include "sharding/propagate/linearity.h"
+#include "ir/op_info.h"
 #include "sharding/reshard/layout.h"
 #include "support/overloaded.h"
 
@@ -206,7 +206,10 @@ class AddendMasker {
               return known(tensor.operands[0]).is_everywhere() ? Presence{} : counted(tensor, op);
             },
             [&](const ir::Reduce& op) { return of_reduction(tensor, op); },
-            [&](const ir::Matmul&) { return of_matmul(tensor); },
+            [&](const ir::Fields&) { return never_pending(); },
+            [&](const ir::LibraryCall& call) {
+              return std::visit([&](const ir::Matmul&) { return of_matmul(tensor); }, call.function);
+            },
             [&](const ir::Reshard&) { return of_reshard(tensor); },
             [&](const ir::Communicate& op) {
               const Presence before = known(tensor.operands[0]);
@@ -266,7 +269,7 @@ std::vector<bool> may_have_gaps(const ir::Graph& graph) {
   std::vector<bool> gaps(graph.size());
   for (TensorId id = 0; id < graph.size(); ++id) {
     const ir::Tensor& tensor = graph[id];
-    if (!is_floating(tensor.dtype) || tensor.as<ir::Matmul>() != nullptr) continue;
+    if (!is_floating(tensor.dtype) || tensor.as<ir::LibraryCall>() != nullptr) continue;
     const auto* pointwise = tensor.as<ir::Pointwise>();
     gaps[id] = tensor.as<ir::Gather>() != nullptr || tensor.as<ir::ScatterAdd>() != nullptr ||
                tensor.as<ir::Concat>() != nullptr ||

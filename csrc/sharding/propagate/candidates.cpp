@@ -1,11 +1,12 @@
 #include "sharding/propagate/candidates.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
+#include <map>
 
 #include "sharding/propagate/absent_addends.h"
+#include "sharding/propagate/demanded_addends.h"
 
 namespace meshfuse::sharding {
 namespace {
@@ -40,9 +41,9 @@ OpPlacement statable(const OpPlacement& placement, const std::shared_ptr<const l
   for (size_t d = 0; mesh && d < plain.work.dims.size(); ++d) {
     const layout::Cuts& cuts = placement.work.dims[d];
     for (const layout::Cut& cut : cuts) {
-      const bool stays_cyclic = cuts.size() == 1 && cut.cyclic_block.constant();
+      const bool stays_cyclic = cuts.size() == 1 && cut.cyclic_block().constant();
       if (cut.axis < std::ssize(mesh->axes))
-        plain.work.dims[d].push_back({cut.axis, stays_cyclic ? cut.cyclic_block : 0});
+        plain.work.dims[d].push_back({cut.axis, stays_cyclic ? cut.cyclic_block() : 0});
     }
   }
   return {layout::effective(plain.work)};
@@ -87,31 +88,47 @@ class CandidateFinder {
   }
 
  private:
-  /// Matmuls that have one tensor in the same position, such as those for queries, keys and values,
+  /// Library calls that have one tensor in the same position, such as those for queries, keys and values,
   /// are likely to share its reshard.
   void count_sharers() {
     for (const ir::Tensor& tensor : graph_.tensors) sharers_.emplace_back(tensor.operands.size(), 1);
     for (const std::vector<Use>& uses : found_.uses) {
-      const auto in_matmul = [&](const Use& use) {
-        return graph_[use.edge.consumer].as<ir::Matmul>() != nullptr;
+      const auto in_library_call = [&](const Use& use) {
+        return graph_[use.edge.consumer].as<ir::LibraryCall>() != nullptr;
       };
-      std::array<double, 3> counts{};
+      std::map<int, double> counts;
       for (const Use& use : uses) {
-        if (in_matmul(use)) ++counts[use.edge.position];
+        if (in_library_call(use)) ++counts[use.edge.position];
       }
       for (const Use& use : uses) {
-        if (in_matmul(use)) sharers_[use.edge.consumer][use.edge.position] = counts[use.edge.position];
+        if (in_library_call(use)) sharers_[use.edge.consumer][use.edge.position] = counts[use.edge.position];
       }
     }
   }
 
   bool is_settled(ir::TensorId id) const { return graph_[id].is_number || graph_[id].sharding; }
 
+  /// An op whose own loops are cut by device axes. Its operands must come to it.
+  bool is_pinned_op(ir::TensorId id) const {
+    return graph_[id].sharding && !graph_[id].operands.empty() && !graph_[id].is_number &&
+           graph_[id].as<ir::Reshard>() == nullptr;
+  }
+
   /// An op runs on a mesh of its operands, so that the stages of a pipeline stay where they were put.
   bool may_run_on(ir::TensorId id, const std::shared_ptr<const layout::Mesh>& mesh) const {
     if (!program_.home[id] || (mesh && program_.follows_use[id])) return true;
     const auto lives_there = [&](ir::TensorId operand) { return program_.home[operand] == mesh; };
     return mesh && std::ranges::any_of(graph_[id].operands, lives_there);
+  }
+
+  /// The result's extents, and those that the op combines away.
+  layout::Shape work_shape(ir::TensorId id) const {
+    layout::Shape shape = graph_[id].shape;
+    for (const ir::DimLink& link : ir::dim_links(graph_, id, 0)) {
+      if (link.kind == ir::DimLink::Kind::Reduced)
+        shape.push_back(graph_[graph_[id].operands[0]].shape[link.operand_dims[0]]);
+    }
+    return shape;
   }
 
   double cost_of(ir::TensorId id, const OpPlacement& placement) const {
@@ -124,10 +141,8 @@ class CandidateFinder {
     double cost = kUndividedWork * std::log2(world_size_ / devices) +
                   (!work.partial.empty() && rules_[id].reorders_sums() ? kReorderedSum : 0);
     // By bytes alone, a long enough batch would have every device gather the weights and do all the work.
-    if (tensor.as<ir::Matmul>() != nullptr && devices < busy_devices_[id]) {
-      const Traffic& traffic = layouts_.traffic();
-      const double flops =
-          2 * traffic.elements(tensor.shape) * traffic.elements({graph_[tensor.operands[0]].shape.back()});
+    if (tensor.as<ir::LibraryCall>() != nullptr && devices < busy_devices_[id]) {
+      const double flops = 2 * layouts_.traffic().elements(work_shape(id));
       cost += flops * (1 / devices - 1 / busy_devices_[id]) / kFlopsPerByte;
     }
     return cost;
@@ -144,8 +159,9 @@ class CandidateFinder {
     Strategy strategy{.result = layouts_.intern(rules_[id].result_of(placement)),
                       .cost = cost_of(id, placement)};
     for (int position = 0; position < std::ssize(graph_[id].operands); ++position) {
-      strategy.needs.push_back(is_settled(id) ? strategy.result
-                                              : layouts_.intern(rules_[id].need_of(placement, position)));
+      strategy.needs.push_back(is_settled(id) && !is_pinned_op(id)
+                                   ? strategy.result
+                                   : layouts_.intern(rules_[id].need_of(placement, position)));
     }
     strategy.placement = std::move(placement);
     strategies.push_back(std::move(strategy));
@@ -169,6 +185,7 @@ class CandidateFinder {
 
   void follow_operands(ir::TensorId id) {
     const ir::Tensor& tensor = graph_[id];
+    if (is_pinned_op(id)) return offer(id, rules_[id].yielding({layout::effective(sharding_of(tensor))}));
     if (is_settled(id))
       return offer(id, {tensor.is_number ? layout::Sharding{} : layout::effective(sharding_of(tensor))});
     // Each operand's placements, and the few of them that those of the others are combined with.
@@ -184,7 +201,7 @@ class CandidateFinder {
         ++rank;
       }
     }
-    if (found_.strategies[id].empty() && tensor.as<ir::Matmul>() != nullptr) count_busy_devices(id);
+    if (found_.strategies[id].empty() && tensor.as<ir::LibraryCall>() != nullptr) count_busy_devices(id);
     for (const OpPlacement& placement : all) {
       for (const OpPlacement& other :
            tensor.operands.size() > 1 ? std::span(leading) : std::span<OpPlacement>()) {
@@ -195,7 +212,7 @@ class CandidateFinder {
     }
     // New layouts wait for the second sweep, when the estimates know what follows. Else they would
     // crowd out the program's own, which may win only later.
-    if (sweep_ > 0 && tensor.as<ir::Matmul>() != nullptr && !agree(id)) {
+    if (sweep_ > 0 && tensor.as<ir::LibraryCall>() != nullptr && !agree(id)) {
       for (OpPlacement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
     }
     // With several meshes, what depends on no input can be made on every rank and so serve them all.

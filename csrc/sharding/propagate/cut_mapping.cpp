@@ -52,11 +52,11 @@ std::optional<CutMapping::Digits> CutMapping::digits_of(const Cuts& cuts, Expr e
   std::vector<Expr> blocks;
   for (const layout::Cut& cut : cuts) {
     const int64_t devices = size(cut.axis);
-    const bool cyclic = cut.cyclic_block != 0;
+    const bool cyclic = cut.cyclic_block() != 0;
     // A lone cut is a digit even when its parts are uneven; nested ones are not.
-    if (cuts.size() > 1 && !divides(cyclic ? cut.cyclic_block * devices : devices, extent))
+    if (cuts.size() > 1 && !divides(cyclic ? cut.cyclic_block() * devices : devices, extent))
       return std::nullopt;
-    const Expr block = cyclic ? cut.cyclic_block : ceil_div(extent, devices);
+    const Expr block = cyclic ? cut.cyclic_block() : ceil_div(extent, devices);
     // The block is in the index that earlier cuts leave, which lacks their digits.
     Expr stride = block;
     for (size_t i = digits.size(); i-- > 0;) {
@@ -127,7 +127,8 @@ std::optional<std::vector<Cuts>> CutMapping::map_digits(std::span<const Cuts> cu
 std::optional<Cuts> CutMapping::map_window(const Cuts& cuts, bool forward) const {
   const layout::Shape& from = forward ? operand_ : result_;
   const layout::Shape& to = forward ? result_ : operand_;
-  layout::Window window = cuts.front().window.value_or(layout::Window{.extent = from.front()});
+  layout::Window window =
+      layout::has_window(cuts) ? *cuts.front().window() : layout::Window{.extent = from.front()};
   if (link_->kind == LinkKind::Regrouped) {
     if (window.step != 1) return std::nullopt;
     const Expr from_row = product(std::span(from).subspan(1));
@@ -157,7 +158,8 @@ std::optional<Cuts> CutMapping::map_window(const Cuts& cuts, bool forward) const
   Cuts result = cuts;
   const bool whole =
       window.step == 1 && window.offset == 0 && window.scale == 1 && window.extent == to.front();
-  result.front().window = whole ? std::nullopt : std::optional(window);
+  result.front().kind = window;
+  if (whole) result.front().kind = layout::Chunks{};
   return result;
 }
 

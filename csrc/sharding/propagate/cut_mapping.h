@@ -11,6 +11,16 @@
 namespace meshfuse::sharding {
 
 /// Carries cuts across one link of an op so that each device keeps the same elements.
+///
+/// It first reads each cut as one digit of the row-major position, and looks for the dim that holds that
+/// digit on the other side. Take a reshape of [4, 6] on an axis `a` of 2:
+///
+///   cut          position p is on       reshaped to [24]   reshaped to [2, 12]
+///   [a, None]    p / 12 % 2             [a]                [a, None]
+///   [None, a]    p / 3 % 2              [cyclic(a, 3)]     [None, cyclic(a, 3)]
+///
+/// A slice keeps a digit if it starts on a whole round of it. Where no digit serves, chunks of the outermost
+/// dim become a window: `slice(x, 0, 1, n)` of `[a]` lies as `window(a, i + 1 of n)`.
 class CutMapping {
  public:
   CutMapping(const ir::DimLink& link, const layout::Shape& operand, const layout::Shape& result,

@@ -16,9 +16,7 @@ constexpr double kNarrowing = 0.0001;
 
 }  // namespace
 
-bool asks_for_communication(const ir::Tensor& consumer) {
-  return consumer.as<ir::Reshard>() != nullptr && consumer.sharding;
-}
+bool asks_for_communication(const ir::Tensor& consumer) { return consumer.sharding.has_value(); }
 
 double EdgeCosts::cost(Edge edge, LayoutId from, LayoutId need) const {
   const ir::Tensor& consumer = (*graph_)[edge.consumer];
@@ -29,7 +27,7 @@ double EdgeCosts::cost(Edge edge, LayoutId from, LayoutId need) const {
   if (cost == 0) return consumer.as<ir::Reshard>() != nullptr ? kNarrowing : 0;
   if (strict_ && !asks_for_communication(consumer)) cost += kForbidden;
   const bool viewed = consumer.as<ir::Permute>() != nullptr || consumer.as<ir::Reshape>() != nullptr;
-  if (operand.as<ir::Matmul>() != nullptr || (operand.as<ir::Input>() != nullptr && viewed))
+  if (operand.as<ir::LibraryCall>() != nullptr || (operand.as<ir::Input>() != nullptr && viewed))
     cost -= kSentInPlace;
   return cost + kEarliness * (graph_->size() - id) / graph_->size();
 }

@@ -44,7 +44,7 @@ std::vector<Cuts> as_outer_chunks(const std::vector<Cuts>& cuts, size_t rank) {
 void pair_unit_dims(std::vector<Link>& links, const layout::Shape& result) {
   auto unit = result.begin();
   for (Link& link : links) {
-    if (link.kind != Link::Kind::Stretched) continue;
+    if (link.kind != Link::Kind::Fixed) continue;
     unit = std::find(unit, result.end(), Expr(1));
     if (unit == result.end()) return;
     link = {Link::Kind::Same, link.operand_dims, {static_cast<int>(unit++ - result.begin())}};
@@ -84,7 +84,7 @@ OpRule::OpRule(const ir::Graph& graph, ir::TensorId tensor, layout::Sharding add
       linearity_(linearity_of(graph, tensor)),
       addends_(std::move(addends)),
       work_rank_(tensor_->shape.size()) {
-  if (tensor_->as<ir::Matmul>() != nullptr) {
+  if (tensor_->as<ir::LibraryCall>() != nullptr) {
     std::erase_if(linearity_.carriers,
                   [&](const std::vector<int>& set) { return gaps[tensor_->operands[set.front()]]; });
   }
@@ -201,10 +201,7 @@ Layout OpRule::need_of(const OpPlacement& placement, int position) const {
   if (!work.partial.empty() && std::ranges::count(linearity_.carriers[placement.carriers], position) > 0) {
     need.partial = work.partial;
   }
-  // What a sum starts from must count once, however many devices share the sum.
-  const bool starts_sum = (tensor_->as<ir::Matmul>() != nullptr && position == 2) ||
-                          (tensor_->as<ir::ScatterAdd>() != nullptr && position == 0);
-  if (starts_sum) need.partial = result_of(placement).sharding.partial;
+  if (linearity_.starting_operand == position) need.partial = result_of(placement).sharding.partial;
   return {std::move(need)};
 }
 

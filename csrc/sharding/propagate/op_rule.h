@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "ir/dim_mapping.h"
-#include "sharding/propagate/linearity.h"
+#include "ir/op_info.h"
 #include "sharding/reshard/layout.h"
 #include "symbolic/guards.h"
 
@@ -57,7 +57,7 @@ class OpRule {
   const ir::Graph* graph_;
   const ir::Tensor* tensor_;
   Guards* guards_;
-  Linearity linearity_;
+  ir::Linearity linearity_;
   layout::Sharding addends_;
   /// By operand. A dim that is combined away is a Same link to a dim of the work past the result's.
   std::vector<std::vector<ir::DimLink>> links_;

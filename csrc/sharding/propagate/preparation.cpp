@@ -13,7 +13,7 @@ namespace {
 constexpr int kLongestCopiedChain = 4;
 
 bool only_expands(const ir::Graph& graph, const ir::Tensor& tensor) {
-  if (tensor.is_number || !tensor.hand_schedule.empty()) return false;
+  if (tensor.is_number || !tensor.hand_schedule.empty() || tensor.allocation) return false;
   if (const auto* pointwise = tensor.as<ir::Pointwise>()) {
     return pointwise->kind == ir::PointwiseKind::Cast &&
            size_of(tensor.dtype) > size_of(graph[tensor.operands[0]].dtype);
@@ -108,7 +108,8 @@ class Preparer {
       reshard.sharding = program_[program_.inputs[*output.into].tensor].sharding;
       return add(std::move(reshard), -1);
     }
-    if (!output.mesh && (tensor.is_number || tensor.as<ir::Reshard>() != nullptr)) return value;
+    const bool is_placed = tensor.sharding && tensor.as<ir::Input>() == nullptr;
+    if (!output.mesh && (tensor.is_number || is_placed)) return value;
     const ir::TensorId id = add(std::move(reshard), -1);
     if (output.mesh) prepared_.home[id] = output.mesh;
     if (!prepared_.home[id] && !program_.meshes.empty()) prepared_.home[id] = program_.meshes.front();

@@ -11,7 +11,8 @@ namespace meshfuse::sharding {
 /// - each use of a broadcast, widening cast or iota has its own copy, so that the small operand can
 ///   travel to wherever that use is;
 /// - a reshape of several dims to several goes through the flat shape;
-/// - each output is a number or a Reshard, which has no sharding where the choice is free.
+/// - each output is a number, an op with device axes or a Reshard, which has no sharding where the choice is
+/// free.
 struct PreparedProgram {
   ir::Graph graph;
   /// By tensor: the one of the program that it copies, or -1. A Reshape with -1 is a flat shape.

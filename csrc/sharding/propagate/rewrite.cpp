@@ -6,6 +6,7 @@
 #include <set>
 #include <tuple>
 
+#include "ir/op_info.h"
 #include "support/check.h"
 #include "support/dtype.h"
 
@@ -17,8 +18,7 @@ using ir::TensorId;
 /// Whether the op works on all that a device holds of an operand, and not only on what it needs.
 bool reads_whole_piece(const ir::Tensor& tensor, int position, const layout::Sharding& need) {
   if (const auto* gather = tensor.as<ir::Gather>()) return position == 0 && !need.dims[gather->dim].empty();
-  return tensor.as<ir::Reduce>() != nullptr || tensor.as<ir::Matmul>() != nullptr ||
-         tensor.as<ir::ScatterAdd>() != nullptr || tensor.as<ir::Reshard>() != nullptr;
+  return !ir::can_be_inlined(tensor) || tensor.as<ir::Reshard>() != nullptr;
 }
 
 class Rewriter {
@@ -134,6 +134,7 @@ class Rewriter {
   bool absorbs(TensorId value, const ir::Tensor& reshard, bool demanded) {
     ir::Tensor& tensor = graph_[value];
     if (tensor.is_number || !reshard.hand_schedule.empty()) return false;
+    if (reshard.allocation && !tensor.allocation) tensor.allocation = reshard.allocation;
     if (!demanded) return true;
     if (tensor.sharding != reshard.sharding &&
         (tensor.as<ir::Input>() != nullptr || spelled_.contains(value)))

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/op_info.h"
 #include "support/check.h"
 
 namespace meshfuse::sharding {
@@ -33,8 +34,8 @@ std::string described_op(const ir::Graph& graph, ir::TensorId id) {
   for (const ir::OutputDeclaration& output : graph.outputs) {
     if (output.tensor == id && !tensor.sharding) return fmt::format("output '{}'", output.name);
   }
-  return tensor.name.empty() ? std::string(name_of(tensor.op))
-                             : fmt::format("{} '{}'", name_of(tensor.op), tensor.name);
+  return tensor.name.empty() ? std::string(ir::op_name(tensor))
+                             : fmt::format("{} '{}'", ir::op_name(tensor), tensor.name);
 }
 
 }  // namespace

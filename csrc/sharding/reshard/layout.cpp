@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 
+#include "ir/op_info.h"
 #include "support/check.h"
 
 namespace meshfuse::sharding {
@@ -14,8 +15,8 @@ size_t hash_of(const Layout& layout) {
     mix(cuts.size());
     for (const layout::Cut& cut : cuts) {
       mix(cut.axis);
-      mix(cut.cyclic_block.hash());
-      if (cut.window) mix(cut.window->offset.hash() + 31 * cut.window->extent.hash());
+      mix(cut.cyclic_block().hash());
+      if (const auto* window = cut.window()) mix(window->offset.hash() + 31 * window->extent.hash());
     }
   }
   for (const int axis : layout.sharding.partial) mix(axis);
@@ -23,7 +24,7 @@ size_t hash_of(const Layout& layout) {
 }
 
 const layout::Sharding& sharding_of(const ir::Tensor& tensor) {
-  if (!tensor.sharding) internal_error("a {} op has no sharding", name_of(tensor.op));
+  if (!tensor.sharding) internal_error("a {} op has no sharding", ir::op_name(tensor));
   return *tensor.sharding;
 }
 

@@ -26,12 +26,12 @@ SharedDim shared_dim(const TransferEnd& own, const Coordinate& coordinate, const
   if (!layout::DimTiling::exists(own.sharding, other.sharding, d)) return dim;
   const layout::Cell cell =
       layout::DimTiling(dim.held, own.shape[d], own.sharding, other.sharding, d).cell(peer);
-  const int64_t count = cell.extent.offset();
+  const int64_t count = cell.extent.value();
   if (dim.tiled) dim.stored = cell;
   if (dim.tiled || count == 0 || cell.extent == dim.held.extent()) {
     dim.positions = {0, count - 1};
   } else if (layout::gives_intervals(other.sharding.dims[d])) {
-    dim.positions = {cell.before.offset(), cell.before.offset() + count - 1};
+    dim.positions = {cell.before.value(), cell.before.value() + count - 1};
   }
   return dim;
 }
@@ -57,14 +57,14 @@ std::vector<Segment> segments_of(const SharedDim& source, const SharedDim& targe
   int64_t found = 0;
   for (Expr index = 0;;) {
     check_interrupt();
-    const int64_t from = source.held.count_below(index).offset();
+    const int64_t from = source.held.count_below(index).value();
     if (source.held.extent() == from) break;
     const Expr candidate = source.held.to_global(from);
-    const int64_t to = target.held.count_below(candidate).offset();
+    const int64_t to = target.held.count_below(candidate).value();
     if (target.held.extent() == to) break;
     index = target.held.to_global(to);
     if (index != candidate) continue;
-    const int64_t length = min(source.held.consecutive_from(from), target.held.consecutive_from(to)).offset();
+    const int64_t length = min(source.held.consecutive_from(from), target.held.consecutive_from(to)).value();
     append_segment(segments, {source.tiled ? found : from, target.tiled ? found : to, length});
     found += length;
     index = index + length;
@@ -106,11 +106,11 @@ std::vector<SelfCopy> shared_runs(const TransferEnd& source, const Coordinate& s
     target_cells[d] = to.stored;
     source_extents[d] = from.held.extent();
     target_extents[d] = to.held.extent();
-    source_stride *= from.stored.extent.offset();
-    target_stride *= to.stored.extent.offset();
+    source_stride *= from.stored.extent.value();
+    target_stride *= to.stored.extent.value();
   }
-  const int64_t source_start = layout::tile_start(source_cells, source_extents, source.order).offset();
-  const int64_t target_start = layout::tile_start(target_cells, target_extents, target.order).offset();
+  const int64_t source_start = layout::tile_start(source_cells, source_extents, source.order).value();
+  const int64_t target_start = layout::tile_start(target_cells, target_extents, target.order).value();
   std::vector<SelfCopy> bytes;
   bytes.reserve(runs.size());
   for (const Segment& run : runs) {

@@ -68,7 +68,7 @@ layout::Shape Traffic::nominal(const layout::Shape& shape) const {
 
 double Traffic::elements(const layout::Shape& shape) const {
   double count = 1;
-  for (const Expr& extent : nominal(shape)) count *= static_cast<double>(extent.offset());
+  for (const Expr& extent : nominal(shape)) count *= static_cast<double>(extent.value());
   return count;
 }
 
@@ -97,9 +97,9 @@ double Traffic::most_lacking(const layout::Shape& shape, const layout::Sharding&
     double held = pieces.in_both ? 1 : 0;
     for (size_t d = 0; d < shape.size(); ++d) {
       const auto [count, shared] = pieces.needed_and_held(extents[d], source, target, d);
-      needed *= static_cast<double>(count.offset());
+      needed *= static_cast<double>(count.value());
       held *= static_cast<double>(
-          shared.value_or(count / layout::part_count(from.mesh.get(), from.dims[d])).offset());
+          shared.value_or(count / layout::part_count(from.mesh.get(), from.dims[d])).value());
     }
     most = std::max(most, needed - held);
   }

@@ -154,11 +154,11 @@ void refuse_too_many_runs(const ir::Graph& graph, ir::TensorId tensor, const Tra
     if (layout::DimTiling::exists(source.sharding, target.sharding, d) &&
         layout::DimTiling::exists(target.sharding, source.sharding, d))
       continue;
-    const int64_t extent = source.shape[d].offset();
+    const int64_t extent = source.shape[d].value();
     int64_t block = extent;
     for (const TransferEnd* end : {&source, &target}) {
       for (const layout::Cut& cut : end->sharding.dims[d]) {
-        if (cut.cyclic_block != 0) block = std::min(block, cut.cyclic_block.offset());
+        if (cut.cyclic_block() != 0) block = std::min(block, cut.cyclic_block().value());
       }
     }
     runs = outer_indices * ((extent + block - 1) / block);

@@ -32,7 +32,7 @@ std::optional<Coordinate> TransferEnd::coordinate_of(int rank) const {
 
 int TransferEnd::rank_at(const Coordinate& coordinate) const {
   std::vector<int64_t> values(coordinate.size());
-  std::ranges::transform(coordinate, values.begin(), [](const Expr& value) { return value.offset(); });
+  std::ranges::transform(coordinate, values.begin(), [](const Expr& value) { return value.value(); });
   return sharding.mesh->rank_at(values);
 }
 
@@ -41,13 +41,13 @@ layout::LocalDim TransferEnd::held(size_t dim, const Coordinate& coordinate) con
 }
 
 int64_t TransferEnd::element_count(const Coordinate& coordinate) const {
-  return layout::local_layout(shape, sharding, {}, coordinate).element_count().offset();
+  return layout::local_layout(shape, sharding, {}, coordinate).element_count().value();
 }
 
 int64_t TransferEnd::part_at(std::span<const layout::Cut> cuts, const Coordinate& coordinate) const {
   int64_t part = 0;
   for (const layout::Cut& cut : cuts)
-    part = part * sharding.mesh->axes[cut.axis].size + coordinate[cut.axis].offset();
+    part = part * sharding.mesh->axes[cut.axis].size + coordinate[cut.axis].value();
   return part;
 }
 

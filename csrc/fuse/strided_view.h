@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "dataflow/memory_map.h"
-#include "host/steps.h"
+#include "host/program.h"
 
 // What matmuls and collectives, which take plain strided memory, can use without a copy.
 namespace meshfuse::fuse {
@@ -15,8 +15,12 @@ struct StridedView {
   layout::Shape extents;
   std::vector<Expr> strides;
 
-  host::BufferPointer start(const ir::Graph& graph, dataflow::MemoryMap& memory) const;
+  /// Gives the base a buffer if it has none.
+  host::Region region(host::Program& program) const;
 };
+
+/// Of a tensor that is stored by its dims.
+StridedView whole_view(const ir::Graph& graph, ir::TensorId id, const layout::Allocation& allocation);
 
 /// Nothing unless the tensor is materialized, or only rearranges one that is.
 std::optional<StridedView> strided_view(const ir::Graph& graph, const dataflow::MemoryMap& memory,
@@ -26,12 +30,8 @@ std::optional<StridedView> strided_view(const ir::Graph& graph, const dataflow::
 bool is_laid_out_as(const StridedView& view, const ir::Tensor& tensor, const layout::Allocation& wanted,
                     Guards& guards);
 
-struct MatrixStrides {
-  Expr row, column, batch;
-};
-
 /// The view as a batch of matrices that a GEMM can take. With `stacks_rows`, its batch dims must
 /// continue its rows, making one tall matrix.
-std::optional<MatrixStrides> as_matrices(const StridedView& view, bool stacks_rows, Guards& guards);
+std::optional<host::MatrixStrides> as_matrices(const StridedView& view, bool stacks_rows, Guards& guards);
 
 }  // namespace meshfuse::fuse

@@ -1,0 +1,265 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "fuse/grouping.h"
+#include "fuse/passes.h"
+#include "layout/memory_order.h"
+#include "schedule/scopes.h"
+
+namespace meshfuse::fuse {
+namespace {
+
+using ir::TensorId;
+using Role = dataflow::Member::Role;
+
+/// The entries of `of` whose extents are not 1.
+std::vector<Expr> without_unit_dims(std::span<const Expr> of, std::span<const Expr> extents) {
+  std::vector<Expr> kept;
+  for (size_t d = 0; d < extents.size(); ++d) {
+    if (extents[d] != 1) kept.push_back(of[d]);
+  }
+  return kept;
+}
+
+/// Whether `user` has one element for each result of the reduction, and reads just that one.
+bool finishes(const ir::Graph& graph, const Node& user, const Node& reduction) {
+  layout::LocalLayout results = graph[reduction.tensor].layout();
+  if (ir::field_count(graph[reduction.tensor].as<ir::Reduce>()->kind) > 1) results.dims.pop_back();
+  const layout::Shape extents = results.extents();
+  if (without_unit_dims(extents, extents) != without_unit_dims(user.extents, user.extents)) return false;
+  return std::ranges::all_of(user.reads, [&](const Node::Read& read) {
+    if (read.tensor != reduction.tensor) return true;
+    std::vector<Expr> at;
+    for (const layout::LocalDim& dim : results.dims) at.push_back(dim.to_local(read.at[at.size()]));
+    return without_unit_dims(at, extents) == without_unit_dims(user.variables, user.extents);
+  });
+}
+
+/// The new id of each tensor, once those that were added for a reduction stand before it.
+std::vector<TensorId> operands_first(const ir::Graph& graph) {
+  std::vector<TensorId> new_ids(graph.size(), -1);
+  TensorId next = 0;
+  for (TensorId id = 0; id < graph.size(); ++id) {
+    for (const TensorId operand : graph[id].operands) {
+      if (new_ids[operand] < 0) new_ids[operand] = next++;
+    }
+    if (new_ids[id] < 0) new_ids[id] = next++;
+  }
+  return new_ids;
+}
+
+class KernelFormer {
+ public:
+  KernelFormer(Agenda& agenda, const Target& target, Guards& guards)
+      : agenda_(agenda), program_(agenda.program), graph_(program_.graph), memory_(program_.memory), target_(target), guards_(guards), grouping_(graph_, guards) {}
+
+  void run() {
+    find_reductions_by_hand();
+    for (auto& task : agenda_.tasks) {
+      if (auto* step = std::get_if<host::Step>(&task)) {
+        add_step(std::move(*step));
+      } else if (const Node& node = std::get<Node>(task); !waiting_reductions_.contains(node.tensor)) {
+        add_node(refreshed(node));
+      }
+    }
+    std::vector<int> sequence(grouping_.groups().size());
+    std::iota(sequence.begin(), sequence.end(), 0);
+    std::ranges::sort(sequence, {}, [&](int group) { return grouping_.groups()[group].time; });
+    count_blocks(sequence);
+    list_steps(sequence, renumber());
+  }
+
+ private:
+  /// A hand schedule on the result of `mean`, say, is on a division. The sum must then run in the same loops.
+  void find_reductions_by_hand() {
+    if (std::ranges::all_of(graph_.tensors, [](const ir::Tensor& tensor) { return tensor.hand_schedule.empty(); })) return;
+    std::unordered_map<TensorId, std::unordered_set<const Node*>> readers;
+    for (const auto& task : agenda_.tasks) {
+      const Node* node = std::get_if<Node>(&task);
+      for (size_t i = 0; node != nullptr && i < node->reads.size(); ++i) readers[node->reads[i].tensor].insert(node);
+    }
+    for (const auto& task : agenda_.tasks) {
+      const Node* reduction = std::get_if<Node>(&task);
+      if (reduction == nullptr || !is_reduction(reduction->tensor) || reduction->stands_alone) continue;
+      if (memory_[reduction->tensor].buffer || readers[reduction->tensor].size() != 1) continue;
+      const Node& user = **readers[reduction->tensor].begin();
+      if (graph_[user.tensor].hand_schedule.empty() || is_reduction(user.tensor) || !finishes(graph_, user, *reduction)) continue;
+      if (reduction_of_.emplace(user.tensor, reduction).second) waiting_reductions_.insert(reduction->tensor);
+    }
+  }
+
+  bool is_reduction(TensorId id) const { return graph_[id].as<ir::Reduce>() != nullptr; }
+
+  /// The node's orders follow what it reads, which its kernel may have laid out anew.
+  Node refreshed(const Node& node) const {
+    if (std::ranges::none_of(node.reads, [&](const Node::Read& read) { return laid_out_anew_.contains(read.tensor); })) return node;
+    Node fresh = Node::of(graph_, memory_, guards_, node.tensor, node.scatters);
+    if (agenda_.fixed_layouts.contains(node.tensor)) fresh.write_as_placed(graph_, memory_, guards_);
+    fresh.stands_alone = node.stands_alone;
+    fresh.scope = node.scope;
+    fresh.avoids_row_kernels = node.avoids_row_kernels;
+    return fresh;
+  }
+
+  void add_step(host::Step step) {
+    const auto tensors_of = [&](std::span<const host::Region> regions) {
+      std::vector<TensorId> tensors;
+      for (const host::Region& region : regions) tensors.push_back(program_.buffers()[region.buffer].tensor);
+      return tensors;
+    };
+    const int group = grouping_.add_library_call(tensors_of(step.writes), tensors_of(step.reads));
+    steps_.emplace(group, std::move(step));
+  }
+
+  void join(const Node& node, const Grouping::Fit& fit) {
+    grouping_.join(node, fit);
+    if (node.scatters || agenda_.fixed_layouts.contains(node.tensor)) return;
+    std::vector<int> order = node.result_order(graph_, fit.member.order);
+    if (order == memory_[node.tensor].allocation.order) return;
+    memory_.set_order(node.tensor, std::move(order));
+    laid_out_anew_.insert(node.tensor);
+  }
+
+  void add_node(Node node) {
+    const auto reduction = reduction_of_.find(node.tensor);
+    if (reduction != reduction_of_.end()) return add_by_hand(refreshed(*reduction->second), &node);
+    if (node.stands_alone && is_reduction(node.tensor)) return add_by_hand(std::move(node), nullptr);
+
+    const auto found = node.stands_alone ? std::nullopt : grouping_.find_fit(node);
+    const Grouping::Fit fit = found ? *found : grouping_.new_group(node, !node.stands_alone);
+    const Group& group = grouping_.groups()[fit.group];
+    const bool takes_kernels_scope = group.reduces() && !fit.turns_frame;
+    const bool spans_grid = takes_kernels_scope ? group.row_blocks.has_value() : !fit.turns_frame && node.scope == dataflow::Scope::Grid;
+    if (fit.member.role == Role::CrossReduction || (fit.member.reduces() && spans_grid)) return add_at_grid_scope(std::move(node), fit);
+    join(node, fit);
+  }
+
+  /// The kept dims go first, in their own order, as the hand schedule's first loops do.
+  void add_by_hand(Node reduction, const Node* user) {
+    reduction.stands_alone = true;
+    reduction.write_order = layout::row_major_order(reduction.extents.size());
+    std::ranges::stable_partition(reduction.write_order, [&](int d) { return !reduction.reduced[d]; });
+    const Grouping::Fit fit = grouping_.new_group(reduction, false);
+    join(reduction, fit);
+    if (user != nullptr) join(*user, {fit.group, {user->tensor, Role::Rows, layout::row_major_order(user->extents.size())}});
+  }
+
+  /// Factors a reduction in two: a state for each block, then a merge of those.
+  void add_at_grid_scope(Node node, Grouping::Fit fit) {
+    const TensorId id = node.tensor;
+    Group& group = grouping_.groups()[fit.group];
+    std::optional<Expr>& blocks = fit.member.role == Role::CrossReduction ? group.cross_blocks : group.row_blocks;
+    if (!blocks) blocks = Expr::parameter("blocks", {.min = 1});
+    std::vector<int> order = dataflow::result_order(graph_, fit.member);
+    for (int& d : order) ++d;
+    order.insert(order.begin(), 0);
+
+    ir::Tensor states = graph_[id];
+    auto& reduce = std::get<ir::Reduce>(states.op);
+    reduce.per_block = true;
+    states.name.clear();
+    states.shape.insert(states.shape.begin(), *blocks);
+    if (states.sharding) states.sharding->dims.emplace(states.sharding->dims.begin());
+    if (ir::field_count(reduce.kind) > 1) order.insert(order.begin(), states.rank() - 1);
+    graph_[id].op = ir::Reduce{.kind = reduce.kind, .dims = {0}, .merges_states = true, .approximate = reduce.approximate};
+    node.tensor = fit.member.tensor = graph_.add(std::move(states));
+    graph_[id].operands = {node.tensor};
+    if (group.starter == id) group.starter = node.tensor;
+    grouping_.join(node, fit);
+    memory_.place(node.tensor, {.order = std::move(order)});
+    add_node(Node::of(graph_, memory_, guards_, id, false));
+  }
+
+  /// How many blocks share a reduction depends on the frame that its kernel has ended up with.
+  void count_blocks(std::span<const int> sequence) {
+    Substitution counts;
+    for (const int index : sequence) {
+      Group& group = grouping_.groups()[index];
+      dataflow::Frame frame;
+      for (const dataflow::Frame::Run& run : group.segment.frame.runs) frame.append(substitute(run.extent, counts), run.reduced);
+      for (const auto& blocks : {group.row_blocks, group.cross_blocks}) {
+        if (blocks) counts[*blocks] = schedule::blocks_per_reduction(frame, blocks == group.cross_blocks, target_, guards_);
+      }
+      for (const dataflow::Member& member : group.segment.members) {
+        const auto* reduce = graph_[member.tensor].as<ir::Reduce>();
+        if (reduce != nullptr && reduce->per_block) graph_[member.tensor].shape[0] = counts.at(graph_[member.tensor].shape[0]);
+      }
+      group.segment.frame = std::move(frame);
+    }
+  }
+
+  std::vector<TensorId> renumber() {
+    std::vector<TensorId> new_ids = operands_first(graph_);
+    std::vector<ir::Tensor> tensors(graph_.size());
+    for (TensorId id = 0; id < graph_.size(); ++id) {
+      for (TensorId& operand : graph_[id].operands) operand = new_ids[operand];
+      tensors[new_ids[id]] = std::move(graph_[id]);
+    }
+    graph_.tensors = std::move(tensors);
+    graph_.redirect(new_ids);
+    memory_.renumber(graph_, new_ids);
+    return new_ids;
+  }
+
+  host::Step launch_of(Group& group, std::span<const TensorId> new_ids) const {
+    const Separation& why = group.separation;
+    host::Launch launch{std::move(group.segment), fmt::format("{} starts a kernel: {}{}", graph_.label(new_ids[group.starter]),
+                                                              why.needs ? "it needs " + graph_.label(new_ids[*why.needs]) : "", why.reason)};
+    host::Step step;
+    for (dataflow::Member& member : launch.segment.members) {
+      member.tensor = new_ids[member.tensor];
+      if (!memory_[member.tensor].buffer) continue;
+      step.writes.push_back(program_.region_of(member.tensor));
+      if (member.role == Role::Scatter) step.reads.push_back(step.writes.back());
+    }
+    for (const TensorId read : reads_of(group, new_ids)) step.reads.push_back(program_.region_of(read));
+    step.work = std::move(launch);
+    return step;
+  }
+
+  static std::vector<TensorId> reads_of(const Group& group, std::span<const TensorId> new_ids) {
+    std::vector<TensorId> reads;
+    for (const TensorId read : group.reads) reads.push_back(new_ids[read]);
+    std::ranges::sort(reads);
+    return reads;
+  }
+
+  void list_steps(std::span<const int> sequence, std::span<const TensorId> new_ids) {
+    // Only now is it known which members some other step reads, and so must be stored.
+    for (const int index : sequence) {
+      for (const TensorId read : reads_of(grouping_.groups()[index], new_ids)) memory_.require_buffer(graph_, read);
+    }
+    for (const int index : sequence) {
+      Group& group = grouping_.groups()[index];
+      if (!group.segment.members.empty()) program_.steps.push_back(launch_of(group, new_ids));
+      const auto step = steps_.find(index);
+      if (step == steps_.end()) continue;
+      if (auto* call = std::get_if<host::LibraryCall>(&step->second.work)) call->tensor = new_ids[call->tensor];
+      if (auto* collective = std::get_if<host::Collective>(&step->second.work)) collective->tensor = new_ids[collective->tensor];
+      program_.steps.push_back(std::move(step->second));
+    }
+  }
+
+  Agenda& agenda_;
+  host::Program& program_;
+  ir::Graph& graph_;
+  dataflow::MemoryMap& memory_;
+  const Target& target_;
+  Guards& guards_;
+  Grouping grouping_;
+  std::unordered_map<int, host::Step> steps_;  ///< those that are no kernels, by group
+  std::unordered_set<TensorId> laid_out_anew_;
+  std::unordered_map<TensorId, const Node*> reduction_of_;  ///< by the tensor whose hand schedule it runs in
+  std::unordered_set<TensorId> waiting_reductions_;
+};
+
+}  // namespace
+
+host::Program group(Agenda agenda, const Target& target, Guards& guards) {
+  KernelFormer(agenda, target, guards).run();
+  return std::move(agenda.program);
+}
+
+}  // namespace meshfuse::fuse

@@ -1,0 +1,111 @@
+#include <algorithm>
+#include <map>
+
+#include "host/passes.h"
+#include "support/check.h"
+
+namespace meshfuse::host {
+namespace {
+
+using Role = dataflow::PlanBuffer::Role;
+
+class ProgramVerifier {
+ public:
+  ProgramVerifier(const Program& program, const Guards& guards, std::string_view made_by)
+      : program_(program), guards_(guards), made_by_(made_by), buffers_(program.buffers().size()) {}
+
+  void run() {
+    for (step_ = 0; step_ < std::ssize(program_.steps); ++step_) {
+      const Step& step = program_.steps[step_];
+      advance_stream(step);
+      for (const Region& region : step.reads) visit(region, false);
+      for (const Region& region : step.writes) visit(region, true);
+      if (const auto* launch = step.as<Launch>()) check_parameters(step, launch->kernel);
+    }
+    for (size_t id = 0; id < buffers_.size(); ++id) {
+      const dataflow::PlanBuffer& buffer = program_.buffers()[id];
+      if (buffer.role != Role::Output || buffers_[id].writer || !program_.holds(buffer.tensor)) continue;
+      if (guards_.hint(program_.graph[buffer.tensor].layout().element_count()) > 0)
+        internal_error("the verifier rejects the host program after {}: no step writes output {}", made_by_, buffer.name);
+    }
+  }
+
+ private:
+  struct History {
+    std::optional<Interval> bytes;
+    std::optional<StepId> writer;
+    std::vector<StepId> readers;  ///< since then
+  };
+  /// By stream: the last step of it that is known to have ended.
+  using Clock = std::map<int, StepId>;
+
+  void require(bool holds, std::string_view otherwise, dataflow::BufferId buffer = -1) const {
+    if (holds) return;
+    internal_error("the verifier rejects step {} after {}: it {}{}", step_, made_by_, otherwise, buffer < 0 ? "" : " " + program_.buffers()[buffer].name);
+  }
+
+  void advance_stream(const Step& step) {
+    Clock& clock = streams_[step.stream];
+    for (const StepId earlier : step.after) {
+      require(0 <= earlier && earlier < step_, "waits for a step that is not launched before it");
+      for (const auto& [stream, last] : clocks_[earlier]) {
+        StepId& known = clock.try_emplace(stream, last).first->second;
+        known = std::max(known, last);
+      }
+    }
+    clock[step.stream] = step_;
+    clocks_.push_back(clock);
+  }
+
+  bool follows(StepId earlier) const {
+    const auto known = clocks_.back().find(program_.steps[earlier].stream);
+    return known != clocks_.back().end() && known->second >= earlier;
+  }
+
+  Interval bytes_of(const Region& region) const {
+    const int64_t first = guards_.hint(region.offset);
+    return {first, first + guards_.hint(region.bytes) - 1};
+  }
+
+  void visit(const Region& region, bool writes) {
+    require(0 <= region.buffer && region.buffer < std::ssize(buffers_), "names a buffer that does not exist");
+    const Interval bytes = bytes_of(region);
+    if (bytes.max < bytes.min) return;
+    const dataflow::PlanBuffer& buffer = program_.buffers()[region.buffer];
+    History& history = buffers_[region.buffer];
+    if (!history.bytes) history.bytes = bytes_of(program_.region_of(buffer.tensor));
+    require(history.bytes->min <= bytes.min && bytes.max <= history.bytes->max, "reaches outside", region.buffer);
+    require(buffer.last_use < 0 || (buffer.first_use <= step_ && step_ <= buffer.last_use), "lies outside the life of", region.buffer);
+    require(!history.writer || follows(*history.writer), "is not ordered after the write of", region.buffer);
+    if (!writes) {
+      require(buffer.role == Role::Input || history.writer, "comes before any write of", region.buffer);
+      return history.readers.push_back(step_);
+    }
+    require(buffer.role != Role::Input, "writes input", region.buffer);
+    require(std::ranges::all_of(history.readers, [&](StepId reader) { return follows(reader); }), "is not ordered after a read of", region.buffer);
+    history.readers.clear();
+    history.writer = step_;
+  }
+
+  void check_parameters(const Step& step, const codegen::GeneratedKernel& kernel) const {
+    for (const lower::KernelParameter& parameter : kernel.parameters) {
+      if (parameter.kind != lower::KernelParameter::Kind::Pointer) continue;
+      require(std::ranges::count(parameter.written ? step.writes : step.reads, parameter.buffer, &Region::buffer) > 0,
+              "has no region for its kernel's access to", parameter.buffer);
+    }
+  }
+
+  const Program& program_;
+  const Guards& guards_;
+  std::string_view made_by_;
+  StepId step_ = 0;
+  std::vector<History> buffers_;
+  std::map<int, Clock> streams_;
+  std::vector<Clock> clocks_;  ///< by step
+};
+
+}  // namespace
+
+void verify(const Program& program, const Guards& guards, std::string_view made_by) { ProgramVerifier(program, guards, made_by).run(); }
+
+}  // namespace meshfuse::host

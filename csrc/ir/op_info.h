@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "ir/dim_mapping.h"
+
+namespace meshfuse::ir {
+
+enum class Execution : std::uint8_t {
+  Given,       ///< by the caller
+  View,        ///< each element is one of the first operand's, found through the links
+  Inline,      ///< a kernel can compute any one element by itself
+  Reduction,   ///< a kernel goes over the operand
+  Scatter,     ///< a kernel goes over the source, and adds into the result
+  Library,     ///< a step of its own
+  Collective,  ///< a step of its own, on every rank
+};
+
+/// How pending sums pass through an op.
+struct Linearity {
+  /// Sets of operand positions. Where all of one set are partial along an axis and the other
+  /// operands are whole, each device's result is an addend of the true result.
+  std::vector<std::vector<int>> carriers;
+  /// Whether that changes no more than the order of a sum. It does not where it would round each
+  /// addend to a narrow type, or convert it.
+  bool keeps_precision = true;
+  /// Whether the op only moves or negates values.
+  bool exact = true;
+  /// The operand that the op's own sum starts from, which must count once however many devices share that
+  /// sum.
+  std::optional<int> starting_operand;
+};
+
+/// All that the compiler knows of an op, apart from how to compute its values. No field has a default, so an
+/// op that leaves one out does not compile.
+struct OpInfo {
+  struct Counts {
+    int least_operands, most_operands, results;
+  };
+  using LinksOf = Links (*)(const Graph& graph, const Tensor& tensor, int position);
+  using LinearityOf = Linearity (*)(const Graph& graph, const Tensor& tensor);
+  using AttributesOf = std::string (*)(const Graph& graph, const Tensor& tensor);
+
+  OpInfo(std::string_view op_name, Execution how, Counts how_many, LinksOf links_of, LinearityOf linearity_of,
+         AttributesOf attributes_of)
+      : name(op_name),
+        execution(how),
+        counts(how_many),
+        links(links_of),
+        linearity(linearity_of),
+        attributes(attributes_of) {}
+
+  std::string_view name;  ///< in snake case, as in program files and reports
+  Execution execution;
+  Counts counts;
+  LinksOf links;  ///< see `dim_links`
+  LinearityOf linearity;
+  AttributesOf attributes;  ///< for dumps
+};
+
+OpInfo info_of(const Tensor& tensor);
+
+inline std::string_view op_name(const Tensor& tensor) { return info_of(tensor).name; }
+inline Execution execution_of(const Tensor& tensor) { return info_of(tensor).execution; }
+inline bool can_be_inlined(const Tensor& tensor) {
+  return execution_of(tensor) == Execution::View || execution_of(tensor) == Execution::Inline;
+}
+inline Linearity linearity_of(const Graph& graph, TensorId id) {
+  return info_of(graph[id]).linearity(graph, graph[id]);
+}
+
+}  // namespace meshfuse::ir

@@ -1,0 +1,97 @@
+#include "ir/verify.h"
+
+#include <algorithm>
+
+#include "ir/op_info.h"
+#include "support/check.h"
+
+namespace meshfuse::ir {
+namespace {
+
+/// What is wrong, or null.
+using Fault = const char*;
+
+/// Sizes that a requirement ties together may be spelled in two ways, so only constants can be told apart.
+bool differ(const Expr& a, const Expr& b) { return a.constant() && b.constant() && a != b; }
+
+Fault link_fault(const DimLink& link, const Tensor& operand, const Tensor& result) {
+  const auto within = [](const std::vector<int>& dims, const Tensor& tensor) {
+    return std::ranges::all_of(dims, [&](int d) { return 0 <= d && d < tensor.rank(); });
+  };
+  if (!within(link.operand_dims, operand) || !within(link.result_dims, result))
+    return "it links a dim that does not exist";
+  const bool keeps_size = link.kind == DimLink::Kind::Same || link.kind == DimLink::Kind::Regrouped;
+  if (!keeps_size || product(result.shape) == 0) return nullptr;
+  return differ(product(entries_at(operand.shape, link.operand_dims)),
+                product(entries_at(result.shape, link.result_dims)))
+             ? "its shape does not fit an operand's"
+             : nullptr;
+}
+
+Fault operand_fault(const Graph& graph, const Tensor& tensor, const OpInfo& info, int position) {
+  const Tensor& operand = graph[tensor.operands[position]];
+  if (tensor.is_number && !operand.is_number) return "a number is made of a tensor";
+  if (operand.is_number) return nullptr;
+  if (tensor.as<Pointwise>() != nullptr && operand.rank() != tensor.rank())
+    return "its shape does not fit an operand's";
+  const bool keeps_dtype = info.execution == Execution::View || info.execution == Execution::Collective;
+  if (keeps_dtype && operand.dtype != tensor.dtype) return "it moves elements into another dtype";
+  size_t linked = 0;
+  for (const DimLink& link : info.links(graph, tensor, position)) {
+    if (const Fault fault = link_fault(link, operand, tensor)) return fault;
+    linked += link.operand_dims.size();
+  }
+  return linked == operand.shape.size() ? nullptr : "it does not link each dim of an operand once";
+}
+
+Fault sharding_fault(const layout::Sharding& sharding, int rank) {
+  if (std::ssize(sharding.dims) != rank) return "its sharding has another number of dims";
+  std::vector<int> axes = sharding.partial;
+  for (const std::vector<layout::Cut>& cuts : sharding.dims) {
+    for (const layout::Cut& cut : cuts) axes.push_back(cut.axis);
+  }
+  if (axes.empty()) return nullptr;
+  std::ranges::sort(axes);
+  if (!sharding.mesh || axes.front() < 0 || axes.back() >= std::ssize(sharding.mesh->axes))
+    return "its sharding names an axis that its mesh lacks";
+  return std::ranges::adjacent_find(axes) == axes.end() ? nullptr : "its sharding uses an axis twice";
+}
+
+Fault tensor_fault(const Graph& graph, TensorId id) {
+  const Tensor& tensor = graph[id];
+  const OpInfo info = info_of(tensor);
+  const auto operands = std::ssize(tensor.operands);
+  if (operands < info.counts.least_operands || operands > info.counts.most_operands)
+    return "it has the wrong number of operands";
+  if (tensor.result < 0 || tensor.result >= info.counts.results) return "its op has no such result";
+  if (!std::ranges::all_of(tensor.operands, [&](TensorId operand) { return 0 <= operand && operand < id; }))
+    return "an operand does not come before it";
+  if (tensor.is_number && tensor.rank() > 0) return "a number has dims";
+  for (int position = 0; position < operands; ++position) {
+    if (const Fault fault = operand_fault(graph, tensor, info, position)) return fault;
+  }
+  return tensor.sharding ? sharding_fault(*tensor.sharding, tensor.rank()) : nullptr;
+}
+
+}  // namespace
+
+void verify(const Graph& graph, std::string_view made_by) {
+  const auto reject = [&](const std::string& subject, Fault fault) {
+    internal_error("the verifier rejects {} after {}: {}", subject, made_by, fault);
+  };
+  for (TensorId id = 0; id < graph.size(); ++id) {
+    if (const Fault fault = tensor_fault(graph, id))
+      reject(fmt::format("{} = {}", graph.label(id), op_name(graph[id])), fault);
+  }
+  const auto exists = [&](TensorId id) { return 0 <= id && id < graph.size(); };
+  for (int position = 0; position < std::ssize(graph.inputs); ++position) {
+    const InputDeclaration& input = graph.inputs[position];
+    if (!exists(input.tensor) || graph[input.tensor].op != Op(Input{position}))
+      reject(input.name, "it is not that input");
+  }
+  for (const OutputDeclaration& output : graph.outputs) {
+    if (!exists(output.tensor)) reject(output.name, "it names no tensor");
+  }
+}
+
+}  // namespace meshfuse::ir
