@@ -59,6 +59,9 @@ PreludeFile paragraphs_of(std::string_view file) {
   PreludeFile paragraphs;
   for (const std::string_view text : split_at(file.substr(0, file.rfind('\n')), "\n\n")) {
     Paragraph& paragraph = paragraphs.emplace_back(Paragraph{.text = text, .mentions = identifiers_in(text)});
+    std::ranges::sort(paragraph.mentions);
+    paragraph.mentions.erase(std::unique(paragraph.mentions.begin(), paragraph.mentions.end()),
+                             paragraph.mentions.end());
     for (const std::string_view line : split_at(text, "\n")) {
       const auto name_precedes = [&](std::string_view keyword, char mark) {
         if (line.starts_with(keyword))
@@ -73,6 +76,14 @@ PreludeFile paragraphs_of(std::string_view file) {
   return paragraphs;
 }
 
+std::unordered_set<std::string_view> names_defined_in(const std::vector<PreludeFile>& files) {
+  std::unordered_set<std::string_view> names;
+  for (const PreludeFile& file : files) {
+    for (const Paragraph& paragraph : file) names.insert(paragraph.defines.begin(), paragraph.defines.end());
+  }
+  return names;
+}
+
 }  // namespace
 
 std::string prelude_for(std::string_view kernels) {
@@ -81,8 +92,14 @@ std::string prelude_for(std::string_view kernels) {
       paragraphs_of(embedded::prelude_core()),       paragraphs_of(embedded::prelude_narrow_floats()),
       paragraphs_of(embedded::prelude_math()),       paragraphs_of(embedded::prelude_fast_math()),
       paragraphs_of(embedded::prelude_reductions()), paragraphs_of(embedded::prelude_random())};
-  const Words mentions = identifiers_in(kernels);
-  std::unordered_set<std::string_view> needed(mentions.begin(), mentions.end());
+  static const std::unordered_set<std::string_view> defined = names_defined_in(files);
+  std::unordered_set<std::string_view> needed;
+  const auto need = [&](const Words& words) {
+    for (const std::string_view word : words) {
+      if (defined.contains(word)) needed.insert(word);
+    }
+  };
+  need(identifiers_in(kernels));
   std::string prelude;
   // A definition precedes its uses, so one pass backwards finds them all.
   for (const PreludeFile& file : std::views::reverse(files)) {
@@ -91,7 +108,7 @@ std::string prelude_for(std::string_view kernels) {
     for (const Paragraph& paragraph : std::views::reverse(file)) {
       if (std::ranges::any_of(paragraph.defines,
                               [&](std::string_view name) { return needed.contains(name); })) {
-        needed.insert(paragraph.mentions.begin(), paragraph.mentions.end());
+        need(paragraph.mentions);
         is_used = true;
       } else if (!paragraph.defines.empty()) {
         continue;

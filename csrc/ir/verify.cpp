@@ -11,8 +11,16 @@ namespace {
 /// What is wrong, or null.
 using Fault = const char*;
 
-/// Sizes that a requirement ties together may be spelled in two ways, so only constants can be told apart.
-bool differ(const Expr& a, const Expr& b) { return a.constant() && b.constant() && a != b; }
+/// Nothing if it is symbolic. Sizes that a requirement ties together may be spelled in two ways, so only
+/// constants can be told apart.
+std::optional<std::uint64_t> constant_size(const Tensor& tensor, std::span<const int> dims) {
+  std::uint64_t size = 1;
+  for (const int d : dims) {
+    if (!tensor.shape[d].constant()) return std::nullopt;
+    size *= tensor.shape[d].value();
+  }
+  return size;
+}
 
 Fault link_fault(const DimLink& link, const Tensor& operand, const Tensor& result) {
   const auto within = [](const std::vector<int>& dims, const Tensor& tensor) {
@@ -21,17 +29,17 @@ Fault link_fault(const DimLink& link, const Tensor& operand, const Tensor& resul
   if (!within(link.operand_dims, operand) || !within(link.result_dims, result))
     return "it links a dim that does not exist";
   const bool keeps_size = link.kind == DimLink::Kind::Same || link.kind == DimLink::Kind::Regrouped;
-  if (!keeps_size || product(result.shape) == 0) return nullptr;
-  return differ(product(entries_at(operand.shape, link.operand_dims)),
-                product(entries_at(result.shape, link.result_dims)))
-             ? "its shape does not fit an operand's"
-             : nullptr;
+  if (!keeps_size || std::ranges::count(result.shape, Expr(0)) > 0) return nullptr;
+  const auto before = constant_size(operand, link.operand_dims),
+             after = constant_size(result, link.result_dims);
+  return before && after && before != after ? "its shape does not fit an operand's" : nullptr;
 }
 
 Fault operand_fault(const Graph& graph, const Tensor& tensor, const OpInfo& info, int position) {
   const Tensor& operand = graph[tensor.operands[position]];
   if (tensor.is_number && !operand.is_number) return "a number is made of a tensor";
-  if (operand.is_number) return nullptr;
+  if (operand.is_number || (tensor.as<Pointwise>() != nullptr && operand.shape == tensor.shape))
+    return nullptr;
   if (tensor.as<Pointwise>() != nullptr && operand.rank() != tensor.rank())
     return "its shape does not fit an operand's";
   const bool keeps_dtype = info.execution == Execution::View || info.execution == Execution::Collective;

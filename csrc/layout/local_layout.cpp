@@ -158,7 +158,7 @@ Expr LocalLayout::offset(std::span<const Expr> global_coordinates) const {
   for (size_t axis = 0; axis < places.size(); ++axis) {
     if (places[axis].extent != 1) terms.push_back({1, places[axis].index * strides[axis]});
   }
-  return recombine(sum(std::move(terms)));
+  return recombine(sum(terms));
 }
 
 LocalLayout local_layout(const Shape& shape, const Sharding& sharding, const Allocation& allocation,

@@ -1,5 +1,6 @@
 #include "lower/kernel_ir.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "support/overloaded.h"
@@ -71,10 +72,12 @@ std::vector<Expr*> Statement::indices() {
 }
 
 std::vector<Expr> Statement::computed_indices() const {
-  std::vector<Expr> computed;
+  const std::vector<Expr*> all = const_cast<Statement*>(this)->indices();
+  std::vector<Expr> computed(all.size());
   const auto* move = as<Move>();
-  for (const Expr* index : const_cast<Statement*>(this)->indices())
-    computed.push_back(move != nullptr ? move->at_first_lane(*index) : *index);
+  std::ranges::transform(all, computed.begin(), [&](const Expr* index) {
+    return move != nullptr && depends_on(*index, move->member) ? move->at_first_lane(*index) : *index;
+  });
   return computed;
 }
 

@@ -27,7 +27,7 @@ Expr floor_of(const Expr& e) {
     std::ranges::transform(factors, factors.begin(), ceiling_of);
     term.monomial = product(factors);
   }
-  return sum(std::move(terms), e.offset());
+  return sum(terms, e.offset());
 }
 
 /// Whether `a >= 0` makes `b >= 0`, because some multiple of `b` is at least some multiple of `a`.

@@ -98,7 +98,7 @@ Expr operator%(const Expr& a, const Expr& b);
 Expr ceil_div(const Expr& a, const Expr& b);
 Expr min(const Expr& a, const Expr& b);
 Expr max(const Expr& a, const Expr& b);
-Expr sum(std::vector<Term> terms, int64_t offset = 0);
+Expr sum(const std::vector<Term>& terms, int64_t offset = 0);
 Expr product(std::span<const Expr> factors);
 
 Expr le(const Expr& a, const Expr& b);

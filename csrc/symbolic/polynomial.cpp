@@ -32,6 +32,19 @@ std::optional<Expr> without_factors(const Expr& monomial, const Expr& divisor) {
   return monomial_of(std::move(factors));
 }
 
+/// `factor * e + offset`, for an `e` that is no constant. Its terms keep their order, so nothing is sorted.
+Expr scaled(const Expr& e, int64_t factor, int64_t offset) {
+  if (factor == 0) return offset;
+  if (factor == 1 && offset == 0) return e;
+  if (e.kind() != Expr::Kind::Sum) return ExprNode::intern(Expr::Kind::Sum, {e}, {factor}, offset);
+  const ExprNode& node = *ExprNode::of(e);
+  std::vector<int64_t> coefficients = node.coefficients;
+  for (int64_t& coefficient : coefficients) coefficient = checked_multiply(coefficient, factor);
+  offset = checked_add(offset, checked_multiply(node.offset, factor));
+  if (coefficients.size() == 1 && coefficients.front() == 1 && offset == 0) return node.operands.front();
+  return ExprNode::intern(Expr::Kind::Sum, node.operands, std::move(coefficients), offset);
+}
+
 }  // namespace
 
 std::vector<Expr> factors_of(const Expr& monomial) {
@@ -40,27 +53,34 @@ std::vector<Expr> factors_of(const Expr& monomial) {
   return {monomial.operands().begin(), monomial.operands().end()};
 }
 
-Expr sum(std::vector<Term> terms, int64_t offset) {
-  std::vector<Term> flat;
-  flat.reserve(terms.size());
-  for (Term& term : terms) {
+Expr sum(const std::vector<Term>& terms, int64_t offset) {
+  // The terms own all that these point to.
+  struct Flat {
+    int64_t coefficient;
+    const Expr* monomial;
+  };
+  std::vector<Flat> flat;
+  flat.reserve(4 * terms.size());
+  for (const Term& term : terms) {
     offset = checked_add(offset, checked_multiply(term.coefficient, term.monomial.offset()));
     if (term.monomial.kind() == Expr::Kind::Sum) {
-      for (Term& inner : term.monomial.terms()) {
-        flat.push_back({checked_multiply(term.coefficient, inner.coefficient), std::move(inner.monomial)});
-      }
+      const ExprNode& inner = *ExprNode::of(term.monomial);
+      for (size_t i = 0; i < inner.operands.size(); ++i)
+        flat.push_back({checked_multiply(term.coefficient, inner.coefficients[i]), &inner.operands[i]});
     } else if (!term.monomial.constant()) {
-      flat.push_back(std::move(term));
+      flat.push_back({term.coefficient, &term.monomial});
     }
   }
   std::sort(flat.begin(), flat.end(),
-            [](const Term& a, const Term& b) { return precedes(a.monomial, b.monomial); });
+            [](const Flat& a, const Flat& b) { return precedes(*a.monomial, *b.monomial); });
   std::vector<Expr> monomials;
   std::vector<int64_t> coefficients;
+  monomials.reserve(flat.size());
+  coefficients.reserve(flat.size());
   for (size_t i = 0; i < flat.size();) {
-    const Expr& monomial = flat[i].monomial;
+    const Expr& monomial = *flat[i].monomial;
     int64_t coefficient = 0;
-    for (; i < flat.size() && flat[i].monomial == monomial; ++i)
+    for (; i < flat.size() && *flat[i].monomial == monomial; ++i)
       coefficient = checked_add(coefficient, flat[i].coefficient);
     if (coefficient == 0) continue;
     monomials.push_back(monomial);
@@ -73,20 +93,20 @@ Expr sum(std::vector<Term> terms, int64_t offset) {
 
 Expr operator+(const Expr& a, const Expr& b) {
   if (a.constant() && b.constant()) return checked_add(a.offset(), b.offset());
-  if (a == 0) return b;
-  return b == 0 ? a : sum({{1, a}, {1, b}});
+  if (a.constant()) return scaled(b, 1, a.value());
+  return b.constant() ? scaled(a, 1, b.value()) : sum({{1, a}, {1, b}});
 }
 
 Expr operator-(const Expr& a, const Expr& b) {
   if (b.constant()) return a + checked_multiply(b.offset(), -1);
-  return sum({{1, a}, {-1, b}});
+  return a.constant() ? scaled(b, -1, a.value()) : sum({{1, a}, {-1, b}});
 }
 
 Expr operator-(const Expr& a) { return Expr(0) - a; }
 
 Expr operator*(const Expr& a, const Expr& b) {
   if (a.constant() && b.constant()) return checked_multiply(a.offset(), b.offset());
-  if (a.constant()) return a == 1 ? b : sum({{a.offset(), b}});
+  if (a.constant()) return scaled(b, a.value(), 0);
   if (b.constant()) return b * a;
   std::vector<Term> terms;
   const std::vector<Term> right_terms = all_terms(b);
@@ -98,7 +118,7 @@ Expr operator*(const Expr& a, const Expr& b) {
           {checked_multiply(left.coefficient, right.coefficient), monomial_of(std::move(factors))});
     }
   }
-  return sum(std::move(terms));
+  return sum(terms);
 }
 
 Expr product(std::span<const Expr> factors) {
@@ -120,7 +140,7 @@ Division divide_terms(const Expr& e, const Term& unit) {
     }
   }
   const int64_t units = unit.monomial == 1 ? floor_div(e.offset(), unit.coefficient) : 0;
-  return {sum(std::move(whole), units), sum(std::move(rest), e.offset() - units * unit.coefficient)};
+  return {sum(whole, units), sum(rest, e.offset() - units * unit.coefficient)};
 }
 
 std::optional<Division> divide_with_small_rest(const Expr& e, const Term& unit) {

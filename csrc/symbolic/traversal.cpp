@@ -83,7 +83,7 @@ Expr with_operands(const Expr& e, std::span<const Expr> operands) {
     case Kind::Sum: {
       std::vector<Term> terms = e.terms();
       for (size_t i = 0; i < terms.size(); ++i) terms[i].monomial = operands[i];
-      return sum(std::move(terms), e.offset());
+      return sum(terms, e.offset());
     }
     case Kind::Product: return product(operands);
     case Kind::Div: return recombine(operands[0]) / operands[1];
