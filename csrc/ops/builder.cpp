@@ -1,9 +1,27 @@
 #include "ops/builder.h"
 
+#include <algorithm>
+
 #include "ir/op_info.h"
 #include "ops/limits.h"
 
 namespace meshfuse::ops {
+namespace {
+
+/// Stops early once past `limit`.
+int node_count(const Expr& e, int limit = kMaxSizeNodes) {
+  int count = 1;
+  if (e.constant()) return count;
+  for (const Expr& operand : e.operands()) {
+    if (count > limit) break;
+    count += node_count(operand, limit - count);
+  }
+  return count;
+}
+
+bool is_plain_dim(const Expr& e) { return e.kind() == Expr::Kind::Symbol; }
+
+}  // namespace
 
 TensorId Builder::add(ir::Op op, std::vector<TensorId> operands, DType dtype, Shape shape) {
   if (graph.size() >= kMaxPrimitives) {
@@ -75,6 +93,83 @@ std::string Builder::describe(const Shape& shape) const {
   std::string text;
   for (const Expr& extent : shape) text += (text.empty() ? "" : ", ") + describe(extent);
   return "[" + text + "]";
+}
+
+void check_complexity(const Expr& e) {
+  if (node_count(e) > kMaxSizeNodes)
+    fail("a size is past the limit of {} terms and operations", kMaxSizeNodes);
+}
+
+Expr Builder::add_dim(std::string name, std::optional<int64_t> default_value) {
+  Expr symbol = Expr::parameter(name);
+  if (default_value) defaults_.emplace(symbol, *default_value);
+  graph.dims.push_back({std::move(name), symbol, default_value});
+  return symbol;
+}
+
+std::optional<int64_t> Builder::default_of(const Expr& e) const {
+  if (e.constant()) return e.constant();
+  const bool known = defaults_.size() == graph.dims.size() ||
+                     std::ranges::all_of(symbols_of(e), [&](const Expr& s) { return defaults_.contains(s); });
+  return known ? std::optional(evaluate(e, defaults_)) : std::nullopt;
+}
+
+bool Builder::assume(const Expr& condition, std::string_view need) {
+  const Expr simplified = canonical(condition);
+  if (default_of(simplified) == 0) return false;
+  if (!simplified.constant() && assumed_.insert(simplified).second) {
+    const std::string message = fmt::format("{} needs {} ({})", op_name, need, to_string(simplified));
+    graph.requirements.push_back({simplified, ir::located(origin, message)});
+  }
+  return true;
+}
+
+bool Builder::unify(const Expr& a, const Expr& b) {
+  Expr kept = canonical(a);
+  Expr dropped = canonical(b);
+  if (kept == dropped) return true;
+  if (!assume(eq(kept, dropped), fmt::format("{} and {} to be equal", to_string(kept), to_string(dropped)))) {
+    return false;
+  }
+  if (dropped.constant() || (!kept.constant() && node_count(dropped) < node_count(kept))) {
+    std::swap(kept, dropped);
+  }
+  respell(dropped, kept);
+  return true;
+}
+
+void Builder::respell(const Expr& from, const Expr& to) {
+  const Substitution step{{from, to}};
+  const bool solves_dim = is_plain_dim(from);
+  const auto rewrite = [&](Expr& e) {
+    if (e == from) {
+      e = to;
+    } else if (solves_dim && !e.constant()) {
+      e = substitute(e, step);
+    }
+  };
+  for (auto& [unused, spelling] : solved_dims_) rewrite(spelling);
+  for (auto& [unused, spelling] : respelled_extents_) rewrite(spelling);
+  (solves_dim ? solved_dims_ : respelled_extents_).insert_or_assign(from, to);
+
+  // Solving a dim can turn an extent into one that was respelled earlier, hence `canonical`.
+  for (ir::Tensor& tensor : graph.tensors) {
+    for (Expr& extent : tensor.shape) extent = canonical(extent);
+    if (auto* slice = std::get_if<ir::Slice>(&tensor.op)) slice->start = canonical(slice->start);
+    if (auto* value = std::get_if<ir::SizeValue>(&tensor.op)) value->size = canonical(value->size);
+  }
+}
+
+Expr Builder::canonical(const Expr& e) const {
+  if (e.constant()) return e;
+  Expr solved = solved_dims_.empty() ? e : substitute(e, solved_dims_);
+  // An entry's value may have become the key of another, but no chain is longer than the map.
+  for (size_t hops = 0; hops < respelled_extents_.size(); ++hops) {
+    const auto found = respelled_extents_.find(solved);
+    if (found == respelled_extents_.end()) break;
+    solved = found->second;
+  }
+  return solved;
 }
 
 }  // namespace meshfuse::ops
