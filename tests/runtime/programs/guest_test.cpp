@@ -169,6 +169,7 @@ TEST(Guest, AGraphIsNotLeftToOwnAnOutput) {
   const DeviceTensor x = upload(device, counting({2, 2}));
   const auto call = [&] { executor.run({{"x", x}}, {.stream = stream.get()}); };
   call();
+  executor.synchronize(stream.get());  // x is freed on another stream
   const testing::CapturedGraph graph(device, stream.get(), [&] {
     EXPECT_THAT(call,
                 ::testing::ThrowsMessage<Error>(::testing::HasSubstr("give the outputs or an allocator")));
