@@ -41,18 +41,23 @@ class LayoutAssigner {
   void place_inputs() {
     for (int i = 0; i < std::ssize(graph_.inputs); ++i) {
       const ir::InputDeclaration& input = graph_.inputs[i];
-      memory_.place_external(is_here(input.tensor) ? storage_of_view(graph_[input.tensor], input.steps, views_.inputs[i], guards_) : Storage{},
-                             {.role = PlanBuffer::Role::Input, .position = i, .tensor = input.tensor, .name = input.name});
+      memory_.place_external(
+          is_here(input.tensor)
+              ? storage_of_view(graph_[input.tensor], input.steps, views_.inputs[i], guards_)
+              : Storage{},
+          {.role = PlanBuffer::Role::Input, .position = i, .tensor = input.tensor, .name = input.name});
     }
   }
 
-  /// Where the output that claims the tensor has to lie. Nothing if there is none, or the compiler is to choose.
+  /// Where the output that claims the tensor has to lie. Nothing if there is none, or the compiler is to
+  /// choose.
   std::optional<Storage> demanded_storage(TensorId id) {
     const auto claim = claims_.find(id);
     if (claim == claims_.end()) return std::nullopt;
     const ir::OutputDeclaration& output = graph_.outputs[claim->second];
     if (output.into) return memory_[graph_.inputs[*output.into].tensor];
-    if (const auto& view = views_.outputs[claim->second]; view && is_here(id)) return storage_of_view(graph_[id], output.steps, *view, guards_);
+    if (const auto& view = views_.outputs[claim->second]; view && is_here(id))
+      return storage_of_view(graph_[id], output.steps, *view, guards_);
     if (output.order.empty() && output.steps.empty()) return std::nullopt;
     return Storage{.allocation = {.order = output.order, .steps = output.steps}};
   }
@@ -60,19 +65,24 @@ class LayoutAssigner {
   /// In the output that claims the tensor, if any does.
   void place(TensorId id, Storage storage) {
     const auto claim = claims_.find(id);
-    if (claim == claims_.end() || storage.allocation.tiled_by) return memory_.place(id, std::move(storage.allocation));
+    if (claim == claims_.end() || storage.allocation.tiled_by)
+      return memory_.place(id, std::move(storage.allocation));
     ir::OutputDeclaration& output = graph_.outputs[claim->second];
-    memory_.place_external(std::move(storage), {.role = PlanBuffer::Role::Output, .position = claim->second, .tensor = id, .name = output.name});
+    memory_.place_external(
+        std::move(storage),
+        {.role = PlanBuffer::Role::Output, .position = claim->second, .tensor = id, .name = output.name});
     output.tensor = id;
     written_[claim->second] = true;
   }
 
-  /// A library writes the layout that is demanded if it `can_write` that. Otherwise the output will be a copy.
+  /// A library writes the layout that is demanded if it `can_write` that. Otherwise the output will be a
+  /// copy.
   template <typename CanWrite>
   void place_library_result(TensorId id, layout::Allocation own, const CanWrite& can_write) {
     agenda_.fixed_layouts.insert(id);
     if (const auto demanded = demanded_storage(id)) {
-      if (demanded->allocation.steps.empty() && can_write(whole_view(graph_, id, demanded->allocation))) return place(id, *demanded);
+      if (demanded->allocation.steps.empty() && can_write(whole_view(graph_, id, demanded->allocation)))
+        return place(id, *demanded);
       claims_.erase(id);
     }
     place(id, {.allocation = std::move(own)});
@@ -83,7 +93,8 @@ class LayoutAssigner {
     if (execution == ir::Execution::Given) return;
     if (execution == ir::Execution::Collective) return add_collective(id);
     if (!is_here(id)) return place(id, demanded_storage(id).value_or(Storage{}));
-    if (const auto* call = graph_[id].as<ir::LibraryCall>()) return std::visit([&](const ir::Matmul&) { add_matmul(id); }, call->function);
+    if (const auto* call = graph_[id].as<ir::LibraryCall>())
+      return std::visit([&](const ir::Matmul&) { add_matmul(id); }, call->function);
     add_node(id, execution == ir::Execution::Scatter || !graph_[id].hand_schedule.empty());
     if (execution != ir::Execution::Scatter) return;
     Node adds = Node::of(graph_, memory_, guards_, id, true);
@@ -106,7 +117,8 @@ class LayoutAssigner {
   }
 
   void add_matmul(TensorId id) {
-    const bool stacks_rows = graph_[graph_[id].operands[1]].rank() == 2, has_bias = graph_[id].operands.size() > 2;
+    const bool stacks_rows = graph_[graph_[id].operands[1]].rank() == 2,
+               has_bias = graph_[id].operands.size() > 2;
     place_library_result(id, {}, [&](const StridedView& view) {
       const auto strides = as_matrices(view, stacks_rows, guards_);
       return strides && (!has_bias || strides->column == 1);
@@ -117,12 +129,15 @@ class LayoutAssigner {
   void add_collective(TensorId id) {
     // Only what the program declares is the same on every rank.
     std::vector<int> preferred_order;
-    if (const auto* input = graph_[graph_[id].operands[0]].as<ir::Input>()) preferred_order = graph_.inputs[input->position].order;
+    if (const auto* input = graph_[graph_[id].operands[0]].as<ir::Input>())
+      preferred_order = graph_.inputs[input->position].order;
     for (const ir::OutputDeclaration& output : graph_.outputs) {
       if (output.tensor == id && !output.order.empty()) preferred_order = output.order;
     }
     const sharding::WireLayout wire = sharding::wire_layout(graph_, id, preferred_order);
-    place_library_result(id, wire.target, [&](const StridedView& view) { return is_laid_out_as(view, graph_[id], wire.target, guards_); });
+    place_library_result(id, wire.target, [&](const StridedView& view) {
+      return is_laid_out_as(view, graph_[id], wire.target, guards_);
+    });
     agenda_.tasks.emplace_back(host::Step{host::Collective{id, wire.source, wire.target}});
   }
 
@@ -137,7 +152,8 @@ class LayoutAssigner {
 
 }  // namespace
 
-Agenda assign_layouts(const ir::Graph& graph, const std::vector<bool>& materialized, const dataflow::ExternalViews& views, int rank, Guards& guards) {
+Agenda assign_layouts(const ir::Graph& graph, const std::vector<bool>& materialized,
+                      const dataflow::ExternalViews& views, int rank, Guards& guards) {
   return LayoutAssigner(graph, views, rank, guards).run(materialized);
 }
 

@@ -1,9 +1,11 @@
-// Alone, a reduction has the scope that its scheduler asks for. Reductions that go over the same tensors both ways,
-// along rows and along columns, do better together:
+// Alone, a reduction has the scope that its scheduler asks for. Reductions that go over the same tensors both
+// ways, along rows and along columns, do better together:
 //
-//   rows fit on chip    One kernel reads them once. The column reductions take Grid scope, since each block then sees
+//   rows fit on chip    One kernel reads them once. The column reductions take Grid scope, since each block
+//   then sees
 //                       only its own rows.
-//   they do not         The row kernel would read them again for its elements. The column kernel reads them anyway, so
+//   they do not         The row kernel would read them again for its elements. The column kernel reads them
+//   anyway, so
 //                       those elements are left to it.
 #include <algorithm>
 #include <set>
@@ -32,7 +34,11 @@ std::vector<bool> broadcast_later(const ir::Graph& graph) {
 class ScopeChooser {
  public:
   ScopeChooser(Agenda& agenda, const Target& target, Guards& guards)
-      : tasks_(agenda.tasks), program_(agenda.program), graph_(program_.graph), target_(target), guards_(guards) {}
+      : tasks_(agenda.tasks),
+        program_(agenda.program),
+        graph_(program_.graph),
+        target_(target),
+        guards_(guards) {}
 
   void run() {
     const std::vector<bool> normalizes = broadcast_later(graph_);
@@ -60,7 +66,8 @@ class ScopeChooser {
     for (size_t task = earlier + 1; task <= later; ++task) {
       if (const auto* step = std::get_if<host::Step>(&tasks_[task])) {
         for (const host::Region& write : step->writes) late.insert(program_.buffers()[write.buffer].tensor);
-      } else if (std::ranges::any_of(node_at(task).reads, [&](const Node::Read& read) { return late.contains(read.tensor); })) {
+      } else if (std::ranges::any_of(node_at(task).reads,
+                                     [&](const Node::Read& read) { return late.contains(read.tensor); })) {
         late.insert(node_at(task).tensor);
       }
     }
@@ -91,13 +98,17 @@ class ScopeChooser {
     }
     int64_t element_bytes = 0;
     for (const TensorId id : shared) element_bytes += size_of(graph_[id].dtype);
-    if (node_at(rows).scope == Scope::Grid || !guards_.holds(lt(target_.max_shared_bytes, frame.columns() * element_bytes))) return;
+    if (node_at(rows).scope == Scope::Grid ||
+        !guards_.holds(lt(target_.max_shared_bytes, frame.columns() * element_bytes)))
+      return;
     shared.insert(node_at(rows).tensor);
     for (const TensorId id : shared) leave_readers_to_columns(id, frame);
   }
 
   void leave_readers_to_columns(TensorId id, const Frame& rows) {
-    const auto is_row_reduction = [&](size_t task) { return is_reduction(node_at(task)) && frame_of(node_at(task)) == rows; };
+    const auto is_row_reduction = [&](size_t task) {
+      return is_reduction(node_at(task)) && frame_of(node_at(task)) == rows;
+    };
     for (const size_t reader : readers_[id]) {
       Node& node = node_at(reader);
       if (is_reduction(node) || product(node.extents) != rows.elements()) continue;

@@ -12,14 +12,17 @@ using ir::TensorId;
 
 class ViewFinder {
  public:
-  ViewFinder(Agenda& agenda, Guards& guards) : agenda_(agenda), program_(agenda.program), graph_(program_.graph), guards_(guards) {}
+  ViewFinder(Agenda& agenda, Guards& guards)
+      : agenda_(agenda), program_(agenda.program), graph_(program_.graph), guards_(guards) {}
 
   void run() {
     for (auto& task : std::exchange(agenda_.tasks, {})) {
       if (auto* step = std::get_if<host::Step>(&task)) {
         std::visit(Overloaded{[](host::Launch&) {},
                               [&](host::LibraryCall& call) {
-                                std::visit([&](host::MatrixProduct& product) { fill(*step, call.tensor, product); }, call.function);
+                                std::visit(
+                                    [&](host::MatrixProduct& product) { fill(*step, call.tensor, product); },
+                                    call.function);
                               },
                               [&](host::Collective& collective) { fill(*step, collective); }},
                    step->work);
@@ -33,19 +36,24 @@ class ViewFinder {
   bool may_move_backwards(TensorId id) const {
     const dataflow::Storage& storage = program_.memory[id];
     return storage.buffer && program_.buffers()[*storage.buffer].role == dataflow::PlanBuffer::Role::Output &&
-           std::ranges::any_of(storage.allocation.strides, [](const Expr& stride) { return stride.range().min < 0; });
+           std::ranges::any_of(storage.allocation.strides,
+                               [](const Expr& stride) { return stride.range().min < 0; });
   }
 
-  /// The operand where it lies if that `suits` the library, and else a copy of it in `dtype` and `allocation`.
+  /// The operand where it lies if that `suits` the library, and else a copy of it in `dtype` and
+  /// `allocation`.
   template <typename Suits>
-  StridedView view_or_copy(TensorId operand, DType dtype, const layout::Allocation& allocation, const Suits& suits) {
-    const auto view = graph_[operand].dtype == dtype ? strided_view(graph_, program_.memory, operand) : std::nullopt;
+  StridedView view_or_copy(TensorId operand, DType dtype, const layout::Allocation& allocation,
+                           const Suits& suits) {
+    const auto view =
+        graph_[operand].dtype == dtype ? strided_view(graph_, program_.memory, operand) : std::nullopt;
     if (view && !may_move_backwards(view->base) && suits(*view)) {
       agenda_.fixed_layouts.insert(view->base);
       return *view;
     }
     const TensorId copy = graph_.add_copy(operand);
-    if (std::exchange(graph_[copy].dtype, dtype) != dtype) graph_[copy].op = ir::Pointwise{ir::PointwiseKind::Cast};
+    if (std::exchange(graph_[copy].dtype, dtype) != dtype)
+      graph_[copy].op = ir::Pointwise{ir::PointwiseKind::Cast};
     program_.memory.place(copy, allocation);
     agenda_.fixed_layouts.insert(copy);
     Node node = Node::of(graph_, program_.memory, guards_, copy, false);
@@ -59,12 +67,15 @@ class ViewFinder {
     const bool stacks_rows = graph_[operands[1]].rank() == 2;
     const auto matrices = [&](const StridedView& view) { return as_matrices(view, stacks_rows, guards_); };
     for (const int position : {0, 1}) {
-      const StridedView view = view_or_copy(operands[position], graph_[operands[position]].dtype, {}, matrices);
+      const StridedView view =
+          view_or_copy(operands[position], graph_[operands[position]].dtype, {}, matrices);
       (position == 0 ? product.a : product.b) = matrices(view).value();
       step.reads.push_back(view.region(program_));
     }
     if (operands.size() > 2) {
-      const auto is_dense = [&](const StridedView& view) { return is_laid_out_as(view, graph_[operands[2]], {}, guards_); };
+      const auto is_dense = [&](const StridedView& view) {
+        return is_laid_out_as(view, graph_[operands[2]], {}, guards_);
+      };
       step.reads.push_back(view_or_copy(operands[2], graph_[id].dtype, {}, is_dense).region(program_));
     }
     const StridedView result = whole_view(graph_, id, program_.memory[id].allocation);
@@ -82,14 +93,19 @@ class ViewFinder {
   void fill(host::Step& step, const host::Collective& collective) {
     const TensorId operand = graph_[collective.tensor].operands[0];
     if (program_.holds(operand)) {
-      const bool is_ready = program_.memory.contains(operand) && program_.memory[operand].allocation == collective.source;
+      const bool is_ready =
+          program_.memory.contains(operand) && program_.memory[operand].allocation == collective.source;
       if (is_ready) agenda_.fixed_layouts.insert(operand);
-      const auto is_wire_layout = [&](const StridedView& view) { return is_laid_out_as(view, graph_[operand], collective.source, guards_); };
-      const StridedView source = is_ready ? whole_view(graph_, operand, collective.source)
-                                          : view_or_copy(operand, graph_[operand].dtype, collective.source, is_wire_layout);
+      const auto is_wire_layout = [&](const StridedView& view) {
+        return is_laid_out_as(view, graph_[operand], collective.source, guards_);
+      };
+      const StridedView source =
+          is_ready ? whole_view(graph_, operand, collective.source)
+                   : view_or_copy(operand, graph_[operand].dtype, collective.source, is_wire_layout);
       step.reads = {source.region(program_)};
     }
-    if (program_.holds(collective.tensor)) step.writes = {whole_view(graph_, collective.tensor, collective.target).region(program_)};
+    if (program_.holds(collective.tensor))
+      step.writes = {whole_view(graph_, collective.tensor, collective.target).region(program_)};
   }
 
   Agenda& agenda_;

@@ -5,7 +5,8 @@
 
 namespace meshfuse::fuse {
 
-host::Program fuse(const ir::Graph& graph, const dataflow::ExternalViews& views, int rank, const Target& target, Guards& guards) {
+host::Program fuse(const ir::Graph& graph, const dataflow::ExternalViews& views, int rank,
+                   const Target& target, Guards& guards) {
   const std::vector<bool> materialized = choose_materialized(graph, guards);
   Agenda agenda = assign_layouts(graph, materialized, views, rank, guards);
   agenda = find_library_views(std::move(agenda), guards);

@@ -53,7 +53,13 @@ std::vector<TensorId> operands_first(const ir::Graph& graph) {
 class KernelFormer {
  public:
   KernelFormer(Agenda& agenda, const Target& target, Guards& guards)
-      : agenda_(agenda), program_(agenda.program), graph_(program_.graph), memory_(program_.memory), target_(target), guards_(guards), grouping_(graph_, guards) {}
+      : agenda_(agenda),
+        program_(agenda.program),
+        graph_(program_.graph),
+        memory_(program_.memory),
+        target_(target),
+        guards_(guards),
+        grouping_(graph_, guards) {}
 
   void run() {
     find_reductions_by_hand();
@@ -74,18 +80,23 @@ class KernelFormer {
  private:
   /// A hand schedule on the result of `mean`, say, is on a division. The sum must then run in the same loops.
   void find_reductions_by_hand() {
-    if (std::ranges::all_of(graph_.tensors, [](const ir::Tensor& tensor) { return tensor.hand_schedule.empty(); })) return;
+    if (std::ranges::all_of(graph_.tensors,
+                            [](const ir::Tensor& tensor) { return tensor.hand_schedule.empty(); }))
+      return;
     std::unordered_map<TensorId, std::unordered_set<const Node*>> readers;
     for (const auto& task : agenda_.tasks) {
       const Node* node = std::get_if<Node>(&task);
-      for (size_t i = 0; node != nullptr && i < node->reads.size(); ++i) readers[node->reads[i].tensor].insert(node);
+      for (size_t i = 0; node != nullptr && i < node->reads.size(); ++i)
+        readers[node->reads[i].tensor].insert(node);
     }
     for (const auto& task : agenda_.tasks) {
       const Node* reduction = std::get_if<Node>(&task);
       if (reduction == nullptr || !is_reduction(reduction->tensor) || reduction->stands_alone) continue;
       if (memory_[reduction->tensor].buffer || readers[reduction->tensor].size() != 1) continue;
       const Node& user = **readers[reduction->tensor].begin();
-      if (graph_[user.tensor].hand_schedule.empty() || is_reduction(user.tensor) || !finishes(graph_, user, *reduction)) continue;
+      if (graph_[user.tensor].hand_schedule.empty() || is_reduction(user.tensor) ||
+          !finishes(graph_, user, *reduction))
+        continue;
       if (reduction_of_.emplace(user.tensor, reduction).second) waiting_reductions_.insert(reduction->tensor);
     }
   }
@@ -94,7 +105,9 @@ class KernelFormer {
 
   /// The node's orders follow what it reads, which its kernel may have laid out anew.
   Node refreshed(const Node& node) const {
-    if (std::ranges::none_of(node.reads, [&](const Node::Read& read) { return laid_out_anew_.contains(read.tensor); })) return node;
+    if (std::ranges::none_of(node.reads,
+                             [&](const Node::Read& read) { return laid_out_anew_.contains(read.tensor); }))
+      return node;
     Node fresh = Node::of(graph_, memory_, guards_, node.tensor, node.scatters);
     if (agenda_.fixed_layouts.contains(node.tensor)) fresh.write_as_placed(graph_, memory_, guards_);
     fresh.stands_alone = node.stands_alone;
@@ -131,8 +144,10 @@ class KernelFormer {
     const Grouping::Fit fit = found ? *found : grouping_.new_group(node, !node.stands_alone);
     const Group& group = grouping_.groups()[fit.group];
     const bool takes_kernels_scope = group.reduces() && !fit.turns_frame;
-    const bool spans_grid = takes_kernels_scope ? group.row_blocks.has_value() : !fit.turns_frame && node.scope == dataflow::Scope::Grid;
-    if (fit.member.role == Role::CrossReduction || (fit.member.reduces() && spans_grid)) return add_at_grid_scope(std::move(node), fit);
+    const bool spans_grid = takes_kernels_scope ? group.row_blocks.has_value()
+                                                : !fit.turns_frame && node.scope == dataflow::Scope::Grid;
+    if (fit.member.role == Role::CrossReduction || (fit.member.reduces() && spans_grid))
+      return add_at_grid_scope(std::move(node), fit);
     join(node, fit);
   }
 
@@ -143,14 +158,16 @@ class KernelFormer {
     std::ranges::stable_partition(reduction.write_order, [&](int d) { return !reduction.reduced[d]; });
     const Grouping::Fit fit = grouping_.new_group(reduction, false);
     join(reduction, fit);
-    if (user != nullptr) join(*user, {fit.group, {user->tensor, Role::Rows, layout::row_major_order(user->extents.size())}});
+    if (user != nullptr)
+      join(*user, {fit.group, {user->tensor, Role::Rows, layout::row_major_order(user->extents.size())}});
   }
 
   /// Factors a reduction in two: a state for each block, then a merge of those.
   void add_at_grid_scope(Node node, Grouping::Fit fit) {
     const TensorId id = node.tensor;
     Group& group = grouping_.groups()[fit.group];
-    std::optional<Expr>& blocks = fit.member.role == Role::CrossReduction ? group.cross_blocks : group.row_blocks;
+    std::optional<Expr>& blocks =
+        fit.member.role == Role::CrossReduction ? group.cross_blocks : group.row_blocks;
     if (!blocks) blocks = Expr::parameter("blocks", {.min = 1});
     std::vector<int> order = dataflow::result_order(graph_, fit.member);
     for (int& d : order) ++d;
@@ -163,7 +180,8 @@ class KernelFormer {
     states.shape.insert(states.shape.begin(), *blocks);
     if (states.sharding) states.sharding->dims.emplace(states.sharding->dims.begin());
     if (ir::field_count(reduce.kind) > 1) order.insert(order.begin(), states.rank() - 1);
-    graph_[id].op = ir::Reduce{.kind = reduce.kind, .dims = {0}, .merges_states = true, .approximate = reduce.approximate};
+    graph_[id].op = ir::Reduce{
+        .kind = reduce.kind, .dims = {0}, .merges_states = true, .approximate = reduce.approximate};
     node.tensor = fit.member.tensor = graph_.add(std::move(states));
     graph_[id].operands = {node.tensor};
     if (group.starter == id) group.starter = node.tensor;
@@ -178,13 +196,17 @@ class KernelFormer {
     for (const int index : sequence) {
       Group& group = grouping_.groups()[index];
       dataflow::Frame frame;
-      for (const dataflow::Frame::Run& run : group.segment.frame.runs) frame.append(substitute(run.extent, counts), run.reduced);
+      for (const dataflow::Frame::Run& run : group.segment.frame.runs)
+        frame.append(substitute(run.extent, counts), run.reduced);
       for (const auto& blocks : {group.row_blocks, group.cross_blocks}) {
-        if (blocks) counts[*blocks] = schedule::blocks_per_reduction(frame, blocks == group.cross_blocks, target_, guards_);
+        if (blocks)
+          counts[*blocks] =
+              schedule::blocks_per_reduction(frame, blocks == group.cross_blocks, target_, guards_);
       }
       for (const dataflow::Member& member : group.segment.members) {
         const auto* reduce = graph_[member.tensor].as<ir::Reduce>();
-        if (reduce != nullptr && reduce->per_block) graph_[member.tensor].shape[0] = counts.at(graph_[member.tensor].shape[0]);
+        if (reduce != nullptr && reduce->per_block)
+          graph_[member.tensor].shape[0] = counts.at(graph_[member.tensor].shape[0]);
       }
       group.segment.frame = std::move(frame);
     }
@@ -205,8 +227,10 @@ class KernelFormer {
 
   host::Step launch_of(Group& group, std::span<const TensorId> new_ids) const {
     const Separation& why = group.separation;
-    host::Launch launch{std::move(group.segment), fmt::format("{} starts a kernel: {}{}", graph_.label(new_ids[group.starter]),
-                                                              why.needs ? "it needs " + graph_.label(new_ids[*why.needs]) : "", why.reason)};
+    host::Launch launch{
+        std::move(group.segment),
+        fmt::format("{} starts a kernel: {}{}", graph_.label(new_ids[group.starter]),
+                    why.needs ? "it needs " + graph_.label(new_ids[*why.needs]) : "", why.reason)};
     host::Step step;
     for (dataflow::Member& member : launch.segment.members) {
       member.tensor = new_ids[member.tensor];
@@ -229,15 +253,18 @@ class KernelFormer {
   void list_steps(std::span<const int> sequence, std::span<const TensorId> new_ids) {
     // Only now is it known which members some other step reads, and so must be stored.
     for (const int index : sequence) {
-      for (const TensorId read : reads_of(grouping_.groups()[index], new_ids)) memory_.require_buffer(graph_, read);
+      for (const TensorId read : reads_of(grouping_.groups()[index], new_ids))
+        memory_.require_buffer(graph_, read);
     }
     for (const int index : sequence) {
       Group& group = grouping_.groups()[index];
       if (!group.segment.members.empty()) program_.steps.push_back(launch_of(group, new_ids));
       const auto step = steps_.find(index);
       if (step == steps_.end()) continue;
-      if (auto* call = std::get_if<host::LibraryCall>(&step->second.work)) call->tensor = new_ids[call->tensor];
-      if (auto* collective = std::get_if<host::Collective>(&step->second.work)) collective->tensor = new_ids[collective->tensor];
+      if (auto* call = std::get_if<host::LibraryCall>(&step->second.work))
+        call->tensor = new_ids[call->tensor];
+      if (auto* collective = std::get_if<host::Collective>(&step->second.work))
+        collective->tensor = new_ids[collective->tensor];
       program_.steps.push_back(std::move(step->second));
     }
   }

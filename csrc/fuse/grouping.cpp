@@ -94,7 +94,8 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
 
 Separation Grouping::why_apart(const Node& node) const {
   if (node.stands_alone) return {.reason = "it is scheduled by hand, or scatters"};
-  if (node.avoids_row_kernels) return {.reason = "its rows do not fit on chip, and a reduction of columns reads them anyway"};
+  if (node.avoids_row_kernels)
+    return {.reason = "its rows do not fit on chip, and a reduction of columns reads them anyway"};
   const std::vector<int> makers = producers(node);
   if (makers.empty()) return {.reason = "no earlier kernel goes over the same elements"};
   const Group& latest = groups_[makers.front()];
@@ -113,7 +114,8 @@ Grouping::Fit Grouping::new_group(const Node& node, bool open) {
                      .open = open,
                      .time = ++now_,
                      .extents = extents_in_order(node, node.write_order),
- .starter = node.tensor, .separation = why_apart(node)});
+                     .starter = node.tensor,
+                     .separation = why_apart(node)});
   const dataflow::Member::Role role = node.scatters ? dataflow::Member::Role::Scatter
                                       : graph_[node.tensor].as<ir::Reduce>() != nullptr
                                           ? dataflow::Member::Role::RowReduction
@@ -121,9 +123,9 @@ Grouping::Fit Grouping::new_group(const Node& node, bool open) {
   return {static_cast<int>(groups_.size()) - 1, {node.tensor, role, node.write_order}};
 }
 
-// Moves another producer of the node into its group, if that runs over the same frame. With `a = -x` and `b = abs(z)`
-// in two groups, `c = a * b` joins the later one, and would read `a` back from memory. So it takes in `a`'s group,
-// the guest, provided that
+// Moves another producer of the node into its group, if that runs over the same frame. With `a = -x` and `b =
+// abs(z)` in two groups, `c = a * b` joins the later one, and would read `a` back from memory. So it takes in
+// `a`'s group, the guest, provided that
 //   - no step before the host reads the guest, which will now run later;
 //   - both have as many elements, or the guest has one for each of the host's rows;
 //   - the node reads the guest's tensors where its own thread would compute them.
@@ -282,10 +284,13 @@ std::optional<Grouping::Fit> Grouping::fit_reduction(const Node& node, int index
   if (frame.reduces_innermost()) {
     crossing.push_back(node.tensor);
     fit.member.role = Role::CrossReduction;
-    return !group.row_blocks && schedule::can_reduce_across(frame, graph_, crossing, guards_) ? std::optional(fit) : std::nullopt;
+    return !group.row_blocks && schedule::can_reduce_across(frame, graph_, crossing, guards_)
+               ? std::optional(fit)
+               : std::nullopt;
   }
   fit.turns_frame = true;
-  return group.row_blocks && schedule::can_reduce_across(own, graph_, crossing, guards_) ? std::optional(fit) : std::nullopt;
+  return group.row_blocks && schedule::can_reduce_across(own, graph_, crossing, guards_) ? std::optional(fit)
+                                                                                         : std::nullopt;
 }
 
 std::optional<Grouping::Fit> Grouping::fit_in_order(const Node& node, int index,

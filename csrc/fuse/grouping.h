@@ -27,8 +27,8 @@ struct Group {
   int first_reader = kNever;  ///< no later than the time of any step that reads it
   std::unordered_set<ir::TensorId> reads;
   int values = 0;
-  bool transposes = false;                       ///< writes in another order than it reads
-  layout::Shape extents;                         ///< of its first member, in order
+  bool transposes = false;   ///< writes in another order than it reads
+  layout::Shape extents;     ///< of its first member, in order
   ir::TensorId starter = 0;  ///< the member that found no earlier kernel
   Separation separation;
   std::optional<Expr> row_blocks, cross_blocks;  ///< stand for the number of blocks of per-block reductions

@@ -26,7 +26,8 @@ struct Node {
   std::vector<int> write_order;  ///< that of its result where that is already fixed, else `read_order`
 
   bool stands_alone = false;  ///< it takes a kernel of its own
-  dataflow::Scope scope = dataflow::Scope::Block;  ///< the widest that a reduction has, unless its kernel has another
+  dataflow::Scope scope =
+      dataflow::Scope::Block;  ///< the widest that a reduction has, unless its kernel has another
   bool avoids_row_kernels = false;
 
   static Node of(const ir::Graph& graph, const dataflow::MemoryMap& memory, const Guards& guards,

@@ -19,14 +19,17 @@ struct Agenda {
   std::unordered_set<ir::TensorId> fixed_layouts;
 };
 
-/// Gives each materialized tensor a task and an allocation: the caller's or the program's, the one that a library
-/// leaves, or else the order of what it mostly reads. An output that cannot be computed in its place gets a copy.
-Agenda assign_layouts(const ir::Graph& graph, const std::vector<bool>& materialized, const dataflow::ExternalViews& views, int rank, Guards& guards);
+/// Gives each materialized tensor a task and an allocation: the caller's or the program's, the one that a
+/// library leaves, or else the order of what it mostly reads. An output that cannot be computed in its place
+/// gets a copy.
+Agenda assign_layouts(const ir::Graph& graph, const std::vector<bool>& materialized,
+                      const dataflow::ExternalViews& views, int rank, Guards& guards);
 
 /// Gives each library call and collective its regions: a view of memory that exists, or else of a new copy.
 Agenda find_library_views(Agenda agenda, Guards& guards);
 
-/// Decides which reductions span the grid, looking ahead to those that go over the same tensors the other way.
+/// Decides which reductions span the grid, looking ahead to those that go over the same tensors the other
+/// way.
 Agenda choose_widest_scopes(Agenda agenda, const Target& target, Guards& guards);
 
 /// Fuses the nodes into kernels, and puts all steps in order.

@@ -21,10 +21,12 @@ std::optional<Run> collapse(const StridedView& view, size_t first, size_t last, 
 
 }  // namespace
 
-// A library takes a negative stride only along a dim of one element, so the view starts at its lowest address.
+// A library takes a negative stride only along a dim of one element, so the view starts at its lowest
+// address.
 host::Region StridedView::region(host::Program& program) const {
   const int element_bytes = size_of(program.graph[base].dtype);
-  return {program.memory.require_buffer(program.graph, base), offset * element_bytes, layout::Reach::of(extents, strides).count * element_bytes};
+  return {program.memory.require_buffer(program.graph, base), offset * element_bytes,
+          layout::Reach::of(extents, strides).count * element_bytes};
 }
 
 StridedView whole_view(const ir::Graph& graph, ir::TensorId id, const layout::Allocation& allocation) {
@@ -72,7 +74,8 @@ bool is_laid_out_as(const StridedView& view, const ir::Tensor& tensor, const lay
 std::optional<host::MatrixStrides> as_matrices(const StridedView& view, bool stacks_rows, Guards& guards) {
   const size_t rank = view.extents.size();
   const size_t first_row_dim = stacks_rows ? 0 : rank - 2;
-  if (guards.holds(eq(product(view.extents), 0))) return host::MatrixStrides{max(view.extents.back(), 1), 1, 0};
+  if (guards.holds(eq(product(view.extents), 0)))
+    return host::MatrixStrides{max(view.extents.back(), 1), 1, 0};
   const auto batch = collapse(view, 0, first_row_dim, guards);
   const auto rows = collapse(view, first_row_dim, rank - 1, guards);
   const auto columns = collapse(view, rank - 1, rank, guards);
@@ -82,8 +85,10 @@ std::optional<host::MatrixStrides> as_matrices(const StridedView& view, bool sta
     if (outer.extent == 1) return inner.extent;
     return guards.holds(le(inner.extent, outer.stride)) ? std::optional(outer.stride) : std::nullopt;
   };
-  if (const auto stride = leading_stride(*columns, *rows)) return host::MatrixStrides{*stride, 1, batch->stride};
-  if (const auto stride = leading_stride(*rows, *columns)) return host::MatrixStrides{1, *stride, batch->stride};
+  if (const auto stride = leading_stride(*columns, *rows))
+    return host::MatrixStrides{*stride, 1, batch->stride};
+  if (const auto stride = leading_stride(*rows, *columns))
+    return host::MatrixStrides{1, *stride, batch->stride};
   return std::nullopt;
 }
 

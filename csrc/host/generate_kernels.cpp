@@ -11,21 +11,25 @@ namespace meshfuse::host {
 namespace {
 
 /// A launch over the target's limits is blamed on the tensor that shapes it.
-lower::LoweredKernel lower_or_blame(const schedule::SchedulingContext& context, const schedule::KernelSchedule& schedule) {
+lower::LoweredKernel lower_or_blame(const schedule::SchedulingContext& context,
+                                    const schedule::KernelSchedule& schedule) {
   try {
     return lower::lower_kernel(context, schedule);
   } catch (const Error& error) {
     const dataflow::KernelProblem& problem = context.problem;
-    throw Error(ir::located(problem.by_hand != nullptr ? problem.graph[problem.by_hand->tensor].hand_schedule.back().origin
-                                                       : problem.graph[problem.reference->tensor].origin,
+    throw Error(ir::located(problem.by_hand != nullptr
+                                ? problem.graph[problem.by_hand->tensor].hand_schedule.back().origin
+                                : problem.graph[problem.reference->tensor].origin,
                             error.what()));
   }
 }
 
-codegen::GeneratedKernel generate(const schedule::SchedulingContext& context, StepId id, ir::DomainPrinter* printer) {
+codegen::GeneratedKernel generate(const schedule::SchedulingContext& context, StepId id,
+                                  ir::DomainPrinter* printer) {
   schedule::KernelSchedule schedule = schedule::schedule_kernel(context);
   lower::LoweredKernel lowered = lower_or_blame(context, schedule);
-  codegen::GeneratedKernel kernel = codegen::write_cuda(lowered.kernel, context.problem.graph, schedule.scheduler, id);
+  codegen::GeneratedKernel kernel =
+      codegen::write_cuda(lowered.kernel, context.problem.graph, schedule.scheduler, id);
 
   if (printer != nullptr) {
     kernel.loop_domains = schedule::loop_domains_text(context.problem, schedule, *printer);
@@ -46,7 +50,8 @@ std::vector<Region> touched(std::span<const Region> regions, const codegen::Gene
   std::vector<Region> kept;
   for (const lower::KernelParameter& parameter : kernel.parameters) {
     const auto region = std::ranges::find(regions, parameter.buffer, &Region::buffer);
-    if (parameter.kind == lower::KernelParameter::Kind::Pointer && region != regions.end()) kept.push_back(*region);
+    if (parameter.kind == lower::KernelParameter::Kind::Pointer && region != regions.end())
+      kept.push_back(*region);
   }
   return kept;
 }
@@ -55,13 +60,15 @@ std::vector<Region> touched(std::span<const Region> regions, const codegen::Gene
 
 Program generate_kernels(Program program, const KernelOptions& options, Guards& guards) {
   ir::DomainPrinter printer(program.graph, guards.call());
-  if (options.keep_intermediate_text) program.tensor_domains = schedule::tensor_domains_text(program.graph, program.memory, printer);
+  if (options.keep_intermediate_text)
+    program.tensor_domains = schedule::tensor_domains_text(program.graph, program.memory, printer);
   for (StepId id = 0; id < std::ssize(program.steps); ++id) {
     Step& step = program.steps[id];
     auto* launch = std::get_if<Launch>(&step.work);
     if (launch == nullptr) continue;
     const dataflow::KernelProblem problem(program.graph, program.memory, launch->segment);
-    launch->kernel = generate({{problem, options.target, guards}, options.variant}, id, options.keep_intermediate_text ? &printer : nullptr);
+    launch->kernel = generate({{problem, options.target, guards}, options.variant}, id,
+                              options.keep_intermediate_text ? &printer : nullptr);
     step.reads = touched(step.reads, launch->kernel);
     step.writes = touched(step.writes, launch->kernel);
   }

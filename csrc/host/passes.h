@@ -7,13 +7,13 @@
 // The passes over a host program, in the order that they run.
 namespace meshfuse::host {
 
-/// Sends an in-place output through workspace, and a last copy, if a step would write it while its old value is
-/// still to be read.
+/// Sends an in-place output through workspace, and a last copy, if a step would write it while its old value
+/// is still to be read.
 Program protect_overwritten_inputs(Program program);
 
 struct KernelOptions {
   Target target;
-  int variant = 0;  ///< as in SchedulingContext
+  int variant = 0;                      ///< as in SchedulingContext
   bool keep_intermediate_text = false;  ///< for the dumps of domains and kernel IR
 };
 
@@ -23,9 +23,9 @@ Program generate_kernels(Program program, const KernelOptions& options, Guards& 
 /// Gives each buffer the steps between which it is in use. A call then packs the workspace by those.
 Program plan_memory(Program program);
 
-/// Throws InternalError, naming the pass, unless regions lie in their buffers and cover what kernels touch, nothing
-/// is read before it is written or after it is released, no input is written, every output is, and steps that
-/// conflict are ordered. Sizes are those of the call at hand.
+/// Throws InternalError, naming the pass, unless regions lie in their buffers and cover what kernels touch,
+/// nothing is read before it is written or after it is released, no input is written, every output is, and
+/// steps that conflict are ordered. Sizes are those of the call at hand.
 void verify(const Program& program, const Guards& guards, std::string_view made_by);
 
 }  // namespace meshfuse::host

@@ -11,7 +11,8 @@ namespace {
 /// Nothing for a kernel, which may compute many.
 std::optional<ir::TensorId> tensor_of(const Step& step) {
   using Found = std::optional<ir::TensorId>;
-  return std::visit(Overloaded{[](const Launch&) { return Found(); }, [](const LibraryCall& call) { return Found(call.tensor); },
+  return std::visit(Overloaded{[](const Launch&) { return Found(); },
+                               [](const LibraryCall& call) { return Found(call.tensor); },
                                [](const Collective& collective) { return Found(collective.tensor); }},
                     step.work);
 }
@@ -31,7 +32,8 @@ std::string_view Program::kind_of(StepId step) const {
 
 std::string Program::label_of(StepId step) const {
   const auto tensor = tensor_of(steps[step]);
-  return fmt::format("step {} ({} {})", step, kind_of(step), tensor ? "of " + graph.label(*tensor) : steps[step].as<Launch>()->kernel.name);
+  return fmt::format("step {} ({} {})", step, kind_of(step),
+                     tensor ? "of " + graph.label(*tensor) : steps[step].as<Launch>()->kernel.name);
 }
 
 std::vector<std::pair<StepId, const codegen::GeneratedKernel*>> Program::kernels() const {

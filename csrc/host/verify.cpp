@@ -26,7 +26,8 @@ class ProgramVerifier {
       const dataflow::PlanBuffer& buffer = program_.buffers()[id];
       if (buffer.role != Role::Output || buffers_[id].writer || !program_.holds(buffer.tensor)) continue;
       if (guards_.hint(program_.graph[buffer.tensor].layout().element_count()) > 0)
-        internal_error("the verifier rejects the host program after {}: no step writes output {}", made_by_, buffer.name);
+        internal_error("the verifier rejects the host program after {}: no step writes output {}", made_by_,
+                       buffer.name);
     }
   }
 
@@ -41,7 +42,8 @@ class ProgramVerifier {
 
   void require(bool holds, std::string_view otherwise, dataflow::BufferId buffer = -1) const {
     if (holds) return;
-    internal_error("the verifier rejects step {} after {}: it {}{}", step_, made_by_, otherwise, buffer < 0 ? "" : " " + program_.buffers()[buffer].name);
+    internal_error("the verifier rejects step {} after {}: it {}{}", step_, made_by_, otherwise,
+                   buffer < 0 ? "" : " " + program_.buffers()[buffer].name);
   }
 
   void advance_stream(const Step& step) {
@@ -74,15 +76,18 @@ class ProgramVerifier {
     const dataflow::PlanBuffer& buffer = program_.buffers()[region.buffer];
     History& history = buffers_[region.buffer];
     if (!history.bytes) history.bytes = bytes_of(program_.region_of(buffer.tensor));
-    require(history.bytes->min <= bytes.min && bytes.max <= history.bytes->max, "reaches outside", region.buffer);
-    require(buffer.last_use < 0 || (buffer.first_use <= step_ && step_ <= buffer.last_use), "lies outside the life of", region.buffer);
+    require(history.bytes->min <= bytes.min && bytes.max <= history.bytes->max, "reaches outside",
+            region.buffer);
+    require(buffer.last_use < 0 || (buffer.first_use <= step_ && step_ <= buffer.last_use),
+            "lies outside the life of", region.buffer);
     require(!history.writer || follows(*history.writer), "is not ordered after the write of", region.buffer);
     if (!writes) {
       require(buffer.role == Role::Input || history.writer, "comes before any write of", region.buffer);
       return history.readers.push_back(step_);
     }
     require(buffer.role != Role::Input, "writes input", region.buffer);
-    require(std::ranges::all_of(history.readers, [&](StepId reader) { return follows(reader); }), "is not ordered after a read of", region.buffer);
+    require(std::ranges::all_of(history.readers, [&](StepId reader) { return follows(reader); }),
+            "is not ordered after a read of", region.buffer);
     history.readers.clear();
     history.writer = step_;
   }
@@ -90,7 +95,8 @@ class ProgramVerifier {
   void check_parameters(const Step& step, const codegen::GeneratedKernel& kernel) const {
     for (const lower::KernelParameter& parameter : kernel.parameters) {
       if (parameter.kind != lower::KernelParameter::Kind::Pointer) continue;
-      require(std::ranges::count(parameter.written ? step.writes : step.reads, parameter.buffer, &Region::buffer) > 0,
+      require(std::ranges::count(parameter.written ? step.writes : step.reads, parameter.buffer,
+                                 &Region::buffer) > 0,
               "has no region for its kernel's access to", parameter.buffer);
     }
   }
@@ -106,6 +112,8 @@ class ProgramVerifier {
 
 }  // namespace
 
-void verify(const Program& program, const Guards& guards, std::string_view made_by) { ProgramVerifier(program, guards, made_by).run(); }
+void verify(const Program& program, const Guards& guards, std::string_view made_by) {
+  ProgramVerifier(program, guards, made_by).run();
+}
 
 }  // namespace meshfuse::host

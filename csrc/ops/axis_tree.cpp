@@ -26,7 +26,7 @@ struct Node {
   int parent = kNone;  ///< of a part of a split
   int outer = kNone, inner = kNone;
   StepKind split = StepKind::Split;  ///< how it was split, if it was
-  bool from_merge = false;   ///< somewhere above it
+  bool from_merge = false;           ///< somewhere above it
   std::optional<int> mesh_axis;
   int64_t devices = 1;        ///< of the device axes at or below it
   bool is_gone = false;       ///< only device axes are left of it
@@ -139,10 +139,12 @@ class AxisTree {
 
   layout::Cut cut_of(int id) {
     const int axis = nodes_[id].mesh_axis.value(), parent = nodes_[id].parent;
-    const bool of_outer_split = parent != kNone && nodes_[parent].split == StepKind::OuterSplit && is_outer(id);
+    const bool of_outer_split =
+        parent != kNone && nodes_[parent].split == StepKind::OuterSplit && is_outer(id);
     const int grandparent = parent == kNone ? kNone : nodes_[parent].parent;
     const bool in_the_middle = grandparent != kNone && nodes_[parent].split == StepKind::Split &&
-                               nodes_[grandparent].split == StepKind::Split && is_outer(id) != is_outer(parent);
+                               nodes_[grandparent].split == StepKind::Split &&
+                               is_outer(id) != is_outer(parent);
     if (parent != kNone && !of_outer_split && !in_the_middle)
       refuse(id, "it is not a whole dim, the outer half of an outer_split, or the middle of two splits");
     if (!builder_.unify(nodes_[id].extent, axis_of(id).size)) refuse(id, "their sizes differ");
@@ -162,7 +164,8 @@ class AxisTree {
     int top = parent;
     for (; !is_whole_share(top); top = nodes_[top].parent) {
       const Node& above = nodes_[nodes_[top].parent];
-      if (above.split != StepKind::Split) refuse(id, "it lies within an outer_split that makes no device axis");
+      if (above.split != StepKind::Split)
+        refuse(id, "it lies within an outer_split that makes no device axis");
       if (is_outer(top)) {
         weight = weight * nodes_[above.inner].extent;
         round = round * nodes_[above.inner].extent;
@@ -244,7 +247,8 @@ class AxisTree {
         merge(replayed.node, replayed.next, replayed.merged);
         continue;
       }
-      if (step.kind == StepKind::Parallelize ? in_memory : remainder_of(replayed.node) != replayed.node) continue;
+      if (step.kind == StepKind::Parallelize ? in_memory : remainder_of(replayed.node) != replayed.node)
+        continue;
       step.axis = position(replayed.node);
       if (step.kind != StepKind::Parallelize) {
         const Node& whole = nodes_[replayed.node];
