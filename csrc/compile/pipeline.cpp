@@ -29,17 +29,17 @@ ir::Graph distribute(const ir::Graph& program, bool strict_communication, Guards
 
 Plan plan_rank(const ir::Graph& distributed, const dataflow::ExternalViews& views,
                const PipelineOptions& options, Guards& guards) {
-  host::Program program;
-  const auto pass = [&](std::string_view name, host::Program result) {
-    host::verify(result, guards, name);
-    program = std::move(result);
+  const auto verified = [&](std::string_view pass, host::Program program) {
+    host::verify(program, guards, pass);
+    return program;
   };
   const host::KernelOptions for_kernels{options.target, options.variant, options.keep_intermediate_text};
-  pass("fuse", fuse::fuse(distributed, views, options.rank, options.target, guards));
-  pass("protect_overwritten_inputs", host::protect_overwritten_inputs(std::move(program)));
+  host::Program program =
+      verified("fuse", fuse::fuse(distributed, views, options.rank, options.target, guards));
+  program = verified("protect_overwritten_inputs", host::protect_overwritten_inputs(std::move(program)));
   ir::verify(program.graph, "fuse and protect_overwritten_inputs");
-  pass("generate_kernels", host::generate_kernels(std::move(program), for_kernels, guards));
-  pass("plan_memory", host::plan_memory(std::move(program)));
+  program = verified("generate_kernels", host::generate_kernels(std::move(program), for_kernels, guards));
+  program = verified("plan_memory", host::plan_memory(std::move(program)));
   return {std::move(program), guards.conditions()};
 }
 

@@ -1,12 +1,10 @@
 // Alone, a reduction has the scope that its scheduler asks for. Reductions that go over the same tensors both
 // ways, along rows and along columns, do better together:
 //
-//   rows fit on chip    One kernel reads them once. The column reductions take Grid scope, since each block
-//   then sees
-//                       only its own rows.
-//   they do not         The row kernel would read them again for its elements. The column kernel reads them
-//   anyway, so
-//                       those elements are left to it.
+//   - If the rows fit on chip, one kernel reads them once. The column reductions take Grid scope, since
+//     each block then sees only its own rows.
+//   - If not, the row kernel would read them again for its elements. The column kernel reads them anyway,
+//     so those elements are left to it.
 #include <algorithm>
 #include <set>
 

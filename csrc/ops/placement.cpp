@@ -39,7 +39,7 @@ layout::Sharding requested_sharding(const Builder& b, int rank, const std::vecto
   };
   for (size_t dim = 0; dim < shard.size(); ++dim) {
     for (const auto& cut : Access::cuts(shard[dim]))
-      sharding.dims[dim].push_back({use(cut.axis), cut.cyclic_block});
+      sharding.dims[dim].emplace_back(use(cut.axis), cut.cyclic_block);
   }
   for (const Partial& pending : partial) sharding.partial.push_back(use(Access::axis(pending)));
   std::ranges::sort(sharding.partial);

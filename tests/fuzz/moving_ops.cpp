@@ -149,7 +149,7 @@ Value random_indexing(Draft& draft, const Value& x) {
   };
   if (x.accuracy != Accuracy::Rounded && draws.chance(20)) {
     const std::string best = call_text("argmax", {draft.use(x), to_string(dim), "keepdim=True"});
-    const Value picked = look_up("gather", best);
+    Value picked = look_up("gather", best);
     // Used again across the row, the lookup stands between two passes over it.
     if (x.dtype == DType::Bool || draws.chance(50)) return picked;
     return draft.define(call_text("minimum", {x.name, draft.use(picked)}), x);

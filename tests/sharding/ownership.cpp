@@ -92,7 +92,7 @@ layout::Sharding Dice::sharding(const std::shared_ptr<const layout::Mesh>& mesh,
     if (may_be_partial && below(5) == 0) {
       sharding.partial.push_back(axis);
     } else if (rank > 0 && below(4) > 0) {
-      sharding.dims[below(static_cast<int64_t>(rank))].push_back({axis, below(4) == 0 ? 1 + below(3) : 0});
+      sharding.dims[below(static_cast<int64_t>(rank))].emplace_back(axis, below(4) == 0 ? 1 + below(3) : 0);
     }
   }
   std::ranges::sort(sharding.partial);

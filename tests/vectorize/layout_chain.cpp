@@ -144,7 +144,7 @@ void add_input(LayoutChain& chain, Draws& draws, std::string_view dtype) {
     if (draws.chance(25)) continue;
     const int dim = draws.index(dims);
     const int64_t block = draws.chance(25) ? draws.one_of<int64_t>({1, 2, 3, 4, 8}) : 0;
-    cuts[dim].push_back({axis, block});
+    cuts[dim].emplace_back(axis, block);
     cut_names[dim].push_back(block == 0 ? fmt::format("{}", "ab"[axis])
                                         : fmt::format("cyclic({}, {})", "ab"[axis], block));
   }

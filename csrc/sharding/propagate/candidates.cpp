@@ -43,7 +43,7 @@ OpPlacement statable(const OpPlacement& placement, const std::shared_ptr<const l
     for (const layout::Cut& cut : cuts) {
       const bool stays_cyclic = cuts.size() == 1 && cut.cyclic_block().constant();
       if (cut.axis < std::ssize(mesh->axes))
-        plain.work.dims[d].push_back({cut.axis, stays_cyclic ? cut.cyclic_block() : 0});
+        plain.work.dims[d].emplace_back(cut.axis, stays_cyclic ? cut.cyclic_block() : 0);
     }
   }
   return {layout::effective(plain.work)};

@@ -80,7 +80,7 @@ std::optional<Cuts> CutMapping::cuts_of(Digits digits, Expr extent) const {
     const auto& [axis, stride] = digits[i];
     if (i > 0 && !divides(stride * size(axis), digits[i - 1].stride)) return std::nullopt;
     const bool chunks = even && guards_->holds(eq(stride, ceil_div(extent, size(axis))));
-    cuts.push_back({axis, chunks ? 0 : stride});
+    cuts.emplace_back(axis, chunks ? 0 : stride);
     even = even && i + 1 < digits.size() && divides(stride * size(axis), extent);
     extent = extent / size(axis);
   }

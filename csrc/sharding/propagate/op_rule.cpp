@@ -35,7 +35,7 @@ std::vector<Cuts> map_outermost(std::vector<Cuts> cuts, const Map& map) {
 std::vector<Cuts> as_outer_chunks(const std::vector<Cuts>& cuts, size_t rank) {
   std::vector<Cuts> chunks(rank);
   for (const Cuts& dim : cuts) {
-    for (const layout::Cut& cut : dim) chunks.front().push_back({cut.axis});
+    for (const layout::Cut& cut : dim) chunks.front().emplace_back(cut.axis);
   }
   return chunks;
 }
@@ -160,7 +160,7 @@ std::vector<OpPlacement> OpRule::over_batches(const OpPlacement& placement) cons
   for (size_t d = 0; d < batch_dims && !moved.empty(); ++d) {
     OpPlacement other = placement;
     std::fill(other.work.dims.begin() + std::ssize(tensor_->shape) - 2, other.work.dims.end(), Cuts{});
-    for (const int axis : moved) other.work.dims[d].push_back({axis});
+    for (const int axis : moved) other.work.dims[d].emplace_back(axis);
     if (guards_->holds(layout::cuts_evenly(tensor_->shape[d], other.work.mesh.get(), other.work.dims[d])))
       placements.push_back(std::move(other));
   }

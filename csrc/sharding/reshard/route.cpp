@@ -174,7 +174,7 @@ RouteBuilder combined(RouteBuilder start, const Axes& summed, const Sharding& to
   if (left.empty() || (pending != ir::ReduceKind::Sum && start.piece_bytes() < kLargeStateBytes)) return best;
   for (size_t d = 0; d < cuttable; ++d) {
     Sharding spread = scattered;
-    for (const int axis : left) spread.dims[d].push_back({axis});
+    for (const int axis : left) spread.dims[d].emplace_back(axis);
     spread.partial = without(spread.partial, left);
     RouteBuilder other = start;
     other.combine(spread);
@@ -188,7 +188,7 @@ RouteBuilder combined(RouteBuilder start, const Axes& summed, const Sharding& to
 Slots::Slots(const layout::Shape& value_shape, const Sharding& from, const Sharding& to)
     : shape(value_shape), spread(from), collected(to) {
   layout::Cuts cuts;
-  for (const int axis : without(from.partial, to.partial)) cuts.push_back({axis});
+  for (const int axis : without(from.partial, to.partial)) cuts.emplace_back(axis);
   shape.insert(shape.begin(), layout::part_count(from.mesh.get(), cuts));
   spread.dims.insert(spread.dims.begin(), cuts);
   spread.partial = to.partial;

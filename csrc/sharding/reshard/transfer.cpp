@@ -89,7 +89,7 @@ std::vector<std::vector<int>> groups_along(const TransferEnd& end, const layout:
   const layout::Mesh* mesh = end.sharding.mesh.get();
   layout::Cuts others;
   for (int axis = 0; axis < std::ssize(mesh->axes); ++axis) {
-    if (std::ranges::count(axes, axis, &layout::Cut::axis) == 0) others.push_back({axis});
+    if (std::ranges::count(axes, axis, &layout::Cut::axis) == 0) others.emplace_back(axis);
   }
   std::vector<std::vector<int>> groups(layout::part_count(mesh, others));
   const int64_t size = layout::part_count(mesh, axes);
@@ -122,7 +122,8 @@ std::vector<std::vector<int>> collective_groups(Kind kind, const TransferEnd& so
   }
   if (kind == Kind::AllReduce) {
     layout::Cuts summed;
-    for (const int axis : without(source.sharding.partial, target.sharding.partial)) summed.push_back({axis});
+    for (const int axis : without(source.sharding.partial, target.sharding.partial))
+      summed.emplace_back(axis);
     return groups_along(source, summed);
   }
   if (kind != Kind::Broadcast) return {};

@@ -19,7 +19,7 @@ TransferEnd::TransferEnd(const ir::Tensor& tensor, const layout::Allocation& all
   }
   const layout::Mesh& mesh = *sharding.mesh;
   for (int axis = 0; axis < std::ssize(mesh.axes); ++axis) {
-    if (!uses_axis(sharding, axis)) replicas.push_back({axis});
+    if (!uses_axis(sharding, axis)) replicas.emplace_back(axis);
   }
   positions_.assign(std::ranges::max(mesh.devices) + 1, -1);
   for (int i = 0; i < std::ssize(mesh.devices); ++i) positions_[mesh.devices[i]] = i;
