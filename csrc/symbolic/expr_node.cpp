@@ -41,6 +41,14 @@ Interval range_of(const ExprNode& node) {
   }
 }
 
+/// `hash` goes by the names of symbols, so it is the same for the indices of every kernel of one shape.
+size_t table_key(const ExprNode& node) {
+  size_t key = node.hash;
+  for (const Expr& operand : node.operands)
+    key = mix(key, operand.constant() ? 0 : ExprNode::of(operand)->serial);
+  return key;
+}
+
 /// Holds nodes weakly, so that an expression dies with its last user.
 class InternTable {
  public:
@@ -51,8 +59,9 @@ class InternTable {
   }
 
   std::shared_ptr<const ExprNode> find_or_add(ExprNode&& node) {
+    const size_t key = table_key(node);
     const std::scoped_lock lock(mutex_);
-    for (auto [it, end] = entries_.equal_range(node.hash); it != end; ++it) {
+    for (auto [it, end] = entries_.equal_range(key); it != end; ++it) {
       const ExprNode& other = *it->second.node;
       if (other.kind == node.kind && other.offset == node.offset && other.operands == node.operands &&
           other.coefficients == node.coefficients) {
@@ -63,7 +72,7 @@ class InternTable {
       instance().forget(dying);
       delete dying;
     });
-    entries_.emplace(added->hash, Entry{added.get(), added});
+    entries_.emplace(key, Entry{added.get(), added});
     return added;
   }
 
@@ -75,7 +84,7 @@ class InternTable {
 
   void forget(const ExprNode* node) {
     const std::scoped_lock lock(mutex_);
-    auto it = entries_.equal_range(node->hash).first;
+    auto it = entries_.equal_range(table_key(*node)).first;
     while (it->second.node != node) ++it;
     entries_.erase(it);
   }
