@@ -1,8 +1,8 @@
 #include "device/emulator/module_loader.h"
 
 #include <dlfcn.h>
+#include <sys/stat.h>
 
-#include <atomic>
 #include <filesystem>
 
 #include "device/emulator/launch.h"
@@ -14,15 +14,17 @@ namespace meshfuse::emulator {
 namespace {
 
 /// The loader takes a path that it has seen for the same library, and descriptors' numbers recur. So each
-/// path spells a serial number in steps that lead nowhere, "./" for a one and "/" for a zero, lowest bit
-/// first: the sixth load, from descriptor 3, is "/proc/PID/fd//././3".
+/// path spells the file's inode in steps that lead nowhere, "./" for a one and "/" for a zero, lowest bit
+/// first: inode 6, at descriptor 3, is "/proc/PID/fd//././3". A count of loads would not do, since a process
+/// may hold two copies of the emulator.
 std::string unique_path_of(const MemoryFile& file) {
-  static std::atomic<std::uint64_t> loads = 0;
+  struct stat status{};
+  if (fstat(file.descriptor(), &status) != 0) internal_error("a file in memory has no status");
   // Not through "self", which a debugger that follows the path would take to mean the debugger.
   std::error_code error;
   std::string path = (std::filesystem::canonical("/proc/self/fd", error) / "").string();
   if (error) fail("the emulator loads kernels through /proc/self/fd: {}", error.message());
-  for (std::uint64_t bits = ++loads; bits != 0; bits /= 2) path += bits % 2 == 1 ? "./" : "/";
+  for (std::uint64_t bits = status.st_ino; bits != 0; bits /= 2) path += bits % 2 == 1 ? "./" : "/";
   return path + std::to_string(file.descriptor());
 }
 
