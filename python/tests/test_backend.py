@@ -9,6 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import meshfuse as mf
 from meshfuse.torch.compiler.backend import compile_graph
+from meshfuse.torch.compiler.settings import Settings
 
 
 def test_one_compilation_serves_many_shapes(report):
@@ -25,14 +26,15 @@ def test_one_compilation_serves_many_shapes(report):
     assert not report.unsupported
 
 
-def test_unsupported_ops_are_listed_and_split_the_fusions(report):
+def test_unsupported_ops_are_listed_and_become_steps_of_the_fusion(report):
     def function(x):
         y = x.sin()
         return (y + y.cumprod(0)).atan() * y
 
     check(function, compiled(function, report), randn(5, 7))
     assert {op for op, _ in report.unsupported} == {"aten.cumprod.default", "aten.atan.default"}
-    assert len(report.fusions) == 3
+    assert report.external == {"aten.cumprod.default": 1, "aten.atan.default": 1}
+    assert len(report.fusions) == 1
     assert "aten.cumprod.default: meshfuse has no such op" in str(report)
 
 
@@ -137,7 +139,7 @@ def test_a_gpu_graph_takes_cpu_scalars_as_numbers(report):
     with FakeTensorMode():
         arguments = torch.empty(4, 8, device="cuda"), torch.empty((), dtype=torch.float64)
     module = make_fx(lambda x, scale: torch.mul(x, torch.sqrt(scale)), tracing_mode="fake")(*arguments)
-    compile_graph(module, arguments, report)
+    compile_graph(module, arguments, Settings(report))
     assert list(report.unsupported) == [("aten.sqrt.default", "it runs on cpu")]
     (fusion,) = report.fusions
     assert (len(fusion.inputs), len(fusion.default_scalars)) == (1, 1)

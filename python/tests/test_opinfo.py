@@ -10,6 +10,7 @@ from meshfuse.torch.compiler.backend import compile_graph
 from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.roles import Role, assign_roles
 from meshfuse.torch.compiler.rules import RULES
+from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.sizes import Symbols
 
 pytest.importorskip("expecttest")  # PyTorch's own test modules import it
@@ -81,7 +82,7 @@ def run_compiled(function, tensors):
         roles, reasons = assign_roles(module.graph, Symbols(module.graph))
         left.update({reason: node.target for node, reason in reasons.items()})
         translated.update(node.target for node, role in roles.items() if role is not Role.EAGER)
-        return compile_graph(module, example_inputs)
+        return compile_graph(module, example_inputs, Settings())
 
     return aot_function(function, compiler, decompositions=decompositions())(*tensors), left
 

@@ -39,6 +39,28 @@ def on_tensors(
     return run
 
 
+def pytorch_op(
+    name: str,
+    rule: str,
+    function: Callable[..., Sequence[torch.Tensor]],
+    result_types: Sequence[tuple[mf.DType, list[mf.Size]]],
+    *,
+    whole: str = "",
+    flops: float = 0,
+    strides: mf.ExternalStrides = mf.ExternalStrides.RowMajor,
+) -> mf.ExternalOp:
+    """An op for one place in one fusion, whose function returns new tensors of the given types."""
+    return mf.ExternalOp(
+        name,
+        rule,
+        on_tensors(function),
+        whole=whole,
+        result_types=lambda operands: list(result_types),
+        strides=strides,
+        flops=flops,
+    )
+
+
 def _stream(handle: int, ordinal: int) -> torch.cuda.Stream:
     """PyTorch would take a new stream from its pool for the handle 0."""
     if handle == 0:

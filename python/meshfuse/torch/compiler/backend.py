@@ -9,12 +9,13 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-import meshfuse as mf
+from meshfuse.torch.compiler.attention import drop_unused_seeds
 from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.grouping import group_nodes
-from meshfuse.torch.compiler.report import Report
+from meshfuse.torch.compiler.mutations import write_inputs_early
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
+from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.sizes import Symbols
 from meshfuse.torch.compiler.streams import run_on_marked_streams, uses_streams
 
@@ -27,31 +28,29 @@ def backend(
     mode: str | None = None,
     name: str | None = None,
 ) -> Callable[..., Any]:
-    """What `torch.compile(..., backend="meshfuse")` calls. The options are `report` and `fuse_dropout`."""
-    settings = dict(options or {})
-    report = settings.pop("report", None)
-    fuse_dropout = settings.pop("fuse_dropout", False)
-    if settings or mode:
-        raise mf.Error(
-            f"meshfuse has the options report and fuse_dropout, and no modes; got {mode or list(settings)}"
-        )
+    """What `torch.compile(..., backend="meshfuse")` calls. The options are the fields of `Settings`."""
+    settings = Settings.read(options or {}, mode)
     if uses_streams(module):
-        if report is not None:
-            report.add_whole(module, "its graph uses streams")
+        if settings.report is not None:
+            settings.report.add_whole(module, "its graph uses streams")
         return run_on_marked_streams(module)
-    compiler = functools.partial(compile_graph, report=report)
+    compiler = functools.partial(compile_graph, settings=settings)
     return aot_autograd(
         fw_compiler=compiler,
         bw_compiler=compiler,
-        decompositions=decompositions(fuse_dropout),
+        decompositions=decompositions(settings.fuse_dropout),
         partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
     )(module, example_inputs)
 
 
 def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], report: Report | None = None
+    module: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings
 ) -> Callable[[list[Any]], Any]:
     """Compiles one forward or backward graph of ATen ops. The result empties its list of arguments."""
+    report = settings.report
+    drop_unused_seeds(module.graph)
+    write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
     roles, reasons = assign_roles(module.graph, symbols)
     steps = group_nodes(module.graph, roles)

@@ -5,14 +5,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, decomposition_table, get_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 
 from meshfuse.torch.compiler.dropout import philox_dropout
+from meshfuse.torch.compiler.foreach import foreach_decompositions
 
 aten = torch.ops.aten
 
 # Core ATen keeps these whole, though their parts fuse.
 _ALSO = [
+    # In parts, the backward pass can keep a row's maximum and sum in place of a wide copy of the row.
+    aten._log_softmax,
+    aten._softmax,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit_no_training,
     aten.elu,
@@ -43,16 +47,14 @@ _KEPT_WHOLE = [
 
 
 def _select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: int) -> torch.Tensor:
-    """PyTorch's own decomposition promotes the two tensors, where eager casts the source."""
-    scattered: torch.Tensor = decomposition_table[aten.select_scatter.default](
-        x, source.to(x.dtype), dim, index
-    )
-    return scattered
+    """PyTorch's own decomposition is a `where`, which would go over all of a tensor to write one row."""
+    start = index + x.shape[dim] if index < 0 else index
+    return x.slice_scatter(source.unsqueeze(dim), dim, start, start + 1)
 
 
 @functools.cache
 def decompositions(fuse_dropout: bool = False) -> dict[Any, Callable[..., Any]]:
-    table = {**core_aten_decompositions(), **get_decompositions(_ALSO)}
+    table = {**core_aten_decompositions(), **get_decompositions(_ALSO), **foreach_decompositions()}
     table[aten.select_scatter.default] = _select_scatter
     if fuse_dropout:
         table[aten.native_dropout.default] = philox_dropout

@@ -7,72 +7,23 @@ later call takes the first fusion that accepts it. A call that no fusion can ser
 """
 
 import contextlib
-import functools
 from collections import Counter
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 
 import meshfuse as mf
+from meshfuse.torch.compiler.program import Call, Program
 from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.sizes import Symbols, check_64_bits
-from meshfuse.torch.compiler.translation import Translation, results_of
+from meshfuse.torch.compiler.translation import Translation
 from meshfuse.torch.plain_memory import arrived, in_plain_memory
-from meshfuse.torch.tensors import capsules_of, open_device, run_into
+from meshfuse.torch.tensors import open_device, run_into
 
 _REMEMBERED_SIZES = 1024
-
-
-class Program:
-    """A region's fusion, with the layouts that PyTorch expects of its outputs."""
-
-    def __init__(self, translation: Translation, region: Region) -> None:
-        self.fusion = translation.fusion
-        self.device = region.device
-        self.signs = translation.signs
-        self.outputs = {}
-        for i, node in enumerate(region.outputs):
-            (like,) = results_of(node)
-            self.fusion.output(f"y{i}", translation.value(node))
-            shape, strides = translation.sizes(like.shape), translation.sizes(like.stride())
-            self.outputs[f"y{i}"] = like.dtype, shape, strides
-
-    def key(self) -> Hashable:
-        """Equal for programs that can stand in for each other, as those of a model's layers do."""
-        return self.device, mf.write_program(self.fusion), repr(self.outputs), repr(self.signs)
-
-    @functools.cached_property
-    def executor(self) -> mf.Executor:
-        return mf.Executor(self.fusion, open_device(self.device))
-
-    def plan(self, sizes: Mapping[str, int], inputs: Mapping[str, torch.Tensor]) -> "_Call":
-        """Raises `mf.Error` where the fusion refuses these sizes. Nothing is compiled or run."""
-        dims = {name: sign * sizes[name] for name, sign in self.signs.items()}
-        self.executor.planner.output_piece("y0", sizes=dims)  # so that refused sizes allocate nothing
-        layouts = [
-            (name, dtype, [n.evaluate(dims) for n in shape], [n.evaluate(dims) for n in strides])
-            for name, (dtype, shape, strides) in self.outputs.items()
-        ]
-        call = _Call(self, dims, layouts)
-        self.executor.layout(capsules_of(inputs), capsules_of(call.allocate_outputs()), sizes=dims)
-        return call
-
-
-@dataclass(frozen=True)
-class _Call:
-    program: Program
-    dims: dict[str, int]
-    layouts: list[tuple[str, torch.dtype, list[int], list[int]]]
-
-    def allocate_outputs(self) -> dict[str, torch.Tensor]:
-        return {
-            name: torch.empty_strided(shape, strides, dtype=dtype, device=self.program.device)
-            for name, dtype, shape, strides in self.layouts
-        }
 
 
 class FusedGroup(torch.nn.Module):
@@ -87,10 +38,10 @@ class FusedGroup(torch.nn.Module):
         self._symbols = symbols
         self._shared = shared
         self._handed_back = handed_back
-        translation = Translation(region.nodes, region.device, symbols, symbols.examples)
+        translation = region.translate(symbols, symbols.examples)
         self.dims, self.scalars, self.inputs = translation.dims, translation.scalars, translation.inputs
         self.programs = [self._share(translation)]
-        self._calls: dict[tuple[int, ...], _Call | str] = {}  # by sizes; a string is why PyTorch runs them
+        self._calls: dict[tuple[int, ...], Call | str] = {}  # by sizes; a string is why PyTorch runs them
 
     def forward(
         self, sizes: dict[str, int], scalars: dict[str, Any], inputs: dict[str, torch.Tensor]
@@ -113,18 +64,19 @@ class FusedGroup(torch.nn.Module):
 
         outputs = call.allocate_outputs()
         run_into(call.program.executor, tensors, outputs, call.dims, numbers)
+        for name in call.program.overwritten:
+            if tensors[name] is not inputs[name]:
+                inputs[name].copy_(tensors[name])
         return list(outputs.values())
 
-    def _plan(self, sizes: dict[str, int], inputs: dict[str, torch.Tensor]) -> _Call | str:
+    def _plan(self, sizes: dict[str, int], inputs: dict[str, torch.Tensor]) -> Call | str:
         open_device(self._region.device)  # that there is no driver is an error, and no reason to hand back
         for program in self.programs:
             with contextlib.suppress(mf.Error):
                 return program.plan(sizes, inputs)
         try:
             examples = self._symbol_values(sizes)
-            program = self._share(
-                Translation(self._region.nodes, self._region.device, self._symbols, examples)
-            )
+            program = self._share(self._region.translate(self._symbols, examples))
             call = program.plan(sizes, inputs)
         except (UnsupportedError, mf.Error) as refusal:
             return str(refusal)

@@ -1,40 +1,50 @@
-"""Gathers a graph's fused nodes into groups, each to be one fusion.
+"""Gathers a graph's nodes into groups, each to be one fusion. Most graphs are one group.
 
-Fused nodes wait, joined by the tensors that they share, until PyTorch needs a value of theirs. So no
-group can depend on itself, nothing runs earlier than it did, and PyTorch's ops keep their order, which
-random numbers and collectives rely on.
+Nodes wait in a group until an op that is no step of a fusion needs one of them. So no group can depend on
+itself, and the ops between groups keep their order, which random numbers and collectives rely on.
+
+    h = relu(x @ w)    waits
+    c = h.cumprod(0)   waits too, as an external step
+    d = dropout(c)     draws random numbers: the group runs, and then PyTorch
+    y = d * h          starts the next group
 """
 
 import operator
+import re
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
+from meshfuse.torch.compiler.mutations import is_write, mutates
 from meshfuse.torch.compiler.roles import Role
 from meshfuse.torch.compiler.translation import operands_of, results_of
+
+_LIBRARY_OP = re.compile(r"aten\.(mm|bmm|mv|addmm|addmv|baddbmm|_scaled_mm\w*|\w*attention\w*)\.")
 
 
 @dataclass(eq=False)
 class Group:
     members: list[fx.Node]  # each after its operands
-    outputs: list[fx.Node] = field(default_factory=list)
+    outputs: list[fx.Node] = field(default_factory=list)  # the new tensors that later steps read
     refusal: str | None = None  # why PyTorch runs it after all
 
 
 Step = fx.Node | Group
 
 
+def is_library_call(node: fx.Node) -> bool:
+    return _LIBRARY_OP.match(str(node.target)) is not None
+
+
 def group_nodes(graph: fx.Graph, roles: dict[fx.Node, Role]) -> list[Step]:
     """The groups and PyTorch's nodes, in the order to run them."""
     grouping = _Grouping(roles)
     for node in graph.nodes:
-        if roles[node] is Role.EAGER:
-            grouping.add_eager(node)
-        elif roles[node] is Role.FUSED and node.target is not operator.getitem:
-            grouping.add_fused(node)
-        elif roles[node] in (Role.VIEW, Role.FACTORY):
+        if roles[node] in (Role.VIEW, Role.FACTORY):
             grouping.add_free(node)
+        elif roles[node] is not Role.SIZE and node not in grouping.grouped:
+            grouping.add(node)
     return grouping.finish()
 
 
@@ -42,9 +52,9 @@ class _Grouping:
     def __init__(self, roles: dict[fx.Node, Role]) -> None:
         self.roles = roles
         self.steps: list[Step] = []
-        self.owner: dict[fx.Node, Group] = {}
-        # For each group that waits, the tensors that it computes or reads.
-        self.waiting: dict[Group, set[fx.Node]] = {}
+        self.waiting: dict[fx.Node, None] = {}
+        self.waits_for_library = False
+        self.grouped: set[fx.Node] = set()
         # The sources of each view and factory, for a reader that is fused and for one that is not.
         self.behind: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
 
@@ -53,42 +63,36 @@ class _Grouping:
         if self.roles[node] is Role.VIEW:
             self.behind[node, False] = self.sources(node, fused=False)
 
-    def add_fused(self, node: fx.Node) -> None:
-        items = [user for user in node.users if user.target is operator.getitem]
-        # A shared number or tensor of rank 0 is no reason to fuse, unless it is yet to be computed.
-        touched = {node, *items} | {
-            x for x in self.sources(node, fused=True) if self.owner.get(x) in self.waiting or _has_dims(x)
-        }
-        joined = [other for other, tensors in self.waiting.items() if not touched.isdisjoint(tensors)]
-        # The largest takes in the rest, or a chain of ops would be copied again for each of its links.
-        group = max(joined, key=lambda other: len(other.members), default=Group([]))
-        tensors = self.waiting.pop(group, set())
-        newcomers = []
-        for other in joined:
-            if other is not group:
-                newcomers += other.members
-                tensors |= self.waiting.pop(other)
-        newcomers += [node, *items]
-        group.members += newcomers
-        tensors |= touched
-        self.waiting[group] = tensors
-        self.owner.update(dict.fromkeys(newcomers, group))
-
-    def add_eager(self, node: fx.Node) -> None:
-        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable:
-            for group in list(self.waiting):
-                self.run(group)
-        for x in self.sources(node, fused=False):
-            if self.roles[x] is Role.FACTORY and x not in self.owner:
-                self.owner[x] = Group([x])
-                self.steps.append(self.owner[x])
-            elif self.owner.get(x) in self.waiting:
-                self.run(self.owner[x])
+    def add(self, node: fx.Node) -> None:
+        # With nothing waiting, to call PyTorch from a fusion would save no cut.
+        is_step = self.roles[node] is Role.EXTERNAL and self.waiting and node.target is not operator.getitem
+        if self.roles[node] is Role.FUSED or is_step:
+            self.wait([node, *(user for user in node.users if self.is_item_of_result(user))])
+            self.waits_for_library |= is_library_call(node) or self.roles[node] is Role.EXTERNAL
+            return
+        sources = self.sources(node, fused=False)
+        self.wait([x for x in sources if self.roles[x] is Role.FACTORY and x not in self.grouped])
+        if (
+            any(x in self.waiting for x in sources)
+            or node.op == "output"
+            or mutates(node)
+            # It would else run before all the layers that wait, and its result would be held through them.
+            or (self.waits_for_library and _allocates(node))
+        ):
+            self.run_waiting()
         self.steps.append(node)
 
-    def run(self, group: Group) -> None:
-        del self.waiting[group]
-        self.steps.append(group)
+    def is_item_of_result(self, node: fx.Node) -> bool:
+        return node.target is operator.getitem and self.roles[node] is not Role.SIZE
+
+    def wait(self, nodes: list[fx.Node]) -> None:
+        self.waiting.update(dict.fromkeys(nodes))
+        self.grouped.update(nodes)
+
+    def run_waiting(self) -> None:
+        self.steps.append(Group(list(self.waiting)))
+        self.waiting.clear()
+        self.waits_for_library = False
 
     def sources(self, node: fx.Node, fused: bool) -> list[fx.Node]:
         """The values that must exist for `node` to run, past those that it gets a copy of."""
@@ -99,19 +103,26 @@ class _Grouping:
         return found
 
     def finish(self) -> list[Step]:
+        """Goes backwards, to find what each group must store and to drop what nothing reads."""
         needed: set[fx.Node] = set()
         kept: list[Step] = []
         for step in reversed(self.steps):
             if isinstance(step, Group):
-                step.outputs = [x for x in step.members if x in needed]
-                if not step.outputs:
+                step.outputs = [x for x in step.members if x in needed and not is_write(x)]
+                for member in reversed(step.members):
+                    if member in needed or is_write(member):
+                        needed.update([member, *self.sources(member, fused=True)])
+                step.members = [x for x in step.members if x in needed]
+                if not step.members:
                     continue
-                needed.update(x for member in step.members for x in self.sources(member, fused=True))
             else:
                 needed.update(self.sources(step, fused=False))
             kept.append(step)
         return kept[::-1]
 
 
-def _has_dims(node: fx.Node) -> bool:
-    return any(x.ndim > 0 for x in results_of(node))
+def _allocates(node: fx.Node) -> bool:
+    is_view = node.target is operator.getitem or (
+        isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
+    )
+    return node.op == "call_function" and not is_view and any(x.ndim > 0 for x in results_of(node))

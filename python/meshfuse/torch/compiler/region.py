@@ -1,6 +1,6 @@
 """The nodes that one fusion stands for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,8 +8,11 @@ import sympy
 import torch
 from torch import fx
 
-from meshfuse.torch.compiler.sizes import compute, expression_of
-from meshfuse.torch.compiler.translation import operands_of, results_of
+from meshfuse.torch.compiler.grouping import Group
+from meshfuse.torch.compiler.mutations import is_write
+from meshfuse.torch.compiler.roles import Role
+from meshfuse.torch.compiler.sizes import Symbols, compute, expression_of
+from meshfuse.torch.compiler.translation import Translation, operands_of, results_of
 from meshfuse.torch.compiler.traversal import after_operands
 
 
@@ -17,19 +20,35 @@ from meshfuse.torch.compiler.traversal import after_operands
 class Region:
     device: torch.device
     nodes: list[fx.Node]  # each after its operands
-    outputs: list[fx.Node]
+    outputs: list[fx.Node]  # the new tensors that a call returns
+    writes: list[fx.Node]  # each is a `copy_` to one of the graph's inputs
+    external: frozenset[fx.Node]  # steps of the fusion that call PyTorch's op
 
     @staticmethod
-    def computing(outputs: list[fx.Node], is_inside: Callable[[fx.Node], bool]) -> "Region":
-        nodes = after_operands(outputs, lambda node: filter(is_inside, operands_of(node)))
-        return Region(results_of(outputs[0])[0].device, nodes, outputs)
+    def of(group: Group, roles: Mapping[fx.Node, Role]) -> "Region":
+        """The members keep their order, on which the lives of tensors depend. Each view comes when needed."""
+
+        def free_operands(node: fx.Node) -> list[fx.Node]:
+            return [x for x in operands_of(node) if roles[x] in (Role.VIEW, Role.FACTORY)]
+
+        return Region(
+            results_of(group.members[0])[0].device,
+            after_operands(group.members, free_operands),
+            group.outputs,
+            [x for x in group.members if is_write(x)],
+            frozenset(x for x in group.members if roles[x] is Role.EXTERNAL),
+        )
+
+    def translate(self, symbols: Symbols, examples: Mapping[sympy.Symbol, int]) -> Translation:
+        return Translation(self.nodes, self.device, symbols, examples, self.external)
 
     def run_in_pytorch(
         self, arguments: Mapping[fx.Node, Any], symbols: Mapping[sympy.Symbol, int]
     ) -> list[torch.Tensor]:
         """Runs the nodes one by one. `arguments` has the tensors and numbers that come from outside."""
         values = dict(arguments)
-        last_reader = {x: node for node in self.nodes for x in operands_of(node) if x not in self.outputs}
+        outputs = set(self.outputs)
+        last_reader = {x: node for node in self.nodes for x in operands_of(node) if x not in outputs}
 
         def evaluate(size: int | torch.SymInt) -> Any:
             return compute(expression_of(size), symbols.__getitem__)

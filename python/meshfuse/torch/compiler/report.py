@@ -1,7 +1,6 @@
 """What the backend fused, and what it left to PyTorch."""
 
 import operator
-import re
 from collections import Counter
 
 import torch
@@ -9,10 +8,8 @@ from torch import fx
 
 import meshfuse as mf
 from meshfuse.torch.compiler.fused_group import FusedGroup
-from meshfuse.torch.compiler.grouping import Group, Step
+from meshfuse.torch.compiler.grouping import Group, Step, is_library_call
 from meshfuse.torch.compiler.translation import results_of
-
-_LIBRARY_OP = re.compile(r"aten\.(mm|bmm|mv|addmm|addmv|baddbmm|_scaled_mm|\w*attention\w*)\.")
 
 
 class Report:
@@ -24,8 +21,9 @@ class Report:
 
     def __init__(self) -> None:
         self.fused: Counter[str] = Counter()
-        self.library: Counter[str] = Counter()  # matmul and attention, for which PyTorch calls a library
+        self.library: Counter[str] = Counter()  # matmul and attention, which call a library
         self.unsupported: Counter[tuple[str, str]] = Counter()  # by op and reason
+        self.external: Counter[str] = Counter()  # of those two, PyTorch's ops that are steps of a fusion
         self.fusions: list[mf.Fusion] = []
         self.handed_back: Counter[str] = Counter()  # calls of a fusion that PyTorch ran instead, by reason
 
@@ -38,16 +36,18 @@ class Report:
         programs = [group.programs[0] for group in compiled.children() if isinstance(group, FusedGroup)]
         self.fusions += [program.fusion for program in dict.fromkeys(programs)]
         for step in steps:
-            if isinstance(step, Group):
-                ops = [str(x.target) for x in step.members if x.target is not operator.getitem]
-                if step.refusal is None:
-                    self.fused.update(ops)
-                else:
-                    self.unsupported.update((op, step.refusal) for op in ops)
-            elif _LIBRARY_OP.match(str(step.target)):
-                self.library[str(step.target)] += 1
-            elif step in reasons and results_of(step) and not _is_view(step):
-                self.unsupported[str(step.target), reasons[step]] += 1
+            for node in step.members if isinstance(step, Group) else [step]:
+                refusal = reasons.get(node, step.refusal if isinstance(step, Group) else None)
+                if node.target is operator.getitem or not results_of(node) or _is_view(node):
+                    continue
+                if is_library_call(node):
+                    self.library[str(node.target)] += 1
+                elif refusal is not None:
+                    self.unsupported[str(node.target), refusal] += 1
+                elif isinstance(step, Group):
+                    self.fused[str(node.target)] += 1
+                if isinstance(step, Group) and step.refusal is None and node in reasons:
+                    self.external[str(node.target)] += 1
 
     def add_whole(self, module: fx.GraphModule, reason: str) -> None:
         """Counts a graph of Dynamo's that PyTorch runs as it is. Its ops have their Python names."""
@@ -59,7 +59,7 @@ class Report:
         library, others = self.library.total(), self.unsupported.total()
         lines = [
             f"{self.fused.total()} ops ({self.fused_share:.1%}) are in {len(self.fusions)} distinct fusions.",
-            f"PyTorch runs {library} matmul and attention ops, and {others} others.",
+            f"Libraries run {library} matmul and attention ops, and PyTorch {others} others.",
         ]
         lines += [f"{count:6}  {op}: {reason}" for (op, reason), count in self.unsupported.most_common()]
         lines += [f"{count:6}  calls handed back: {why}" for why, count in self.handed_back.most_common()]

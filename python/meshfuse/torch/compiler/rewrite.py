@@ -11,8 +11,9 @@ from torch.fx.graph import _BoxedCodeGen
 from torch.fx.proxy import GraphAppendingTracer
 
 import meshfuse as mf
-from meshfuse.torch.compiler.fused_group import FusedGroup, Program
+from meshfuse.torch.compiler.fused_group import FusedGroup
 from meshfuse.torch.compiler.grouping import Group, Step
+from meshfuse.torch.compiler.program import Program
 from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.roles import Role
 from meshfuse.torch.compiler.rules import UnsupportedError
@@ -78,10 +79,7 @@ class _Writer:
         return [x for x in node.all_input_nodes if x not in self.values]
 
     def call(self, group: Group) -> None:
-        members = set(group.members)
-        region = Region.computing(
-            group.outputs, lambda x: x in members or self.roles[x] in (Role.VIEW, Role.FACTORY)
-        )
+        region = Region.of(group, self.roles)
         try:
             fused = FusedGroup(region, self.symbols, self.programs, self.handed_back)
         except (
@@ -89,7 +87,7 @@ class _Writer:
             mf.Error,
         ) as refusal:  # each op fits meshfuse's limits, but not all together
             group.refusal = str(refusal)
-            for node in group.outputs:
+            for node in group.members:
                 self.value(node)
             return
         name = f"fusion{len(self.attributes)}"
@@ -101,3 +99,5 @@ class _Writer:
         results = self.graph.call_module(name, (sizes, scalars, inputs))
         for i, node in enumerate(group.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, i))
+        for node in region.writes:
+            self.values[node] = self.values[node.all_input_nodes[0]]

@@ -9,6 +9,8 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import meshfuse as mf
+from meshfuse.torch.compiler.external_step import is_pure, used_results
+from meshfuse.torch.compiler.mutations import is_write
 from meshfuse.torch.compiler.rules import RULES, Kind, UnsupportedError
 from meshfuse.torch.compiler.sizes import Symbols, expression_of
 from meshfuse.torch.compiler.translation import Translation, results_of
@@ -17,6 +19,7 @@ from meshfuse.torch.compiler.translation import Translation, results_of
 class Role(enum.Enum):
     EAGER = enum.auto()  # PyTorch runs it
     FUSED = enum.auto()  # one fusion computes it
+    EXTERNAL = enum.auto()  # PyTorch runs it, and may do so as a step of a fusion
     # The rest cost nothing, so each reader has its own copy.
     VIEW = enum.auto()  # for PyTorch a real view, so that aliasing is as it was
     FACTORY = enum.auto()  # reads no tensor
@@ -43,7 +46,7 @@ def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role]
             try:
                 roles[node] = _try_alone(node, symbols, on_gpu)
             except (UnsupportedError, mf.Error) as refusal:
-                roles[node] = Role.EAGER
+                roles[node] = Role.EXTERNAL if _can_be_a_step(node, symbols, on_gpu) else Role.EAGER
                 reasons[node] = str(refusal)
     return roles, reasons
 
@@ -53,16 +56,33 @@ def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:
     results = results_of(node)
     if node.target not in RULES or not results:
         raise UnsupportedError("meshfuse has no such op")
-    device = results[0].device
-    # Next to GPU work, a CPU op is bookkeeping that the emulator would only slow down.
-    if device.type != ("cuda" if on_gpu else "cpu"):
-        raise UnsupportedError(f"it runs on {device}")
-    if any(x.layout != torch.strided or x.is_nested for x in results):
-        raise UnsupportedError("the result is not a dense tensor")
-    translation = Translation([node], device, symbols, symbols.examples)
+    if is_write(node) and node.all_input_nodes[0].op != "placeholder":
+        raise UnsupportedError("it writes to a tensor that is no input of the graph")
+    translation = Translation([node], _device_of(results, on_gpu), symbols, symbols.examples)
     role = _ROLE_OF_KIND[RULES[node.target].kind]
-    for x in results if role is not Role.VIEW else []:
+    for x in results if role is not Role.VIEW and not is_write(node) else []:
         translation.sizes(x.stride())
         if not (is_non_overlapping_and_dense_or_false(x) and statically_known_true(x.storage_offset() == 0)):
             raise UnsupportedError("the result must keep the gaps of a larger tensor")
     return role
+
+
+def _can_be_a_step(node: fx.Node, symbols: Symbols, on_gpu: bool) -> bool:
+    results = used_results(node)
+    if not is_pure(node) or not results:
+        return False
+    try:
+        Translation([node], _device_of(list(results.values()), on_gpu), symbols, symbols.examples, [node])
+    except (UnsupportedError, mf.Error):
+        return False
+    return True
+
+
+def _device_of(results: list[torch.Tensor], on_gpu: bool) -> torch.device:
+    for x in results:
+        if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+            raise UnsupportedError("the result is not a dense tensor")
+        # Next to GPU work, a CPU op is bookkeeping that the emulator would only slow down.
+        if x.device.type != ("cuda" if on_gpu else "cpu"):
+            raise UnsupportedError(f"it runs on {x.device}")
+    return results[0].device

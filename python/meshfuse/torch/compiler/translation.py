@@ -1,7 +1,7 @@
 """Builds a fusion from nodes of an ATen graph."""
 
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import sympy
@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 import meshfuse as mf
+from meshfuse.torch.compiler.external_step import ExternalStep
 from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
 from meshfuse.torch.compiler.rules.rounding import cast_as_pytorch
 from meshfuse.torch.compiler.sizes import Symbols, check_64_bits, compute, expression_of
@@ -27,6 +28,11 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if not (rule and rule.kind is Kind.FACTORY and results_of(x))]
 
 
+def _is_view(node: fx.Node) -> bool:
+    op = (node.all_input_nodes[0] if node.target is operator.getitem else node).target
+    return op in RULES and RULES[op].kind is Kind.VIEW
+
+
 def _is_extent(parameter: torch.Argument) -> bool:
     """ATen declares a size, or a position in a dim, as an int. A number to compute with is a Scalar."""
     kind: Any = parameter.type
@@ -38,7 +44,8 @@ def _is_extent(parameter: torch.Argument) -> bool:
 class Translation:
     """A fusion that computes `nodes`, each listed after its operands, and takes the rest as arguments.
 
-    `examples` has the symbols' values that the fusion is built for.
+    `examples` has the symbols' values that the fusion is built for. The nodes in `external` become steps
+    that call PyTorch's op.
     """
 
     def __init__(
@@ -47,6 +54,7 @@ class Translation:
         device: torch.device,
         symbols: Symbols,
         examples: Mapping[sympy.Symbol, int],
+        external: Collection[fx.Node] = (),
     ) -> None:
         self.fusion = mf.Fusion()
         self.device = device
@@ -59,13 +67,24 @@ class Translation:
         self._symbols = symbols
         self._examples = examples
         self._values: dict[fx.Node | sympy.Symbol, Any] = {}
+        # What the external steps do, which the fusion's text does not tell.
+        self.external_steps: list[Hashable] = []
+        self._external = external
+        self._computed: set[fx.Node] = set()
         for node in nodes:
             self._values[node] = self._apply(node)
+            self._computed.add(node)
 
     def value(self, node: fx.Node) -> Any:
         if node not in self._values:
             self._values[node] = self._declare(node)
         return self._values[node]
+
+    def base_of(self, node: fx.Node) -> fx.Node:
+        """The tensor that `node` is a view of, as far back as this fusion has the views."""
+        while node in self._computed and _is_view(node):
+            node = node.all_input_nodes[0]
+        return node
 
     def sizes(self, sizes: Iterable[int | torch.SymInt]) -> list[mf.Size]:
         # Multiplying makes a Size of a plain int too.
@@ -134,6 +153,11 @@ class Translation:
     def _apply(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
             return self.value(node.all_input_nodes[0])[node.args[1]]
+        self.fusion.set_origin(str(node.target))
+        if node in self._external:
+            step = ExternalStep(node, self)
+            self.external_steps.append(step.key())
+            return step.results
         args, kwargs = self._arguments(node)
         given = [*args, *kwargs.values()]
         if any(isinstance(x, complex) or (isinstance(x, int) and not -(2**63) <= x < 2**63) for x in given):
@@ -142,7 +166,6 @@ class Translation:
             raise UnsupportedError("the result is in pinned memory")
 
         expected = results_of(node)
-        self.fusion.set_origin(str(node.target))
         result = Result(self.fusion, self.device, dtype_of(expected[0].dtype), self.sizes(expected[0].shape))
         built = RULES[node.target].build(result, *args, **kwargs)
         if isinstance(built, mf.Tensor):

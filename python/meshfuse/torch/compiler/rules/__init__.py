@@ -4,6 +4,7 @@ from meshfuse.torch.compiler.rules import (  # noqa: F401
     factories,
     indexing,
     layout,
+    matmuls,
     ordering,
     pointwise,
     reductions,

@@ -69,18 +69,23 @@ def index_add(
 
 
 class _AdvancedIndex:
-    """`x[indices]` as whole rows of a table whose first dim merges the indexed dims of `x`."""
+    """`x[indices]` as a lookup along one dim of a table, in which the indexed dims of `x` are merged.
+
+    For `x[:, i, j]` of [2, 3, 4, 5] the table is [2, 12, 5], `dim` is 1 and `rows` is `4 * i + j`. Indexed dims
+    that are not adjacent are first moved to the front, which is also where the result has them.
+    """
 
     def __init__(self, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> None:
         given = {dim: index for dim, index in enumerate(indices) if index is not None}
         if not given or any(index.dtype in (mf.DType.Bool, mf.DType.U8) for index in given.values()):
             raise UnsupportedError("the index is a mask")
         others = [dim for dim in range(x.rank) if dim not in given]
-        self.order = [*given, *others]
-        self.row_shape = [x.shape[dim] for dim in others]
-        self.table = mf.reshape(
-            mf.permute(x, self.order), [_count([x.shape[dim] for dim in given]), *self.row_shape]
-        )
+        self.dim = min(given) if max(given) - min(given) < len(given) else 0
+        self.order = [*others[: self.dim], *given, *others[self.dim :]]
+        self.before = [x.shape[dim] for dim in others[: self.dim]]
+        self.after = [x.shape[dim] for dim in others[self.dim :]]
+        merged = _count([x.shape[dim] for dim in given])
+        self.table = mf.reshape(mf.permute(x, self.order), [*self.before, merged, *self.after])
 
         (_, first), *rest = wrapped = [(dim, _wrap(index, x.shape[dim])) for dim, index in given.items()]
         rows = first
@@ -90,11 +95,6 @@ class _AdvancedIndex:
         for dim, index in wrapped if rest else []:
             rows = mf.where((index >= 0) & (index < x.shape[dim]), rows, -1)
         self.rows = rows
-
-        # The indices' dims replace the indexed ones if those are adjacent, and else come first.
-        start = min(given) if max(given) - min(given) < len(given) else 0
-        row_dims = [rows.rank + dim for dim in range(len(others))]
-        self.result_order = [*row_dims[:start], *range(rows.rank), *row_dims[start:]]
 
 
 def _wrap(index: mf.Tensor, extent: mf.Size) -> mf.Tensor:
@@ -109,8 +109,7 @@ def _inverse(order: Sequence[int]) -> list[int]:
 @rule(aten.index.Tensor)
 def index(result: Result, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> mf.Tensor:
     at = _AdvancedIndex(x, indices)
-    picked = mf.index_select(at.table, 0, _flat(at.rows))
-    return mf.permute(mf.reshape(picked, [*at.rows.shape, *at.row_shape]), at.result_order)
+    return mf.reshape(mf.index_select(at.table, at.dim, _flat(at.rows)), result.shape)
 
 
 @rule(aten.index_put.default)
@@ -122,11 +121,11 @@ def index_put(
     accumulate: bool = False,
 ) -> mf.Tensor:
     at = _AdvancedIndex(x, indices)
-    shape = [*at.rows.shape, *at.row_shape]
+    shape = [*at.before, *at.rows.shape, *at.after]
     values = mf.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
-    values = mf.permute(mf.expand(values, [shape[dim] for dim in at.result_order]), _inverse(at.result_order))
-    rows = mf.reshape(mf.cast(values, x.dtype), [_count(at.rows.shape), *at.row_shape])
-    table = (_add_at if accumulate else index_copy)(result, at.table, 0, _flat(at.rows), rows)
+    values = mf.cast(mf.expand(values, shape), x.dtype)
+    rows = mf.reshape(values, [*at.before, _count(at.rows.shape), *at.after])
+    table = (_add_at if accumulate else index_copy)(result, at.table, at.dim, _flat(at.rows), rows)
     return mf.permute(mf.reshape(table, [x.shape[dim] for dim in at.order]), _inverse(at.order))
 
 

@@ -139,7 +139,7 @@ def convert_element_type(result: Result, x: mf.Tensor, dtype: torch.dtype) -> mf
     return result.cast(x)
 
 
-@rule(aten.copy.default)
+@rule(aten.copy.default, aten.copy_.default)
 def copy(result: Result, target: mf.Tensor, source: mf.Tensor, non_blocking: bool = False) -> mf.Tensor:
     extra = max(source.rank - target.rank, 0)  # leading dims of extent 1
     return mf.expand(mf.reshape(source, source.shape[extra:]) if extra else source, result.shape)

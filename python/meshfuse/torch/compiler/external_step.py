@@ -1,0 +1,221 @@
+"""One of PyTorch's ops as a step in the middle of a fusion.
+
+The op must see the strides that it was traced with: some kernels refuse others, and the strides of its results
+follow from them. So tensors cross as flat memory, and the step views them again. For
+
+    q = qkv.view(2, 5, 3, 8)[:, :, 0]        # qkv is [10, 24]
+
+the operand is the 240 elements of `qkv`, and the op gets `as_strided([2, 5, 8], [120, 24, 1])` of those.
+"""
+
+import math
+import operator
+import string
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import fx
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+import meshfuse as mf
+from meshfuse.torch.compiler.attention import SEED_NAMES, is_attention_without_dropout
+from meshfuse.torch.compiler.rules import UnsupportedError
+from meshfuse.torch.external import pytorch_op
+from meshfuse.torch.tensors import dtype_of
+
+if TYPE_CHECKING:
+    from meshfuse.torch.compiler.translation import Translation
+
+_IMPURE_TAGS = {
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.data_dependent_output,
+}
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether the op only makes new tensors of its operands' values, so that a fusion may move or drop it.
+
+    Custom ops are not taken at their word, since they may communicate or keep state.
+    """
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    if op._schema.is_mutable or any(x.alias_info for x in op._schema.returns) or "as_strided" in op.name():
+        return False
+    return _IMPURE_TAGS.isdisjoint(op.tags) or is_attention_without_dropout(node)
+
+
+def used_results(node: fx.Node) -> dict[int | None, Any]:
+    """The traced results that the graph reads, by position. That of an op's only result is None."""
+    value = node.meta.get("val")
+    if not isinstance(value, list | tuple):
+        return {} if value is None else {None: value}
+    positions: list[Any] = [x.args[1] for x in node.users if x.target is operator.getitem]
+    return {i: value[i] for i in sorted(positions) if not isinstance(value[i], torch.SymInt)}
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """In a step's arguments, stands for one of its operands."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class _View:
+    memory: _Operand
+    layout: tuple[int | _Operand, ...]  # the offset, the shape and the strides
+
+
+@dataclass(frozen=True)
+class _Unread:
+    """A tensor that the op must be given, and does not read."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class ExternalStep:
+    """Adds the step for `node` to a translation's fusion."""
+
+    def __init__(self, node: fx.Node, translation: "Translation") -> None:
+        op: Any = node.target
+        self._translation = translation
+        self._operands: list[mf.Tensor | mf.Size] = []
+        names = [parameter.name for parameter in op._schema.arguments]
+        unread = SEED_NAMES if is_attention_without_dropout(node) else ()
+        given = dict(zip(names, node.args, strict=False)) | node.kwargs
+        # Numbers are declared last, since a step's first operand must be a tensor.
+        first = next((x for x in node.all_input_nodes if isinstance(x.meta.get("val"), torch.Tensor)), None)
+        if first is None:
+            raise UnsupportedError("it reads no tensor")
+        self._arguments: dict[fx.Node, Any] = {}
+        self._argument(first)
+        arguments = [
+            fx.map_arg(x, _unread if name in unread else self._argument) for name, x in given.items()
+        ]
+        results = used_results(node)
+        orders = {i: _memory_order(x) for i, x in results.items()}
+        self._function = _Function(op, arguments, list(node.kwargs), orders)
+
+        shapes = [translation.sizes(x.shape[dim] for dim in orders[i]) for i, x in results.items()]
+        types = [(dtype_of(x.dtype), [_count(n)]) for x, n in zip(results.values(), shapes, strict=True)]
+        rule, letters = _rule([x.rank if isinstance(x, mf.Tensor) else 0 for x in self._operands], len(types))
+        step = pytorch_op(str(op), rule, self._function, types, whole=letters, strides=mf.ExternalStrides.Any)
+        values = {
+            i: mf.permute(mf.reshape(flat, shape), sorted(range(len(order)), key=order.__getitem__))
+            for (i, order), flat, shape in zip(orders.items(), step(*self._operands), shapes, strict=True)
+        }
+        self.results = values.get(None, values)
+
+    def key(self) -> Hashable:
+        """Equal for steps that do the same with the same operands."""
+        return repr(self._function)
+
+    def _argument(self, node: fx.Node) -> Any:
+        if node not in self._arguments:
+            self._arguments[node] = self._declare(node)
+        return self._arguments[node]
+
+    def _declare(self, node: fx.Node) -> _Operand | _View:
+        translation = self._translation
+        like = node.meta.get("val")
+        if not isinstance(like, torch.Tensor):
+            return self._add(translation.value(node))
+        if like.device != translation.device:
+            raise UnsupportedError("an operand is on another device")
+        base = translation.base_of(node)
+        if base.meta["val"].dtype != like.dtype:
+            base = node
+        whole = base.meta["val"]
+        # Only a tensor from outside the fusion has gaps, so it already lies as it was traced.
+        if not _is_dense(whole):
+            return self._add(translation.value(node))
+        flat = mf.permute(translation.value(base), _memory_order(whole))
+        memory = self._add(mf.reshape(flat, [_count(flat.shape)]))
+        offset = like.storage_offset() - whole.storage_offset()
+        layout = translation.sizes([offset, *like.shape, *like.stride()])
+        return _View(memory, tuple(self._add(n) if n.constant is None else n.constant for n in layout))
+
+    def _add(self, operand: mf.Tensor | mf.Size) -> _Operand:
+        self._operands.append(operand)
+        return _Operand(len(self._operands) - 1)
+
+
+@dataclass(frozen=True)
+class _Function:
+    """What the step runs."""
+
+    op: Any
+    arguments: list[Any]
+    keywords: list[str]  # of the last arguments
+    result_orders: dict[int | None, list[int]]
+
+    def __call__(self, *operands: Any) -> list[torch.Tensor]:
+        values = [_fill(x, operands) for x in self.arguments]
+        positional = len(values) - len(self.keywords)
+        results = self.op(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
+        return [
+            (results if i is None else results[i]).permute(order).reshape(-1)
+            for i, order in self.result_orders.items()
+        ]
+
+
+def _fill(argument: Any, operands: Sequence[Any]) -> Any:
+    match argument:
+        case _View(memory, layout):
+            offset, *numbers = [n if isinstance(n, int) else operands[n.position] for n in layout]
+            flat, rank = operands[memory.position].contiguous(), len(numbers) // 2
+            return flat.as_strided(numbers[:rank], numbers[rank:], flat.storage_offset() + offset)
+        case _Operand(position):
+            return operands[position]
+        case _Unread(shape, dtype, device):
+            return torch.empty(shape, dtype=dtype, device=device)
+        case list() | tuple():
+            return [_fill(x, operands) for x in argument]
+    return argument
+
+
+def _unread(node: fx.Node) -> Any:
+    like = node.meta["val"]
+    return _Unread(tuple(like.shape), like.dtype, like.device)
+
+
+def _count(shape: Sequence[mf.Size]) -> mf.Size:
+    return math.prod(shape, start=mf.Size(1))
+
+
+def _is_dense(x: torch.Tensor) -> bool:
+    return bool(is_non_overlapping_and_dense_or_false(x))
+
+
+def _memory_order(x: torch.Tensor) -> list[int]:
+    """The dims of a tensor without gaps, from the outermost to the innermost."""
+    order = [dim for dim in range(x.ndim) if statically_known_true(x.shape[dim] == 1)]
+    if statically_known_true(x.numel() == 0):
+        return list(range(x.ndim))
+    inner: list[int] = []
+    stride: int | torch.SymInt = 1
+    while len(order) + len(inner) < x.ndim:
+        left = [dim for dim in range(x.ndim) if dim not in order + inner]
+        dim = next((dim for dim in left if statically_known_true(x.stride(dim) == stride)), None)
+        if dim is None:
+            raise UnsupportedError("a tensor has gaps")
+        inner.insert(0, dim)
+        stride *= x.shape[dim]
+    return order + inner
+
+
+def _rule(operand_ranks: list[int], results: int) -> tuple[str, str]:
+    """An einsum in which no two dims have the same letter, and its letters."""
+    letters = string.ascii_letters[: sum(operand_ranks) + results]
+    if len(letters) < sum(operand_ranks) + results:
+        raise UnsupportedError("it has too many operands")
+    unused = iter(letters)
+    operands = ",".join("".join(next(unused) for _ in range(rank)) for rank in operand_ranks)
+    return f"{operands}->{','.join(unused)}", letters

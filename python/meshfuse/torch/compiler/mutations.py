@@ -1,0 +1,82 @@
+"""Writes to a graph's inputs.
+
+AOTAutograd turns `cache[:, i] = rows` into a new tensor, which a `copy_` at the graph's end writes back. A
+fusion takes that `copy_` as an output that overwrites the input, and then stores only what changes.
+"""
+
+import operator
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
+
+
+def is_write(node: fx.Node) -> bool:
+    return node.target is aten.copy_.default
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def write_inputs_early(graph: fx.Graph) -> None:
+    """Moves each write up to where its value is known and the old one has been read for the last time.
+
+    Later readers of the value then read the input. Were they in another fusion than the one that computes it,
+    the value would else be stored once for them, and once more into the input.
+    """
+    writes = [node for node in graph.nodes if mutates(node)]
+    if not all(is_write(node) and node.all_input_nodes[0].op == "placeholder" for node in writes):
+        return  # there are effects that no edge of the graph shows, such as a storage being resized
+    position = {node: i for i, node in enumerate(graph.nodes)}
+    targets = {node.all_input_nodes[0] for node in writes}
+    for write in writes:
+        target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
+        old_readers = _readers(target) - {write}
+        new_readers = _readers(value) - {write}
+        # Another write may store this input's old value, or the graph may return memory of its own.
+        if value.op == "placeholder" or any(
+            x.op == "output" or is_write(x) for x in old_readers | new_readers
+        ):
+            continue
+        if not _lie_alike(target, value) or _base_of(value) in targets:
+            continue
+        last = max([value, *old_readers], key=position.__getitem__)
+        last.append(write)
+        position[write] = position[last]
+        for reader in list(value.users):
+            if position[reader] > position[last]:
+                reader.replace_input_with(value, write)
+
+
+def _may_alias(node: fx.Node) -> bool:
+    """Whether the node's result may share memory with one of its operands."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.op == "call_function"
+    return node.target.is_view or node.target.namespace not in ("aten", "prims")
+
+
+def _readers(node: fx.Node) -> set[fx.Node]:
+    """All that use the node's memory, through any views."""
+    found: set[fx.Node] = set()
+    pending = [node]
+    while pending:
+        users = pending.pop().users.keys() - found
+        found |= users
+        pending += filter(_may_alias, users)
+    return found
+
+
+def _base_of(node: fx.Node) -> fx.Node:
+    while node.target is operator.getitem or getattr(node.target, "is_view", False):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _lie_alike(a: fx.Node, b: fx.Node) -> bool:
+    x, y = a.meta["val"], b.meta["val"]
+    return (x.dtype, x.device, x.ndim) == (y.dtype, y.device, y.ndim) and statically_known_true(
+        sym_eq((*x.shape, *x.stride(), x.storage_offset()), (*y.shape, *y.stride(), y.storage_offset()))
+    )

@@ -1,0 +1,65 @@
+"""A region's fusion, with the outputs that PyTorch expects of it."""
+
+import functools
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import torch
+
+import meshfuse as mf
+from meshfuse.torch.compiler.region import Region
+from meshfuse.torch.compiler.translation import Translation, results_of
+from meshfuse.torch.tensors import capsules_of, open_device
+
+
+class Program:
+    def __init__(self, translation: Translation, region: Region) -> None:
+        self.fusion = translation.fusion
+        self.device = region.device
+        self.signs = translation.signs
+        self._external_steps = tuple(translation.external_steps)
+        self.outputs = {}
+        for i, node in enumerate(region.outputs):
+            (like,) = results_of(node)
+            self.fusion.output(f"y{i}", translation.value(node))
+            shape, strides = translation.sizes(like.shape), translation.sizes(like.stride())
+            self.outputs[f"y{i}"] = like.dtype, shape, strides
+        names = {node: name for name, node in translation.inputs.items()}
+        self.overwritten = [names[node.all_input_nodes[0]] for node in region.writes]
+        for i, node in enumerate(region.writes, len(region.outputs)):
+            target = translation.value(node.all_input_nodes[0])
+            self.fusion.output(f"y{i}", translation.value(node), into=target)
+
+    def key(self) -> Hashable:
+        """Equal for programs that can stand in for each other, as those of a model's layers do."""
+        text = mf.write_program(self.fusion)
+        return self.device, text, self._external_steps, repr(self.outputs), repr(self.signs)
+
+    @functools.cached_property
+    def executor(self) -> mf.Executor:
+        return mf.Executor(self.fusion, open_device(self.device))
+
+    def plan(self, sizes: Mapping[str, int], inputs: Mapping[str, torch.Tensor]) -> "Call":
+        """Raises `mf.Error` where the fusion refuses these sizes. Nothing is compiled or run."""
+        dims = {name: sign * sizes[name] for name, sign in self.signs.items()}
+        self.executor.planner.output_piece("y0", sizes=dims)  # so that refused sizes allocate nothing
+        layouts = [
+            (name, dtype, [n.evaluate(dims) for n in shape], [n.evaluate(dims) for n in strides])
+            for name, (dtype, shape, strides) in self.outputs.items()
+        ]
+        call = Call(self, dims, layouts)
+        self.executor.layout(capsules_of(inputs), capsules_of(call.allocate_outputs()), sizes=dims)
+        return call
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    dims: dict[str, int]
+    layouts: list[tuple[str, torch.dtype, list[int], list[int]]]
+
+    def allocate_outputs(self) -> dict[str, torch.Tensor]:
+        return {
+            name: torch.empty_strided(shape, strides, dtype=dtype, device=self.program.device)
+            for name, dtype, shape, strides in self.layouts
+        }
