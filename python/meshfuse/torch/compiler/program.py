@@ -21,8 +21,9 @@ class Program:
         self.outputs = {}
         for i, node in enumerate(region.outputs):
             (like,) = results_of(node)
-            self.fusion.output(f"y{i}", translation.value(node))
             shape, strides = translation.sizes(like.shape), translation.sizes(like.stride())
+            order = sorted(range(like.ndim), key=[-n.evaluate() for n in strides].__getitem__)
+            self.fusion.output(f"y{i}", translation.value(node), order=order)
             self.outputs[f"y{i}"] = like.dtype, shape, strides
         names = {node: name for name, node in translation.inputs.items()}
         self.overwritten = [names[node.all_input_nodes[0]] for node in region.writes]

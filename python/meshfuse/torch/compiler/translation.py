@@ -121,10 +121,17 @@ class Translation:
         if value.device == self.device:
             name = f"x{len(self.inputs)}"
             self.inputs[name] = node
-            return self.fusion.input(name, dtype_of(value.dtype), self.sizes(value.shape))
+            shape, strides = self.sizes(value.shape), self._traced_strides(value)
+            return self.fusion.input(name, dtype_of(value.dtype), shape, strides=strides)
         if value.device.type == "cpu" and value.ndim == 0:
             return mf.cast(self._scalar(node, 0.0 if value.is_floating_point() else 0), dtype_of(value.dtype))
         raise UnsupportedError("an operand is on another device")
+
+    def _traced_strides(self, x: torch.Tensor) -> list[mf.Size]:
+        """For planning without data, and not worth a dim of their own. A call takes any strides."""
+        strides = [expression_of(n) for n in x.stride()]
+        known = all(self._symbols.can_compute(n) and n.free_symbols <= self._values.keys() for n in strides)
+        return self.sizes(x.stride()) if known else []
 
     def _scalar(self, node: fx.Node, default: float) -> mf.Tensor:
         name = f"a{len(self.scalars)}"
