@@ -69,7 +69,7 @@ TensorId Builder::add_number(ir::Op op, std::vector<TensorId> operands, DType dt
 }
 
 void Builder::become_part(std::string name, ir::Graph cut_out) {
-  part = Part{std::move(name), std::make_shared<const Builder>(*this)};
+  part = Part{std::move(name), part ? part->whole : std::make_shared<const Builder>(*this)};
   graph = std::move(cut_out);
   statements.clear();
   axis_calls.clear();

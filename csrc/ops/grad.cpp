@@ -145,7 +145,9 @@ std::vector<Tensor> grad(const Tensor& y, const std::vector<Tensor>& xs,
 
   std::vector<TensorId> gradients;
   for (const TensorId x : variables) {
-    const std::optional<TensorId> sum = cotangents.sums[x];
+    std::optional<TensorId> sum = cotangents.sums[x];
+    // The gradient of x + 1 is the cotangent itself. A view of it can be marked as the backward pass's.
+    if (sum && *sum < first_new) sum = b.add(ir::Reshape{}, {*sum}, b[x].dtype, b[x].shape);
     gradients.push_back(sum ? *sum : filled(b, b[x].dtype, Shape(b[x].shape), number(b, 0.0)));
   }
   std::vector<Tensor> results = call.finish_all(std::move(gradients));

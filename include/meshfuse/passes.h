@@ -33,4 +33,10 @@ struct ForwardAndBackward {
 /// For frameworks that run the two passes apart. Refuses a program in which no output needs `grad`.
 MESHFUSE_API ForwardAndBackward split_passes(const Fusion& fusion, const SplitOptions& options = {});
 
+/// The backward pass for a call in which some results went unused. The inputs that are cotangents are listed
+/// in `given` or in `absent`. Nothing is computed from those that are absent, and an output that no given one
+/// reaches is left out. The saved tensors are the same, though fewer may be taken.
+MESHFUSE_API Fusion restrict_backward(const Fusion& backward, const std::vector<std::string>& given,
+                                      const std::vector<std::string>& absent);
+
 }  // namespace meshfuse

@@ -248,6 +248,7 @@ void bind_planner(nb::module_& m) {
       },
       "fusion"_a, nb::kw_only(), "saved_bytes"_a = nb::none(), sizes_argument, "links"_a = nb::none(),
       WithoutGil());
+  m.def("restrict_backward", &restrict_backward, "backward"_a, "given"_a, "absent"_a);
 }
 
 }  // namespace meshfuse::python

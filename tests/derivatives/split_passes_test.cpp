@@ -79,6 +79,38 @@ TEST(SplitPasses, SaveAnInputThatTheForwardPassOverwrites) {
   EXPECT_THAT(harness::run_passes(whole, passes), IsEmpty());
 }
 
+TEST(SplitPasses, LeaveAGradientThatIsTheCotangentToTheBackwardPass) {
+  const ForwardAndBackward passes = split_passes(read_program(R"(
+    x = input(f32, [6])
+    dy = input(f32, [6])
+    y = x + 1
+    dx, = grad(y, [x], dy)
+    output(y)
+    output(dx))"));
+  EXPECT_THAT(names_of(passes.forward.inputs()), ElementsAre("x"));
+  EXPECT_THAT(names_of(passes.backward.outputs()), ElementsAre("dx"));
+}
+
+TEST(SplitPasses, DropWhatOnlyAnAbsentCotangentReaches) {
+  const ForwardAndBackward passes = split_passes(read_program(R"(
+    x = input(f32, [6])
+    w = input(f32, [6])
+    dy = input(f32, [6])
+    dz = input(f32, [6])
+    y = 2 * x
+    z = x * w
+    dx, dw = grad(sum(y * dy) + sum(z * dz), [x, w])
+    output(y)
+    output(z)
+    output(dx)
+    output(dw))"));
+  const Fusion of_y = restrict_backward(passes.backward, {"dy"}, {"dz"});
+  EXPECT_THAT(names_of(of_y.inputs()), ElementsAre("dy"));
+  EXPECT_THAT(names_of(of_y.outputs()), ElementsAre("dx"));
+  EXPECT_THAT([&] { restrict_backward(of_y, {"dz"}, {}); },
+              ThrowsMessage<Error>(HasSubstr("no input named 'dz'")));
+}
+
 TEST(SplitPasses, RefuseWithTheCause) {
   EXPECT_THAT([] { split_passes(read_program("x = input(f32, [2])\ny = -x\noutput(y)")); },
               ThrowsMessage<Error>(HasSubstr("no backward pass")));
