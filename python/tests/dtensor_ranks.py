@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshfuse as mf
-from meshfuse.torch import Report, fusion
+from meshfuse.torch import Report, fusion, rand
 
 
 def spread(whole, mesh, *placements):
@@ -163,6 +163,44 @@ def pieces_that_are_still_arriving(line):
         assert fast(value).tolist() == [8] * 3
 
 
+def gradients_lie_as_their_inputs(grid):
+    @fusion(placements=[[Shard(0), Partial()]])
+    def project(x, weights, scale, mesh, dtype):
+        return mf.linear(mf.cast(mf.sin(x), dtype) * scale, weights[0], None)
+
+    def loss(x, w, scale):
+        return project(x, [w], scale, grid, mf.DType.F32).full_tensor().square().sum()
+
+    wholes = [torch.randn(shape, requires_grad=True) for shape in [(5, 7), (3, 7), ()]]
+    x, w, scale = wholes
+    expected = torch.autograd.grad(F.linear(x.sin() * scale, w).square().sum(), wholes)
+    placed = [(Shard(0), Replicate()), (Shard(0), Shard(1))]
+    inputs = [*(spread(x, grid, *how) for x, how in zip(wholes, placed, strict=False)), scale]
+    for function in (loss, torch.compile(loss, backend="aot_eager", fullgraph=True)):
+        of_x, of_w, of_scale = torch.autograd.grad(function(*inputs), inputs)
+        check(of_x, expected[0], *placed[0])
+        check(of_w, expected[1], *placed[1])
+        torch.testing.assert_close(of_scale, expected[2])
+
+    stale = loss(*inputs)
+    with torch.no_grad():
+        inputs[1].mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
+def ranks_agree_on_random_numbers(line):
+    noisy = fusion(lambda x: x * rand(x.shape))
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        expected = noisy(torch.ones(5))
+        torch.manual_seed(dist.get_rank())
+        x = DTensor.from_local(torch.ones(5), line, [Partial("avg")]).requires_grad_()
+        y = noisy(x)
+    check(y, expected)
+    check(torch.autograd.grad(y.sum(), x)[0], expected, Replicate())
+
+
 def refusals(grid, line):
     add = fusion(lambda a, b: a + b)
     x = spread(torch.ones(4), line, Shard(0))
@@ -200,6 +238,8 @@ def main():
     update_an_average_in_place(line)
     strided_shards_that_views_make(grid, line)
     pieces_that_are_still_arriving(line)
+    gradients_lie_as_their_inputs(grid)
+    ranks_agree_on_random_numbers(line)
     refusals(grid, line)
     torch_compile_leaves_collectives_to_pytorch(line)
     dist.barrier()

@@ -1,4 +1,4 @@
-"""Runs the Python blocks of docs/pytorch.md and docs/external_ops.md."""
+"""Runs the Python blocks of the pages on PyTorch and on external ops."""
 
 import re
 import runpy
@@ -37,10 +37,20 @@ def test_the_blocks_for_one_process(blocks, root, capsys, tmp_path):
     assert printed and printed in (root / "docs/pytorch.md").read_text()
 
 
-def test_the_block_for_torchrun(blocks, torchrun, tmp_path, monkeypatch):
+def test_the_sharding_blocks_for_one_process(root, tmp_path):
+    local = [x for x in blocks_of(root / "docs/torch_sharding.md") if not x.startswith("# torchrun")]
+    assert local
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(local))
+    runpy.run_path(str(script), run_name="sharding_page")
+
+
+def test_the_blocks_for_torchrun(root, torchrun, tmp_path, monkeypatch):
     if torch.cuda.device_count() < 2:  # NCCL takes a GPU for each rank
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    (block,) = [block for block in blocks if block.startswith("# torchrun")]
-    script = tmp_path / "page.py"
-    script.write_text(block)
-    torchrun(script, 2)
+    blocks = [x for x in blocks_of(root / "docs/torch_sharding.md") if x.startswith("# torchrun")]
+    assert blocks
+    for block in blocks:
+        script = tmp_path / "page.py"
+        script.write_text(block)
+        torchrun(script, 2)

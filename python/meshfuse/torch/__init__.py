@@ -3,8 +3,21 @@
 from meshfuse.torch.compiler.backend import backend
 from meshfuse.torch.compiler.report import Report
 from meshfuse.torch.external import on_tensors
-from meshfuse.torch.function import FusedFunction, fusion
+from meshfuse.torch.function import FusedFunction, arange, full, fusion, rand, record_plans
 from meshfuse.torch.process_group import connect
 from meshfuse.torch.tensors import open_device, run
 
-__all__ = ["FusedFunction", "Report", "backend", "connect", "fusion", "on_tensors", "open_device", "run"]
+__all__ = [
+    "FusedFunction",
+    "Report",
+    "arange",
+    "backend",
+    "connect",
+    "full",
+    "fusion",
+    "on_tensors",
+    "open_device",
+    "rand",
+    "record_plans",
+    "run",
+]
