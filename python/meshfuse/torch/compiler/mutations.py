@@ -34,8 +34,8 @@ def write_inputs_early(graph: fx.Graph) -> None:
     targets = {node.all_input_nodes[0] for node in writes}
     for write in writes:
         target, value = write.all_input_nodes[0], write.all_input_nodes[-1]
-        old_readers = _readers(target) - {write}
-        new_readers = _readers(value) - {write}
+        old_readers = readers_of(target) - {write}
+        new_readers = readers_of(value) - {write}
         # Another write may store this input's old value, or the graph may return memory of its own.
         if value.op == "placeholder" or any(
             x.op == "output" or is_write(x) for x in old_readers | new_readers
@@ -58,7 +58,7 @@ def _may_alias(node: fx.Node) -> bool:
     return node.target.is_view or node.target.namespace not in ("aten", "prims")
 
 
-def _readers(node: fx.Node) -> set[fx.Node]:
+def readers_of(node: fx.Node) -> set[fx.Node]:
     """All that use the node's memory, through any views."""
     found: set[fx.Node] = set()
     pending = [node]

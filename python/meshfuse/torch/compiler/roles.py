@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import meshfuse as mf
 from meshfuse.torch.compiler.external_step import is_pure, used_results
-from meshfuse.torch.compiler.mutations import is_write
+from meshfuse.torch.compiler.mutations import is_write, readers_of
 from meshfuse.torch.compiler.rules import RULES, Kind, UnsupportedError
 from meshfuse.torch.compiler.sizes import Symbols, expression_of
 from meshfuse.torch.compiler.translation import Translation, results_of
@@ -62,7 +62,9 @@ def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:
     role = _ROLE_OF_KIND[RULES[node.target].kind]
     for x in results if role is not Role.VIEW and not is_write(node) else []:
         translation.sizes(x.stride())
-        if not (is_non_overlapping_and_dense_or_false(x) and statically_known_true(x.storage_offset() == 0)):
+        is_dense = is_non_overlapping_and_dense_or_false(x) and statically_known_true(x.storage_offset() == 0)
+        # What AOTAutograd makes of a write to a view has the view's gaps, which few readers could notice.
+        if not is_dense and any(x.op == "output" or "as_strided" in str(x.target) for x in readers_of(node)):
             raise UnsupportedError("the result must keep the gaps of a larger tensor")
     return role
 

@@ -35,6 +35,11 @@ def _count(shape: Sequence[Extent]) -> Extent:
     return count
 
 
+def _reshaped(x: mf.Tensor, shape: Sequence[Extent]) -> mf.Tensor:
+    """A write is done in place through one reshape, but not through two."""
+    return x if len(shape) == x.rank else mf.reshape(x, shape)
+
+
 def _flat(x: mf.Tensor) -> mf.Tensor:
     return mf.reshape(x, [_count(x.shape)])
 
@@ -69,32 +74,40 @@ def index_add(
 
 
 class _AdvancedIndex:
-    """`x[indices]` as a lookup along one dim of a table, in which the indexed dims of `x` are merged.
+    """`x[indices]` as a lookup along one dim of a table, which is a reshape of `x` and so can be written in place.
 
-    For `x[:, i, j]` of [2, 3, 4, 5] the table is [2, 12, 5], `dim` is 1 and `rows` is `4 * i + j`. Indexed dims
-    that are not adjacent are first moved to the front, which is also where the result has them.
+    For `x[:, i, :, j]` of [2, 3, 4, 5] the table is [2, 60], and `rows` is `20 * i + 5 * arange(4) + j`. With
+    7 indices the lookup has the `shape` [2, 7, 4]. `order` then moves the 7 to the front, where PyTorch puts it
+    if the indexed dims are not adjacent.
     """
 
-    def __init__(self, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> None:
+    def __init__(self, fusion: mf.Fusion, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> None:
         given = {dim: index for dim, index in enumerate(indices) if index is not None}
         if not given or any(index.dtype in (mf.DType.Bool, mf.DType.U8) for index in given.values()):
             raise UnsupportedError("the index is a mask")
-        others = [dim for dim in range(x.rank) if dim not in given]
-        self.dim = min(given) if max(given) - min(given) < len(given) else 0
-        self.order = [*others[: self.dim], *given, *others[self.dim :]]
-        self.before = [x.shape[dim] for dim in others[: self.dim]]
-        self.after = [x.shape[dim] for dim in others[self.dim :]]
-        merged = _count([x.shape[dim] for dim in given])
-        self.table = mf.reshape(mf.permute(x, self.order), [*self.before, merged, *self.after])
+        self.dim, end = min(given), max(given) + 1
+        before, after = x.shape[: self.dim], x.shape[end:]
+        self.table = _reshaped(x, [*before, _count(x.shape[self.dim : end]), *after])
 
-        (_, first), *rest = wrapped = [(dim, _wrap(index, x.shape[dim])) for dim, index in given.items()]
-        rows = first
-        for dim, index in rest:
-            rows = rows * x.shape[dim] + index
+        between = [dim for dim in range(self.dim, end) if dim not in given]
+        places = {
+            dim: mf.reshape(_wrap(index, x.shape[dim]), [*index.shape, *[1] * len(between)])
+            for dim, index in given.items()
+        }
+        for i, dim in enumerate(between, 1):
+            every = fusion.arange(mf.DType.I64, x.shape[dim])
+            places[dim] = mf.reshape(every, [x.shape[dim], *[1] * (len(between) - i)])
+        rows = places[self.dim]
+        for dim in range(self.dim + 1, end):
+            rows = rows * x.shape[dim] + places[dim]
         # An index past its own dim could still land in the table, and go unreported.
-        for dim, index in wrapped if rest else []:
-            rows = mf.where((index >= 0) & (index < x.shape[dim]), rows, -1)
-        self.rows = rows
+        for dim in given if len(given) > 1 else []:
+            rows = mf.where((places[dim] >= 0) & (places[dim] < x.shape[dim]), rows, -1)
+        self.rows = _flat(rows)
+        self.shape = [*before, *rows.shape, *after]
+        self.flat_shape = [*before, *self.rows.shape, *after]
+        first = range(self.dim, self.dim + rows.rank - len(between)) if between else range(0)
+        self.order = [*first, *(dim for dim in range(len(self.shape)) if dim not in first)]
 
 
 def _wrap(index: mf.Tensor, extent: mf.Size) -> mf.Tensor:
@@ -108,8 +121,8 @@ def _inverse(order: Sequence[int]) -> list[int]:
 
 @rule(aten.index.Tensor)
 def index(result: Result, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> mf.Tensor:
-    at = _AdvancedIndex(x, indices)
-    return mf.reshape(mf.index_select(at.table, at.dim, _flat(at.rows)), result.shape)
+    at = _AdvancedIndex(result.fusion, x, indices)
+    return mf.permute(mf.reshape(mf.index_select(at.table, at.dim, at.rows), at.shape), at.order)
 
 
 @rule(aten.index_put.default)
@@ -120,13 +133,12 @@ def index_put(
     values: mf.Tensor,
     accumulate: bool = False,
 ) -> mf.Tensor:
-    at = _AdvancedIndex(x, indices)
-    shape = [*at.before, *at.rows.shape, *at.after]
-    values = mf.reshape(values, values.shape[max(values.rank - len(shape), 0) :])
-    values = mf.cast(mf.expand(values, shape), x.dtype)
-    rows = mf.reshape(values, [*at.before, _count(at.rows.shape), *at.after])
-    table = (_add_at if accumulate else index_copy)(result, at.table, at.dim, _flat(at.rows), rows)
-    return mf.permute(mf.reshape(table, [x.shape[dim] for dim in at.order]), _inverse(at.order))
+    at = _AdvancedIndex(result.fusion, x, indices)
+    values = mf.reshape(values, values.shape[max(values.rank - len(at.shape), 0) :])
+    values = mf.permute(mf.expand(values, [at.shape[dim] for dim in at.order]), _inverse(at.order))
+    rows = mf.reshape(mf.cast(values, x.dtype), at.flat_shape)
+    table = (_add_at if accumulate else index_copy)(result, at.table, at.dim, at.rows, rows)
+    return _reshaped(table, x.shape)
 
 
 def _is_empty(x: mf.Tensor) -> bool:
