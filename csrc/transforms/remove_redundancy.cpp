@@ -34,6 +34,18 @@ bool may_share(const ir::Graph& graph, ir::TensorId earlier, std::span<const ir:
   });
 }
 
+/// An op that changes nothing, such as a cast to the same dtype, still gives a new tensor. Unless the program
+/// has said something of that one, it would only hide its operand from the passes that look for it.
+bool is_idle_copy(const ir::Graph& graph, const ir::Tensor& tensor) {
+  const auto* op = tensor.as<ir::Pointwise>();
+  if (op == nullptr || op->kind != ir::PointwiseKind::Copy) return false;
+  const ir::Tensor& source = graph[tensor.operands[0]];
+  const bool is_only_a_name = source.name.empty() && !source.sharding && !source.allocation;
+  return !tensor.sharding && !tensor.allocation && tensor.hand_schedule.empty() &&
+         tensor.pass == source.pass && tensor.is_number == source.is_number &&
+         (tensor.name.empty() || is_only_a_name);
+}
+
 }  // namespace
 
 ir::Graph remove_redundancy(ir::Graph graph) {
@@ -52,6 +64,11 @@ ir::Graph remove_redundancy(ir::Graph graph) {
     if (tensor.as<ir::Reshard>() != nullptr && !tensor.allocation && tensor.hand_schedule.empty() &&
         tensor.sharding == graph[tensor.operands[0]].sharding) {
       new_ids[id] = tensor.operands[0];
+      continue;
+    }
+    if (is_idle_copy(graph, tensor)) {
+      new_ids[id] = tensor.operands[0];
+      if (!tensor.name.empty()) graph[new_ids[id]].name = std::move(tensor.name);
       continue;
     }
     const size_t hash = definition_hash(tensor);
