@@ -4,6 +4,8 @@ import os
 
 import torch
 
+import meshfuse as mf
+
 DEVICE = "cuda" if os.environ.get("MESHFUSE_TEST_DEVICE") == "cuda" and torch.cuda.is_available() else "cpu"
 
 
@@ -32,3 +34,7 @@ def check(function, fast, *arguments):
 
 def assert_all_fused(report):
     assert report.fused and not report.unsupported and not report.handed_back, str(report)
+
+
+def steps_of(fusion):
+    return [step.kind for step in mf.Planner(fusion).describe().steps]

@@ -22,11 +22,15 @@ def is_attention_without_dropout(node: fx.Node) -> bool:
 
 
 def drop_unused_seeds(graph: fx.Graph) -> None:
-    """What the forward kernels would save of the generator becomes empty tensors."""
+    """What the forward kernels would save of the generator becomes empty tensors, and unread results go."""
     for node in filter(is_attention_without_dropout, list(graph.nodes)):
         op: Any = node.target
         for item in list(node.users):
-            if item.target is operator.getitem and op._schema.returns[item.args[1]].name in SEED_NAMES:
+            if item.target is not operator.getitem:
+                continue
+            if not item.users:
+                graph.erase_node(item)
+            elif op._schema.returns[item.args[1]].name in SEED_NAMES:
                 like = item.meta["val"]
                 item.target = torch.ops.aten.empty.memory_format
                 item.args, item.kwargs = (list(like.shape),), {"dtype": like.dtype, "device": like.device}

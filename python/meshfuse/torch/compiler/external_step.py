@@ -1,13 +1,14 @@
 """One of PyTorch's ops as a step in the middle of a fusion.
 
 The op must see the strides that it was traced with: some kernels refuse others, and the strides of its results
-follow from them. So tensors cross as flat memory, and the step views them again. For
+follow from them. So operands cross as flat memory, and the step views them again. For
 
     q = qkv.view(2, 5, 3, 8)[:, :, 0]        # qkv is [10, 24]
 
 the operand is the 240 elements of `qkv`, and the op gets `as_strided([2, 5, 8], [120, 24, 1])` of those.
 """
 
+import itertools
 import math
 import operator
 import string
@@ -100,17 +101,16 @@ class ExternalStep:
             fx.map_arg(x, _unread if name in unread else self._argument) for name, x in given.items()
         ]
         results = used_results(node)
-        orders = {i: _memory_order(x) for i, x in results.items()}
-        self._function = _Function(op, arguments, list(node.kwargs), orders)
+        self._function = _Function(op, arguments, list(node.kwargs), list(results))
 
-        shapes = [translation.sizes(x.shape[dim] for dim in orders[i]) for i, x in results.items()]
-        types = [(dtype_of(x.dtype), [_count(n)]) for x, n in zip(results.values(), shapes, strict=True)]
-        rule, letters = _rule([x.rank if isinstance(x, mf.Tensor) else 0 for x in self._operands], len(types))
+        types = [(dtype_of(x.dtype), translation.sizes(x.shape)) for x in results.values()]
+        ranks = [x.rank if isinstance(x, mf.Tensor) else 0 for x in self._operands]
+        rule, letters = _rule(ranks, [x.ndim for x in results.values()])
         step = pytorch_op(str(op), rule, self._function, types, whole=letters, strides=mf.ExternalStrides.Any)
-        values = {
-            i: mf.permute(mf.reshape(flat, shape), sorted(range(len(order)), key=order.__getitem__))
-            for (i, order), flat, shape in zip(orders.items(), step(*self._operands), shapes, strict=True)
-        }
+        values = dict(zip(results, step(*self._operands), strict=True))
+        for i, like in results.items():
+            if like.ndim > 1:
+                values[i].reorder(_memory_order(like)).set_allocation()
         self.results = values.get(None, values)
 
     def key(self) -> Hashable:
@@ -154,16 +154,13 @@ class _Function:
     op: Any
     arguments: list[Any]
     keywords: list[str]  # of the last arguments
-    result_orders: dict[int | None, list[int]]
+    used: list[int | None]  # the positions of the results
 
     def __call__(self, *operands: Any) -> list[torch.Tensor]:
         values = [_fill(x, operands) for x in self.arguments]
         positional = len(values) - len(self.keywords)
         results = self.op(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
-        return [
-            (results if i is None else results[i]).permute(order).reshape(-1)
-            for i, order in self.result_orders.items()
-        ]
+        return [results if i is None else results[i] for i in self.used]
 
 
 def _fill(argument: Any, operands: Sequence[Any]) -> Any:
@@ -211,11 +208,14 @@ def _memory_order(x: torch.Tensor) -> list[int]:
     return order + inner
 
 
-def _rule(operand_ranks: list[int], results: int) -> tuple[str, str]:
+def _rule(operand_ranks: list[int], result_ranks: list[int]) -> tuple[str, str]:
     """An einsum in which no two dims have the same letter, and its letters."""
-    letters = string.ascii_letters[: sum(operand_ranks) + results]
-    if len(letters) < sum(operand_ranks) + results:
+    dims = sum(operand_ranks) + sum(result_ranks)
+    if dims > len(string.ascii_letters):
         raise UnsupportedError("it has too many operands")
-    unused = iter(letters)
-    operands = ",".join("".join(next(unused) for _ in range(rank)) for rank in operand_ranks)
-    return f"{operands}->{','.join(unused)}", letters
+    unused = iter(string.ascii_letters)
+    operands, results = (
+        ",".join("".join(itertools.islice(unused, rank)) for rank in ranks)
+        for ranks in (operand_ranks, result_ranks)
+    )
+    return f"{operands}->{results}", string.ascii_letters[:dims]

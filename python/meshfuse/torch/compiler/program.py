@@ -23,7 +23,10 @@ class Program:
             (like,) = results_of(node)
             shape, strides = translation.sizes(like.shape), translation.sizes(like.stride())
             order = sorted(range(like.ndim), key=[-n.evaluate() for n in strides].__getitem__)
-            self.fusion.output(f"y{i}", translation.value(node), order=order)
+            # An external step's result has been given its order already.
+            self.fusion.output(
+                f"y{i}", translation.value(node), order=[] if node in region.external else order
+            )
             self.outputs[f"y{i}"] = like.dtype, shape, strides
         names = {node: name for name, node in translation.inputs.items()}
         self.overwritten = [names[node.all_input_nodes[0]] for node in region.writes]

@@ -1,0 +1,167 @@
+"""Under torch.compile, writes to inputs happen in place, as those of an optimizer do."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import DEVICE, assert_all_fused, compiled, randn, steps_of, tensor
+from torch.utils._pytree import tree_leaves
+
+import meshfuse as mf
+from meshfuse.torch.compiler.foreach import foreach_decompositions
+
+
+def check_writes(function, fast, *arguments):
+    """Compares the results, and what each leaves in its arguments."""
+    ours, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
+    torch.testing.assert_close((fast(*ours), ours), (function(*theirs), theirs))
+
+
+def bytes_moved(report):
+    return sum(step.bytes_moved for x in report.fusions for step in mf.Planner(x).describe().steps)
+
+
+PLACES = {
+    "positions": lambda i: (slice(None), slice(None), i[:1]),
+    "a position for each sequence": lambda i: (torch.arange(2, device=DEVICE), slice(None), i),
+    "adjacent indices": lambda i: (slice(None), i % 2, i),
+    "a slice": lambda i: (slice(None), slice(None), slice(3, 4)),
+    "a row": lambda i: (slice(None), slice(None), -2),
+    "a corner": lambda i: (1, slice(None), slice(3, 5)),
+}
+
+
+@pytest.mark.parametrize("name", PLACES)
+def test_a_cache_write_touches_only_its_rows(name, report):
+    def function(cache, row, i):
+        cache[PLACES[name](i)] = row * 2
+
+    cache = randn(2, 2, 512, 8)
+    check_writes(function, compiled(function, report), cache, randn(8), tensor([7, -9]))
+    assert_all_fused(report)
+    assert bytes_moved(report) < cache.nbytes / 20
+
+
+def test_a_reader_in_a_later_fusion_reads_the_input(report):
+    def function(cache, rows, i):
+        cache[:, i] = rows
+        return F.dropout(cache[:, :8], 1.0) + torch.rand_like(cache[0, 0]).floor() + cache[:, 7:8]
+
+    cache = randn(2, 512, 8)
+    check_writes(function, compiled(function, report), cache, randn(2, 1, 8), tensor([7]))
+    assert bytes_moved(report) < cache.nbytes / 10
+
+
+def swap(a, b):
+    old = a.clone()
+    a.copy_(b)
+    b.copy_(old)
+
+
+def keep_the_old_value(a, b):
+    old = a * 1
+    a += b.t()
+    return old, torch.rand_like(a).floor() + old + a
+
+
+def return_the_new_value(a, b):
+    new = a + b
+    a.copy_(new)
+    return new, new[1]
+
+
+def transpose_itself(a, b):
+    a.copy_(a.t().clone())
+    b.mul_(a)
+
+
+def write_with_gaps(a, b):
+    a[::2, 1:].add_(b[1::2, 1:]).cumprod_(0)
+    return a.sum(0)
+
+
+@pytest.mark.parametrize(
+    "function", [swap, keep_the_old_value, return_the_new_value, transpose_itself, write_with_gaps]
+)
+def test_old_and_new_values_are_kept_apart(function, report):
+    check_writes(function, compiled(function, report), randn(4, 4), randn(4, 4))
+    a = randn(4, 4)
+    for result in tree_leaves(compiled(function, report)(a, randn(4, 4))):
+        assert result is None or result.untyped_storage().data_ptr() != a.data_ptr()
+
+
+def test_arguments_that_overlap_or_have_gaps(report):
+    def function(a, b):
+        a += 1
+        b *= a
+
+    fast = compiled(function, report)
+    for pick in [lambda x: (x[:, :3], x[:, 3:]), lambda x: (x[:, :3], x[:, 3:].neg())]:
+        check_writes(
+            lambda x, pick=pick: function(*pick(x)), lambda x, pick=pick: fast(*pick(x)), randn(4, 6)
+        )
+
+
+def test_running_statistics_are_updated_in_training(report):
+    ours = torch.nn.BatchNorm1d(3).to(DEVICE)
+    theirs = copy.deepcopy(ours)
+    x = randn(5, 3, requires_grad=True)
+    gradients = [torch.autograd.grad(f(x).sin().sum(), x) for f in (compiled(ours, report), theirs)]
+    torch.testing.assert_close((gradients[0], ours.state_dict()), (gradients[1], theirs.state_dict()))
+    assert_all_fused(report)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: torch.optim.AdamW(x, foreach=True, amsgrad=True),
+        lambda x: torch.optim.SGD(x, momentum=0.9, nesterov=True, weight_decay=0.1, foreach=True),
+    ],
+    ids=["adamw", "sgd"],
+)
+def test_a_clipped_optimizer_step_takes_few_launches_and_no_copies(build, report):
+    ours = [randn(40 + i, 64, requires_grad=True) for i in range(4)]
+    theirs = copy.deepcopy(ours)
+
+    def stepper(parameters):
+        optimizer = build(parameters)
+
+        def step():
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+            optimizer.step()
+
+        return step
+
+    fast = torch.compile(stepper(ours), backend="meshfuse", options={"report": report})
+    step = stepper(theirs)
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        fast()
+        step()
+    torch.testing.assert_close(ours, theirs)
+    assert_all_fused(report)
+    for fusion in report.fusions:
+        assert len(steps_of(fusion)) <= 3
+        assert mf.Planner(fusion).describe().workspace_bytes < ours[0].nbytes
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_foreach_op_is_its_op_on_each_tensor(dtype):
+    def example(parameter):
+        kind = str(parameter.type)
+        if kind == "List[Tensor]":
+            return [torch.rand(shape, dtype=dtype) + 0.1 for shape in [(3, 2), (4,)]]
+        if kind == "Tensor":
+            return torch.tensor([0.5, 2.0] if parameter.name == "scalars" else 0.5)
+        return {"List[number]": [0.5, 2], "number": 1.5, "bool": False}.get(kind)
+
+    table = foreach_decompositions()
+    assert len(table) > 70
+    for op, decomposition in table.items():
+        args = [example(x) for x in op._schema.arguments if not x.kwarg_only]
+        # The CPU's addcmul rounds to bf16 at each step.
+        tolerance = {"atol": 0.03, "rtol": 0.02} if dtype == torch.bfloat16 else {}
+        torch.testing.assert_close(decomposition(*args), op(*args), equal_nan=True, **tolerance, msg=str(op))
