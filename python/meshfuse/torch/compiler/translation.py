@@ -45,7 +45,7 @@ class Translation:
     """A fusion that computes `nodes`, each listed after its operands, and takes the rest as arguments.
 
     `examples` has the symbols' values that the fusion is built for. The nodes in `external` become steps
-    that call PyTorch's op.
+    that call PyTorch's op. To go on with a `fusion` that exists, `given` has the nodes that it holds already.
     """
 
     def __init__(
@@ -55,8 +55,11 @@ class Translation:
         symbols: Symbols,
         examples: Mapping[sympy.Symbol, int],
         external: Collection[fx.Node] = (),
+        *,
+        fusion: mf.Fusion | None = None,
+        given: Mapping[fx.Node, mf.Tensor] | None = None,
     ) -> None:
-        self.fusion = mf.Fusion()
+        self.fusion = fusion or mf.Fusion()
         self.device = device
         # By the names that they have in the fusion.
         self.inputs: dict[str, fx.Node] = {}
@@ -66,14 +69,17 @@ class Translation:
         self.signs: dict[str, int] = {}
         self._symbols = symbols
         self._examples = examples
-        self._values: dict[fx.Node | sympy.Symbol, Any] = {}
+        self._values: dict[fx.Node | sympy.Symbol, Any] = {**(given or {})}
         # What the external steps do, which the fusion's text does not tell.
         self.external_steps: list[Hashable] = []
         self._external = external
         self._computed: set[fx.Node] = set()
         for node in nodes:
-            self._values[node] = self._apply(node)
-            self._computed.add(node)
+            self.add(node)
+
+    def add(self, node: fx.Node) -> None:
+        self._values[node] = self._apply(node)
+        self._computed.add(node)
 
     def value(self, node: fx.Node) -> Any:
         if node not in self._values:
