@@ -1,6 +1,6 @@
 """One of PyTorch's ops as a step in the middle of a fusion.
 
-The op must see the strides that it was traced with: some kernels refuse others, and the strides of its results
+The op must see the strides that it was traced with: some kernels refuse others, and its results' strides
 follow from them. So operands cross as flat memory, and the step views them again. For
 
     q = qkv.view(2, 5, 3, 8)[:, :, 0]        # qkv is [10, 24]

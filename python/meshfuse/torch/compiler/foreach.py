@@ -34,8 +34,9 @@ _FOR_ONE: dict[str, Callable[..., torch.Tensor]] = {
     "zero": torch.zeros_like,
 }
 _SAME_NAME = """
-    abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac lerp lgamma log
-    log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh trunc
+    abs acos add asin atan ceil clamp_max clamp_min clone cos cosh div erf erfc exp expm1 floor frac lerp
+    lgamma log log10 log1p log2 max mul neg pow reciprocal round rsqrt sigmoid sign sin sinh sqrt sub tan tanh
+    trunc
 """.split()  # noqa: SIM905
 
 

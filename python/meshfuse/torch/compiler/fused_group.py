@@ -8,7 +8,7 @@ later call takes the first fusion that accepts it. A call that no fusion can ser
 
 import contextlib
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any
 
 import sympy

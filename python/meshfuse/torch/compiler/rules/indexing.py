@@ -74,11 +74,11 @@ def index_add(
 
 
 class _AdvancedIndex:
-    """`x[indices]` as a lookup along one dim of a table, which is a reshape of `x` and so can be written in place.
+    """`x[indices]` as a lookup along one dim of a reshape of `x`, which can be written in place.
 
     For `x[:, i, :, j]` of [2, 3, 4, 5] the table is [2, 60], and `rows` is `20 * i + 5 * arange(4) + j`. With
-    7 indices the lookup has the `shape` [2, 7, 4]. `order` then moves the 7 to the front, where PyTorch puts it
-    if the indexed dims are not adjacent.
+    7 indices the lookup has the `shape` [2, 7, 4]. `order` then moves the 7 to the front, where PyTorch puts
+    it if the indexed dims are not adjacent.
     """
 
     def __init__(self, fusion: mf.Fusion, x: mf.Tensor, indices: Sequence[mf.Tensor | None]) -> None:
