@@ -1,0 +1,88 @@
+"""The measures of one compiler on one model. Each needs a process of its own."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from training_step import inductor_steps, meshfuse_steps, models
+from training_step.fake_gpu import with_gpu_attention
+from training_step.steps import Sizes, Step
+
+RANKS = 4
+
+
+class _Counted(BaseException):
+    """Ends a call between compiling and running. Dynamo would wrap an Exception."""
+
+
+def _listing(side: str, model: str, mesh: DeviceMesh | None) -> dict[str, Any]:
+    shape = models.FULL[model]
+    compiler = meshfuse_steps if side == "meshfuse" else inductor_steps
+    graphs: list[list[Step]] = []
+
+    def count(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        graphs.extend(compiler.compile_to_steps(module, inputs, Sizes(shape.tokens_per_expert)))
+        raise _Counted
+
+    loss = torch.compile(models.loss_of(models.full_size(model, mesh)), backend=count, fullgraph=True)
+    eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with eagerly, with_gpu_attention(), contextlib.suppress(_Counted):
+        loss(torch.zeros(shape.batch, shape.length, dtype=torch.int64))
+    return {
+        name: [dataclasses.astuple(step) for step in steps]
+        for name, steps in zip(("forward", "backward"), graphs, strict=True)
+    }
+
+
+def steps(side: str, model: str) -> dict[str, Any]:
+    return _listing(side, model, None)
+
+
+def parallel_steps(side: str, model: str) -> dict[str, Any]:
+    dist.init_process_group("fake", rank=0, world_size=RANKS, store=FakeStore())
+    return _listing(side, model, init_device_mesh("cpu", (RANKS,)))
+
+
+def _cpu_seconds() -> float:
+    """With those of the compilers that have been called."""
+    return sum(os.times()[:4])
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most that the call holds at once of PyTorch's allocator."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
+        call()
+    profile: Any = trace.profiler
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
+
+
+def run(side: str, model: str) -> dict[str, Any]:
+    """Runs the small model. The caches are as the environment has them."""
+    torch.manual_seed(0)
+    module = models.MODELS[model](models.SMALL)
+    tokens = torch.randint(models.SMALL.vocabulary, (models.SMALL.batch, models.SMALL.length))
+    loss = models.compiled(models.loss_of(module), side)
+    parameters = list(module.parameters())
+
+    def step() -> None:
+        torch.autograd.grad(loss(tokens), parameters)
+
+    marks = [_cpu_seconds()]
+    for _ in range(2):
+        step()
+        marks.append(_cpu_seconds())
+    first, second = marks[1] - marks[0], marks[2] - marks[1]
+    return {"compile_seconds": first - second, "peak_bytes": peak_bytes(step)}
