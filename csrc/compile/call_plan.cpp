@@ -80,8 +80,10 @@ void lay_out_buffers(const Program& program, const Values& values, CallPlan& cal
   const std::vector<PlaceInBucket> in_buckets = merge_buckets(call.plan(), blocks);
   const ArenaLayout arena = pack_by_liveness(blocks);
   for (size_t id = 0; id < planned.size(); ++id) call.buffers[id].workspace_offset = arena.offsets[id];
-  for (const auto& [buffer, first, offset] : in_buckets)
+  for (const auto& [buffer, first, offset] : in_buckets) {
     call.buffers[buffer].workspace_offset = arena.offsets[first] + offset;
+    call.buffers[buffer].first_of_bucket = first;
+  }
   call.workspace_bytes = arena.bytes;
 }
 

@@ -33,6 +33,7 @@ struct CallPlan {
     int64_t workspace_offset = 0;
     ByteRange span;  ///< from its address
     int64_t tensor_bytes = 0;
+    std::optional<dataflow::BufferId> first_of_bucket;  ///< set for the buffers that must follow that one
   };
   struct Output {
     std::vector<int64_t> shape, strides;

@@ -1,6 +1,7 @@
 #include "runtime/call.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/fusion_access.h"
 #include "report/describe.h"
@@ -33,6 +34,25 @@ void Call::bind(const TensorArguments& inputs, const TensorArguments& outputs, c
   runtime_->or_abort([&] { prepare(); });
 }
 
+BlockSchedule Call::bind_on_demand(const TensorArguments& inputs, const TensorArguments& outputs,
+                                   const RunOptions& options, const OnDemandCall::Delegates& delegates) {
+  runtime_->or_abort([&] {
+    if (options.allocator || !options.workspace.empty())
+      fail("an on-demand call takes its memory from a block source, and no allocator or workspace");
+    for (const auto& [name, output] : outputs.list()) {
+      if (output.data != nullptr || output.byte_offset != 0)
+        fail("an on-demand call takes only the layout of output '{}', so its data must be null", name);
+    }
+  });
+  on_demand_ = true;
+  bind(inputs, outputs, options);
+  return runtime_->or_abort([&] {
+    return plan_->uses_peers() && runtime_->communicator()->seating().threads_share_a_gpu
+               ? schedule_blocks_around_call(program_, *plan_)
+               : schedule_blocks(program_, *plan_, runtime_->device().impl(), delegates);
+  });
+}
+
 void Call::prepare() {
   if (!arguments_changed_) return;
   if (!plan_ || plan_->call.signature != arguments_.signature) {
@@ -51,7 +71,7 @@ void Call::prepare() {
       fail("the workspace must be aligned to {} bytes", compile::kWidestAccess);
     }
   }
-  memory_check_.run(program_, plan_->call, arguments_, workspace_);
+  memory_check_.run(program_, plan_->call, arguments_, workspace_, on_demand_);
   arguments_changed_ = false;
 }
 
@@ -121,31 +141,73 @@ void Call::set_scalar(std::string_view name, const Number& value) {
   scalars_changed_ = true;
 }
 
+void Call::begin_run() {
+  if (const CommunicatorImpl* communicator = runtime_->communicator()) communicator->check();
+  prepare();
+  if (IndexErrors& errors = runtime_->index_errors(); errors.are_possible()) {
+    const ErrorFlag& flag = errors.flag_of_this_thread(last_flag_);
+    errors.raise(flag);
+    runner_.set_error_flag(flag);
+  }
+  if (scalars_changed_) runner_.set_scalars(scalars_);
+  scalars_changed_ = false;
+}
+
+void Call::launch(const StepRunner::Memory& memory, RunMeasurements* measurements) {
+  const auto on = [&](Stream stream) { runner_.run(memory, stream, measurements); };
+  plan_->uses_peers() ? runtime_->peers().run_call(stream_, std::cref(on)) : on(stream_);
+}
+
 void Call::run(RunMeasurements* measurements) {
   runtime_->or_abort([&] {
-    if (const CommunicatorImpl* communicator = runtime_->communicator()) communicator->check();
-    prepare();
-    if (IndexErrors& errors = runtime_->index_errors(); errors.are_possible()) {
-      const ErrorFlag& flag = errors.flag_of_this_thread(last_flag_);
-      errors.raise(flag);
-      runner_.set_error_flag(flag);
-    }
-    if (scalars_changed_) runner_.set_scalars(scalars_);
-    scalars_changed_ = false;
+    begin_run();
     const DeviceMemory own(runtime_->device(), allocator_.get(),
                            workspace_.empty() ? plan_->workspace_bytes : 0, stream_);
-    std::byte* workspace = workspace_.empty() ? own.data() : workspace_.data();
-    const auto launch = [&](Stream stream) {
-      runner_.run(arguments_.addresses, workspace, stream, measurements);
-    };
-    plan_->uses_peers() ? runtime_->peers().run_call(stream_, std::cref(launch)) : launch(stream_);
+    launch({arguments_.addresses, workspace_.empty() ? own.data() : workspace_.data()}, measurements);
   });
 }
 
-void Call::rerun(RunMeasurements* measurements) {
+void Call::compare_ranks_again() {
   RankAgreement* agreement = runtime_->agreement();
   if (agreement != nullptr && agreement->checks_every_call()) agreement->check(arguments_.signature);
+}
+
+void Call::rerun(RunMeasurements* measurements) {
+  compare_ranks_again();
   run(measurements);
+}
+
+void Call::move_inputs(std::span<const void* const> inputs) {
+  const std::span<const compile::Argument> declared = program_.inputs();
+  if (inputs.size() != declared.size())
+    fail("the program has {} inputs, but was given {} addresses", declared.size(), inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (plan_->call.argument_spans[i].size() == 0) continue;
+    if (inputs[i] == nullptr) fail("{} has elements, but its data is null", declared[i].label());
+    const auto past_aligned = reinterpret_cast<std::uintptr_t>(inputs[i]) % compile::kWidestAccess;
+    if (const int64_t bound = arguments_.signature.misalignment(declared[i]);
+        std::cmp_not_equal(past_aligned, bound)) {
+      fail("{} was bound {} bytes past a multiple of {}, and now lies {} past one", declared[i].label(),
+           bound, compile::kWidestAccess, past_aligned);
+    }
+    arguments_.addresses[i] = static_cast<std::byte*>(const_cast<void*>(inputs[i]));
+    if (const auto output = declared[i].overwritten_by) {
+      arguments_.addresses[declared.size() + *output] = arguments_.addresses[i];
+      arguments_changed_ = true;  // it may now overlap another input
+    }
+  }
+}
+
+void Call::run_on_demand(std::span<const void* const> inputs, HeldBlocks& blocks, BlockSource& source) {
+  compare_ranks_again();
+  runtime_->or_abort([&] {
+    move_inputs(inputs);
+    begin_run();
+    blocks.begin(std::span(arguments_.addresses).first(inputs.size()), source);
+    blocks.reach(Moment::start());
+    launch({.blocks = &blocks}, nullptr);
+    blocks.reach(Moment::end());
+  });
 }
 
 DeviceTensors Call::outputs() const {

@@ -14,6 +14,9 @@ class Call {
   const RankRuntime& runtime() const { return *runtime_; }
 
   void bind(const TensorArguments& inputs, const TensorArguments& outputs, const RunOptions& options);
+  /// Binds it for `run_on_demand` alone.
+  BlockSchedule bind_on_demand(const TensorArguments& inputs, const TensorArguments& outputs,
+                               const RunOptions& options, const OnDemandCall::Delegates& delegates);
   /// Refuses an output that is held but was not given.
   void require_outputs() const;
   /// Allocates the outputs that were not given.
@@ -28,6 +31,7 @@ class Call {
   void run(RunMeasurements* measurements = nullptr);
   /// Like `run`, but apart from `bind`: it compares the ranks again where every call is to be compared.
   void rerun(RunMeasurements* measurements = nullptr);
+  void run_on_demand(std::span<const void* const> inputs, HeldBlocks& blocks, BlockSource& source);
   DeviceTensors outputs() const;
 
   PlanDescription describe(const LinkModel& links);
@@ -37,6 +41,12 @@ class Call {
  private:
   /// Finds the plan for the arguments as they are now, and checks their memory.
   void prepare();
+  /// Raises what earlier runs have left, and readies the runner.
+  void begin_run();
+  void launch(const StepRunner::Memory& memory, RunMeasurements* measurements);
+  void compare_ranks_again();
+  /// Takes addresses for which the plan still holds.
+  void move_inputs(std::span<const void* const> inputs);
   void use(std::shared_ptr<const LoadedPlan> plan);
   /// Counts an output that was allocated here as given, in the layout that it has.
   void fix_output_layout(size_t output);
@@ -55,6 +65,7 @@ class Call {
 
   std::shared_ptr<const LoadedPlan> plan_;
   bool arguments_changed_ = true, scalars_changed_ = true;
+  bool on_demand_ = false;
   IndexErrors::LastLookup last_flag_;
   MemoryCheck memory_check_;
   StepRunner runner_;

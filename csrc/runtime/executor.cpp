@@ -101,6 +101,7 @@ CallLayout Executor::layout(const TensorArguments& inputs, const TensorArguments
   return layout_of(forecast.call, forecast.workspace_bytes);
 }
 
+const std::shared_ptr<RankRuntime>& Executor::runtime() const { return state_->runtime; }
 const Planner& Executor::planner() const { return state_->runtime->planner(); }
 int Executor::rank() const { return state_->runtime->rank(); }
 const Device& Executor::device() const { return state_->runtime->device(); }

@@ -23,18 +23,6 @@ ExternalTensor lend_piece(const StridedTensor& piece, const DeviceImpl& device, 
   return lent;
 }
 
-/// Whether the device has no index of a letter that may be cut. Each result then has that letter and is
-/// empty, or is a sum of no terms.
-bool has_no_work(const ir::FactoredCall& factors, std::span<const StridedTensor> operands) {
-  for (size_t position = 0; position < operands.size(); ++position) {
-    const std::vector<int>& of_dims = factors.operands[position].factors;
-    for (size_t d = 0; d < of_dims.size(); ++d) {
-      if (of_dims[d] != ir::FactoredCall::kWhole && operands[position].extents[d] == 0) return true;
-    }
-  }
-  return false;
-}
-
 /// Without the gaps, which may be another tensor's. It has an element.
 emulator::ByteSet bytes_of_view(const DeviceTensor& view) {
   const auto first = reinterpret_cast<std::uintptr_t>(view.data);
@@ -60,6 +48,11 @@ void add_views(std::span<const ExternalTensor> views, std::vector<emulator::Byte
   }
 }
 
+void add_pieces(const ExternalCall& lent, Footprint& footprint) {
+  add_views(lent.operands, footprint.reads);
+  add_views(lent.results, footprint.writes);
+}
+
 }  // namespace
 
 void require_external_function(const ir::Tensor& op) {
@@ -72,15 +65,20 @@ void require_external_function(const ir::Tensor& op) {
                        function.name)));
 }
 
-void run_external_step(const FunctionCall& call, DeviceImpl& device, Stream stream) {
-  const ir::ExternalFunction& function = *call.op.as<ir::External>()->function;
-  if (has_no_work(function.factors, call.operands)) {
-    for (const StridedTensor& result : call.results)
-      device.clear(result.data, result.element_count() * size_of(result.dtype), stream);
-    return;
+bool has_no_work(const FunctionCall& call) {
+  const ir::FactoredCall& factors = call.op.as<ir::External>()->function->factors;
+  for (size_t position = 0; position < call.operands.size(); ++position) {
+    const std::vector<int>& of_dims = factors.operands[position].factors;
+    for (size_t d = 0; d < of_dims.size(); ++d) {
+      if (of_dims[d] != ir::FactoredCall::kWhole && call.operands[position].extents[d] == 0) return true;
+    }
   }
-  const std::shared_ptr<const ExternalOpDefinition>& op = function.definition;
-  const bool is_row_major = op->strides == ExternalStrides::RowMajor;
+  return false;
+}
+
+ExternalCall lend_pieces(const FunctionCall& call, const DeviceImpl& device, Stream stream) {
+  const bool is_row_major =
+      call.op.as<ir::External>()->function->definition->strides == ExternalStrides::RowMajor;
   ExternalCall lent{.stream = stream};
   for (const StridedTensor& piece : call.operands) {
     lent.operands.push_back(lend_piece(piece, device, is_row_major));
@@ -88,15 +86,33 @@ void run_external_step(const FunctionCall& call, DeviceImpl& device, Stream stre
   }
   for (const StridedTensor& piece : call.results)
     lent.results.push_back(lend_piece(piece, device, is_row_major));
+  return lent;
+}
 
+void run_external_step(const FunctionCall& call, DeviceImpl& device, Stream stream) {
+  if (has_no_work(call)) {
+    for (const StridedTensor& result : call.results)
+      device.clear(result.data, result.element_count() * size_of(result.dtype), stream);
+    return;
+  }
+  const std::shared_ptr<const ExternalOpDefinition>& op = call.op.as<ir::External>()->function->definition;
+  ExternalCall lent = lend_pieces(call, device, stream);
   if (device.kind() != DeviceKind::Emulator)
     return device.with_context([&] { ops::run_external(op->name, op->run, lent); });
   emulator::run_on_stream(stream, [op, lent = std::move(lent)](Footprint* footprint) {
     ops::run_external(op->name, op->run, lent);
-    if (footprint == nullptr) return;
-    add_views(lent.operands, footprint->reads);
-    add_views(lent.results, footprint->writes);
+    if (footprint != nullptr) add_pieces(lent, *footprint);
   });
+}
+
+void run_delegated_step(const FunctionCall& call, DeviceImpl& device, Stream stream,
+                        const std::function<void()>& work) {
+  if (device.kind() != DeviceKind::Emulator) return device.with_context(work);
+  emulator::run_on_stream(stream, [&](Footprint* footprint) {
+    work();
+    if (footprint != nullptr) add_pieces(lend_pieces(call, device, stream), *footprint);
+  });
+  if (emulator::StreamQueues* queues = emulator::StreamQueues::current()) queues->catch_up(stream);
 }
 
 }  // namespace meshfuse

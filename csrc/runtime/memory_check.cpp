@@ -29,12 +29,13 @@ bool share_elements(const compile::Program& program, const compile::CallPlan& pl
 }  // namespace
 
 void MemoryCheck::run(const compile::Program& program, const compile::CallPlan& plan,
-                      const CallArguments& call, std::span<std::byte> workspace) {
+                      const CallArguments& call, std::span<std::byte> workspace, bool on_demand) {
   regions_.clear();
   for (int i = 0; i < std::ssize(call.addresses); ++i) {
     const compile::Argument& argument = program.arguments()[i];
     const compile::ByteRange& span = plan.argument_spans[i];
-    if (span.size() == 0 || (call.addresses[i] == nullptr && !call.signature.given(argument))) continue;
+    const bool comes_later = !call.signature.given(argument) || (on_demand && argument.is_output);
+    if (span.size() == 0 || (call.addresses[i] == nullptr && comes_later)) continue;
     if (call.addresses[i] == nullptr) fail("{} has elements, but its data is null", argument.label());
     const auto address = reinterpret_cast<std::uintptr_t>(call.addresses[i]);
     regions_.push_back({address + span.begin, address + span.end, i, argument.is_output});

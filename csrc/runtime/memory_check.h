@@ -9,9 +9,9 @@ namespace meshfuse {
 /// list from call to call, so that a warm call allocates nothing.
 class MemoryCheck {
  public:
-  /// Skips the outputs that are yet to be allocated.
+  /// Skips the outputs that are yet to be allocated. With `on_demand`, those may have been given a layout.
   void run(const compile::Program& program, const compile::CallPlan& plan, const CallArguments& call,
-           std::span<std::byte> workspace);
+           std::span<std::byte> workspace, bool on_demand);
 
  private:
   struct Region {

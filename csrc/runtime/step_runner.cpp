@@ -7,6 +7,7 @@
 #include <set>
 
 #include "device/emulator/stream_queues.h"
+#include "runtime/external_step.h"
 #include "runtime/library_functions.h"
 #include "support/check.h"
 #include "support/environment.h"
@@ -65,13 +66,9 @@ void StepRunner::set_scalars(std::span<const Number> scalars) {
   }
 }
 
-void StepRunner::run(std::span<std::byte* const> arguments, std::byte* workspace, Stream stream,
-                     RunMeasurements* measurements) {
-  arguments_ = arguments;
-  workspace_ = workspace;
-  for (const compile::CallPlan::LateArgument& pointer : plan_->call.pointer_arguments) {
-    kernel_arguments_[pointer.index] = reinterpret_cast<std::uintptr_t>(address_of(pointer.source));
-  }
+void StepRunner::run(const Memory& memory, Stream stream, RunMeasurements* measurements) {
+  memory_ = memory;
+  next_pointer_ = 0;
   if (plan_->uses_two_streams && device_.kind() == DeviceKind::Emulator) {
     run_on_emulated_streams(stream, measurements);
   } else {
@@ -107,17 +104,26 @@ void StepRunner::launch_steps(Stream stream, RunMeasurements* measurements, bool
     try {
       const ProfilerRange range(label.c_str());
       Stream own = streams_.begin_step(id);
+      reach(Moment::before(id), stream, are_queued);
       if (measurements != nullptr) measurements->timer.begin_step(id, own);
       if (traces_steps_) trace("starts", label, own);
       run_step(id, own, measurements != nullptr ? &measurements->counts[id] : nullptr);
       if (traces_steps_) trace("has ended", label, own);
       if (measurements != nullptr) measurements->timer.end_step(id, own);
+      reach(Moment::after(id), stream, are_queued);
       streams_.end_step(id);
     } catch (const Error& error) {
-      blame(id, error);
+      blame(are_queued ? emulator::StreamQueues::current()->step() : id, error);
     }
   }
   streams_.join();
+}
+
+void StepRunner::reach(Moment moment, Stream callers, bool are_queued) const {
+  if (memory_.blocks == nullptr || !memory_.blocks->has_changes_by(moment)) return;
+  // The emulator's blocks are host memory, whose allocator waits for no stream.
+  if (are_queued) emulator::StreamQueues::current()->catch_up(callers);
+  memory_.blocks->reach(moment);
 }
 
 void StepRunner::blame(host::StepId id, const Error& error) const {
@@ -148,8 +154,9 @@ void StepRunner::trace(std::string_view event, std::string_view label, Stream st
 }
 
 std::byte* StepRunner::address_of(dataflow::BufferId buffer) const {
+  if (memory_.blocks != nullptr) return memory_.blocks->address_of(buffer);
   const compile::CallPlan::Buffer& place = plan_->call.buffers[buffer];
-  return place.argument >= 0 ? arguments_[place.argument] : workspace_ + place.workspace_offset;
+  return place.argument >= 0 ? memory_.arguments[place.argument] : memory_.workspace + place.workspace_offset;
 }
 
 std::byte* StepRunner::address_of_region(host::StepId id, size_t region) const {
@@ -161,31 +168,43 @@ std::byte* StepRunner::address_of_region(host::StepId id, size_t region) const {
 }
 
 void StepRunner::run_step(host::StepId id, Stream stream, KernelCounts* counts) {
-  const LoadedPlan::Step& loaded = plan_->steps[id];
-  for (const dataflow::BufferId buffer : loaded.fresh_buffers) {
-    device_.discard(address_of(buffer), plan_->call.buffers[buffer].span.size(), stream);
+  for (const dataflow::BufferId buffer : plan_->steps[id].fresh_buffers) {
+    // The results of a delegated step have no memory yet.
+    if (std::byte* address = address_of(buffer))
+      device_.discard(address, plan_->call.buffers[buffer].span.size(), stream);
   }
-  std::visit(
-      Overloaded{
-          [&](const host::Launch&) {
-            const compile::LaunchValues& launch = plan_->call.launch(id);
-            loaded.kernel->launch(launch.grid, kernel_argument_addresses_.data() + launch.first_argument,
-                                  stream, {loaded.bounds, counts});
-          },
-          [&](const host::LibraryCall& call) {
-            std::visit(Overloaded{[&](const host::MatrixProduct&) { multiply(id, stream); },
-                                  [&](const host::StridedCall&) { call_function(id, call.tensor, stream); }},
-                       call.function);
-          },
-          [&](const host::Copy&) { copy(id, stream); },
-          [&](const host::Collective&) { communicate(id, stream); }},
-      plan_->call.plan().steps[id].work);
+  std::visit(Overloaded{[&](const host::Launch&) { launch_kernel(id, stream, counts); },
+                        [&](const host::LibraryCall& call) {
+                          std::visit(Overloaded{[&](const host::MatrixProduct&) { multiply(id, stream); },
+                                                [&](const host::StridedCall&) {
+                                                  call_function(id, call.tensor, stream);
+                                                }},
+                                     call.function);
+                        },
+                        [&](const host::Copy&) { copy(id, stream); },
+                        [&](const host::Collective&) { communicate(id, stream); }},
+             plan_->call.plan().steps[id].work);
+}
+
+void StepRunner::launch_kernel(host::StepId id, Stream stream, KernelCounts* counts) {
+  const compile::LaunchValues& launch = plan_->call.launch(id);
+  const auto end =
+      launch.first_argument + std::ssize(plan_->call.plan().steps[id].as<host::Launch>()->kernel.parameters);
+  const std::vector<compile::CallPlan::LateArgument>& pointers = plan_->call.pointer_arguments;
+  for (; next_pointer_ < pointers.size() && pointers[next_pointer_].index < end; ++next_pointer_) {
+    const compile::CallPlan::LateArgument& pointer = pointers[next_pointer_];
+    kernel_arguments_[pointer.index] = reinterpret_cast<std::uintptr_t>(address_of(pointer.source));
+  }
+  const LoadedPlan::Step& loaded = plan_->steps[id];
+  loaded.kernel->launch(launch.grid, kernel_argument_addresses_.data() + launch.first_argument, stream,
+                        {loaded.bounds, counts});
 }
 
 std::span<std::byte> StepRunner::scratch() const {
   size_t spare = plan_->workspace_bytes - plan_->call.workspace_bytes;
   if (spare == 0) return {};
-  void* start = workspace_ + plan_->call.workspace_bytes;
+  void* start =
+      memory_.blocks != nullptr ? memory_.blocks->scratch() : memory_.workspace + plan_->call.workspace_bytes;
   const size_t bytes = spare - compile::kBufferAlignment;
   return {static_cast<std::byte*>(std::align(compile::kBufferAlignment, bytes, start, spare)), bytes};
 }
@@ -194,16 +213,25 @@ void StepRunner::call_function(host::StepId id, ir::TensorId first_result, Strea
   const ir::Graph& graph = plan_->call.plan().graph;
   const std::vector<ir::TensorId>& operands = graph[first_result].operands;
   const std::span<StridedTensor> pieces = strided_calls_[plan_->call.slots[id].values];
-  for (size_t i = 0, region = 0; i < pieces.size(); ++i) {
-    if (i < operands.size() && graph[operands[i]].is_number) {
-      pieces[i].number = number_slots_[plan_->call.reusable->numbers.slot_of(operands[i])];
-    } else {
-      pieces[i].data = address_of_region(id, region++);
+  const auto locate_pieces = [&] {
+    for (size_t i = 0, region = 0; i < pieces.size(); ++i) {
+      if (i < operands.size() && graph[operands[i]].is_number) {
+        pieces[i].number = number_slots_[plan_->call.reusable->numbers.slot_of(operands[i])];
+      } else {
+        pieces[i].data = address_of_region(id, region++);
+      }
     }
-  }
-  run_function(
-      {graph[first_result], pieces.first(operands.size()), pieces.subspan(operands.size()), scratch().data()},
-      device_, stream);
+  };
+  locate_pieces();
+  const FunctionCall call{graph[first_result], pieces.first(operands.size()), pieces.subspan(operands.size()),
+                          scratch().data()};
+  if (memory_.blocks == nullptr || !memory_.blocks->is_delegated(id))
+    return run_function(call, device_, stream);
+  const auto delegate = [&] {
+    memory_.blocks->delegate(id, call.operands);
+    locate_pieces();
+  };
+  run_delegated_step(call, device_, stream, std::cref(delegate));
 }
 
 void StepRunner::multiply(host::StepId id, Stream stream) {

@@ -17,6 +17,7 @@
 namespace meshfuse {
 
 class Call;
+class RankRuntime;
 
 struct ExecutorOptions {
   /// Refuses any communication that the program did not ask for, naming the op.
@@ -146,6 +147,9 @@ class MESHFUSE_API Executor {
   Gathered gather(const DeviceTensors& outputs, const SizeValues& sizes = {}, Stream stream = nullptr) const;
 
  private:
+  friend class OnDemandCall;
+  const std::shared_ptr<RankRuntime>& runtime() const;
+
   class State;
   std::shared_ptr<State> state_;
 };

@@ -36,6 +36,7 @@ void bind_program_text(nb::module_& m);
 void bind_communicator(nb::module_& m);
 void bind_planner(nb::module_& m);
 void bind_executor(nb::module_& m);
+void bind_torch_calls(nb::module_& m);
 
 }  // namespace meshfuse::python
 

@@ -1,4 +1,4 @@
-#include "meshfuse/external_op.h"
+#include "external_op.h"
 
 #include <nanobind/stl/function.h>
 
@@ -57,9 +57,10 @@ class Loan {
 };
 
 /// The library calls it on any thread, and without the GIL. nanobind's function takes the GIL to die, too.
-std::function<void(const ExternalCall&)> lending(const std::optional<Function>& function) {
-  if (!function) return {};
-  return [function = *function](const ExternalCall& call) {
+struct Lending {
+  Function function;
+
+  void operator()(const ExternalCall& call) const {
     LentCall lent{lend(call.operands, call.stream), lend(call.results, call.stream),
                   reinterpret_cast<std::uintptr_t>(call.stream)};
     call_back([&] {
@@ -67,7 +68,12 @@ std::function<void(const ExternalCall&)> lending(const std::optional<Function>& 
       const Loan loan(std::move(lent));
       function(loan.object());
     });
-  };
+  }
+};
+
+std::function<void(const ExternalCall&)> lending(const std::optional<Function>& function) {
+  if (!function) return {};
+  return Lending{*function};
 }
 
 ExternalOp define_op(std::string name, std::string rule, const std::optional<Function>& run,
@@ -110,6 +116,11 @@ std::vector<Tensor> apply_op(const ExternalOp& op, const nb::args& given) {
 }
 
 }  // namespace
+
+nb::object python_function_of(const ExternalOpDefinition& op) {
+  const auto* lending = op.run.target<Lending>();
+  return lending != nullptr ? nb::cast(lending->function) : nb::none();
+}
 
 void bind_external_ops(nb::module_& m) {
   nb::enum_<ExternalStrides>(m, "ExternalStrides")

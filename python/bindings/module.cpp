@@ -17,4 +17,5 @@ NB_MODULE(_core, m) {
   bind_communicator(m);
   bind_planner(m);
   bind_executor(m);
+  bind_torch_calls(m);
 }

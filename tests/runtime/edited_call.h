@@ -56,7 +56,7 @@ class EditedCall {
   void run() {
     runtime_.or_abort([&] {
       const DeviceMemory workspace(runtime_.device(), nullptr, loaded.workspace_bytes, stream());
-      runner_.run(arguments_.addresses, workspace.data(), stream(), nullptr);
+      runner_.run({arguments_.addresses, workspace.data()}, stream(), nullptr);
     });
   }
   void synchronize() const { runtime_.synchronize(stream()); }

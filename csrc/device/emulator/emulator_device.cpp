@@ -14,6 +14,7 @@
 #include "device/emulator/pages.h"
 #include "device/emulator/stream_queues.h"
 #include "device/launch_limits.h"
+#include "meshfuse/emulator_time.h"
 #include "support/check.h"
 #include "support/fork.h"
 
@@ -23,6 +24,19 @@ namespace {
 using emulator::run_on_stream;
 using emulator::StreamQueues;
 using emulator::WorkKind;
+
+thread_local std::chrono::duration<double> time_emulating{};
+
+/// For work that a GPU would do, whose time is therefore not the host's.
+template <typename Work>
+void emulate(Stream stream, Work work, WorkKind kind = WorkKind::Local) {
+  const auto timed = [work](Footprint* footprint) {
+    const auto start = std::chrono::steady_clock::now();
+    work(footprint);
+    time_emulating += std::chrono::steady_clock::now() - start;
+  };
+  run_on_stream(stream, timed, kind);
+}
 
 class EmulatedKernel final : public Kernel {
  public:
@@ -52,7 +66,7 @@ class EmulatedKernel final : public Kernel {
       emulator::run_grid(*module_, source_, target_, grid, arguments,
                          {checks.bounds, checks.counts, footprint != nullptr ? footprint : checks.footprint});
     };
-    run_on_stream(stream, run, module_->peers_parameter >= 0 ? WorkKind::WithOtherRanks : WorkKind::Local);
+    emulate(stream, run, module_->peers_parameter >= 0 ? WorkKind::WithOtherRanks : WorkKind::Local);
   }
 
  private:
@@ -128,7 +142,7 @@ class EmulatorDevice final : public DeviceImpl {
   }
   void copy(void* target, const void* source, std::size_t bytes, Stream stream) override {
     if (bytes == 0) return;
-    run_on_stream(stream, [=](Footprint* footprint) {
+    emulate(stream, [=](Footprint* footprint) {
       std::memmove(target, source, bytes);
       if (footprint == nullptr) return;
       footprint->read(source, bytes);
@@ -162,7 +176,7 @@ class EmulatorDevice final : public DeviceImpl {
 
   void gemm(const Gemm& gemm, Stream stream) override {
     check_supported(gemm, target_);
-    run_on_stream(stream, [gemm](Footprint* footprint) {
+    emulate(stream, [gemm](Footprint* footprint) {
       emulator::host_gemm(gemm);
       if (footprint != nullptr) emulator::add_to_footprint(gemm, *footprint);
     });
@@ -173,7 +187,7 @@ class EmulatorDevice final : public DeviceImpl {
   std::size_t attention_workspace_bytes(const FusedAttention& /*attention*/) override { return 0; }
   void attention(const FusedAttention& attention, Stream stream) override {
     check_supported(attention);
-    run_on_stream(stream, [attention](Footprint* footprint) {
+    emulate(stream, [attention](Footprint* footprint) {
       emulator::host_attention(attention);
       if (footprint != nullptr) emulator::add_to_footprint(attention, *footprint);
     });
@@ -182,7 +196,7 @@ class EmulatorDevice final : public DeviceImpl {
  private:
   static void fill(void* memory, int byte, std::size_t bytes, Stream stream) {
     if (bytes == 0) return;
-    run_on_stream(stream, [=](Footprint* footprint) {
+    emulate(stream, [=](Footprint* footprint) {
       std::memset(memory, byte, bytes);
       if (footprint != nullptr) footprint->write(memory, bytes);
     });
@@ -194,6 +208,8 @@ class EmulatorDevice final : public DeviceImpl {
 };
 
 }  // namespace
+
+double emulator_seconds() { return time_emulating.count(); }
 
 std::shared_ptr<DeviceImpl> open_emulator(const Target& target) {
   return std::make_shared<EmulatorDevice>(target);

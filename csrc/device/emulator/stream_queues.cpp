@@ -106,6 +106,8 @@ void StreamQueues::synchronize(Stream stream) {
   seen_by_host_.merge(end);
 }
 
+void StreamQueues::catch_up(Stream stream) { run_until(queues_[number_of(stream)].clock); }
+
 void StreamQueues::finish() {
   const VectorClock& end = queues_[number_of(queues_[kCallersQueue].stream)].clock;
   for (int number = 0; number < std::ssize(queues_); ++number) {

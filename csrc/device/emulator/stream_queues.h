@@ -73,6 +73,8 @@ class StreamQueues {
   /// These two run what the host has to wait for. All later work is ordered after that.
   void synchronize(const Event& event);
   void synchronize(Stream stream);
+  /// Runs what is on the stream, as a fast GPU might have by now. That orders nothing.
+  void catch_up(Stream stream);
 
   /// Runs the rest. Refuses work that the caller's stream has not waited for.
   void finish();
