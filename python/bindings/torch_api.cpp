@@ -53,8 +53,14 @@ TorchApi::DeviceScope::~DeviceScope() {
     PyErr_WriteUnraisable(torch_.leave_device_.ptr());
 }
 
+bool TorchApi::has_plain_type(nb::handle tensor) const {
+  const nb::handle type = tensor.type();
+  return type.is(tensor_type_) || type.is(parameter_type_) ||
+         nb::getattr(type, "__torch_dispatch__", nb::none()).is(tensor_type_.attr("__torch_dispatch__"));
+}
+
 std::optional<DLTensor> TorchApi::read(nb::handle tensor) const {
-  if (!tensor.type().is(tensor_type_) && !tensor.type().is(parameter_type_)) return std::nullopt;
+  if (!has_plain_type(tensor)) return std::nullopt;
   DLTensor view{};
   if (exchange_->view_of_object(tensor.ptr(), &view) != 0) {
     PyErr_Clear();  // it is sparse, nested or batched

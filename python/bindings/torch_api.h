@@ -45,6 +45,9 @@ class TorchApi {
  private:
   struct ExchangeApi;
 
+  /// Any but a subclass that keeps its values in its own way.
+  bool has_plain_type(nb::handle tensor) const;
+
   DLDevice device_;
   nb::dict dtypes_;
   const ExchangeApi* exchange_;

@@ -19,8 +19,10 @@ nb::object function_of_tensors(const ExternalOpDefinition& op) {
   return nb::getattr(python_function_of(op), "returning_new_tensors", nb::none());
 }
 
-OnDemandCall bind_on_demand(const Executor& executor, std::span<const std::optional<DLTensor>> views,
-                            const TorchCall::Request& request, Stream stream) {
+/// The inputs by name, and the outputs whose layouts are asked for.
+std::pair<DeviceTensors, DeviceTensors> name_tensors(const Executor& executor,
+                                                     std::span<const std::optional<DLTensor>> views,
+                                                     const TorchCall::Request& request) {
   const std::vector<InputDescription> declared = executor.planner().fusion().inputs();
   if (views.size() != declared.size())
     throw Error(fmt::format("the program has {} inputs, but was given {}", declared.size(), views.size()));
@@ -45,15 +47,18 @@ OnDemandCall bind_on_demand(const Executor& executor, std::span<const std::optio
           fmt::format("output '{}' needs a stride for each of its {} dims", output.name, shape.size()));
     outputs[output.name] = {nullptr, output.dtype, shape, strides, to_dlpack(executor.device())};
   }
+  return {std::move(inputs), std::move(outputs)};
+}
+
+OnDemandCall bind_on_demand(const Executor& executor, std::span<const std::optional<DLTensor>> views,
+                            const TorchCall::Request& request, Stream stream) {
+  const auto [inputs, outputs] = name_tensors(executor, views, request);
+  const auto delegates = [](const ExternalOpDefinition& op) {
+    const nb::gil_scoped_acquire gil;
+    return !function_of_tensors(op).is_none();
+  };
   const nb::gil_scoped_release release;
-  return {executor,
-          inputs,
-          outputs,
-          {.sizes = request.sizes, .stream = stream},
-          [](const ExternalOpDefinition& op) {
-            const nb::gil_scoped_acquire gil;
-            return !function_of_tensors(op).is_none();
-          }};
+  return {executor, inputs, outputs, {.sizes = request.sizes, .stream = stream}, delegates};
 }
 
 bool lies_as(const DLTensor& tensor, const BlockView& view) {
@@ -83,6 +88,13 @@ TorchCall::TorchCall(const TorchApi& torch, Executor executor,
   for (const std::string& name : request.scalars) scalars_.emplace_back(name, std::nullopt);
 }
 
+void TorchCall::plan(const Executor& executor, std::span<const std::optional<DLTensor>> inputs,
+                     const Request& request) {
+  const auto [named_inputs, outputs] = name_tensors(executor, inputs, request);
+  const nb::gil_scoped_release release;
+  executor.layout(named_inputs, outputs, {.sizes = request.sizes});
+}
+
 void TorchCall::lay_out_blocks() {
   const std::vector<InputDescription> inputs = executor_.planner().fusion().inputs();
   const std::vector<OutputDescription> outputs = executor_.planner().fusion().outputs();
@@ -100,6 +112,7 @@ void TorchCall::lay_out_blocks() {
       layout = torch_.layout(block.dtype, piece->second.shape, strides_of(piece->second));
       place = output.into ? std::ranges::find(inputs, *output.into, &InputDescription::name) - inputs.begin()
                           : std::ssize(inputs) + block.position;
+      if (output.into) overwritten_.insert(*place);
     }
   }
 }
@@ -115,6 +128,27 @@ void TorchCall::prepare_steps() {
       step.operands.push_back(operand ? prepare(*operand) : View{});
     std::ranges::transform(delegated.results, std::back_inserter(step.results), prepare);
   }
+}
+
+bool TorchCall::may_write_over_another(std::span<const std::optional<DLTensor>> inputs) const {
+  if (overwritten_.empty()) return false;
+  std::vector<std::pair<std::uintptr_t, int>> starts;
+  starts.reserve(inputs.size());
+  for (int i = 0; const std::optional<DLTensor>& input : inputs) {
+    if (input && input->data != nullptr)
+      starts.emplace_back(reinterpret_cast<std::uintptr_t>(input->data), i);
+    ++i;
+  }
+  std::ranges::sort(starts);
+  std::uintptr_t end_of_any = 0, end_of_written = 0;
+  for (const auto& [start, input] : starts) {
+    const bool is_written = overwritten_.contains(input);
+    if (start < (is_written ? end_of_any : end_of_written)) return true;
+    const std::uintptr_t end = start + call_.blocks()[input].bytes;
+    end_of_any = std::max(end_of_any, end);
+    if (is_written) end_of_written = end;
+  }
+  return false;
 }
 
 void TorchCall::set_scalars(std::span<const Number> scalars) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "meshfuse/on_demand.h"
 #include "torch_api.h"
 
@@ -21,7 +23,13 @@ class TorchCall final : private BlockSource {
   TorchCall(const TorchApi& torch, Executor executor, std::span<const std::optional<DLTensor>> inputs,
             const Request& request);
 
+  /// Throws what binding would if the fusion refuses the call, but neither compiles nor communicates.
+  static void plan(const Executor& executor, std::span<const std::optional<DLTensor>> inputs,
+                   const Request& request);
+
   bool is_running() const { return is_running_; }
+  /// Whether an input that is overwritten spans some of the same addresses as another.
+  bool may_write_over_another(std::span<const std::optional<DLTensor>> inputs) const;
   /// Empties `tensors`, of which `inputs` are the views. Gives the outputs in order, with None for one that
   /// this rank lacks.
   nb::list run(nb::list& tensors, std::span<const std::optional<DLTensor>> inputs,
@@ -57,6 +65,7 @@ class TorchCall final : private BlockSource {
   OnDemandCall call_;
   std::vector<nb::tuple> layouts_;                 ///< by block, for those that are allocated
   std::vector<std::optional<int>> output_blocks_;  ///< where each output is at the end
+  std::unordered_set<int> overwritten_;            ///< positions of inputs
   std::vector<Step> steps_;
   std::vector<std::pair<std::string, std::optional<Number>>> scalars_;  ///< with their last values
 

@@ -74,24 +74,26 @@ class TorchCalls {
 
   std::optional<nb::list> run(nb::list tensors, const nb::tuple& sizes, const nb::tuple& scalars) {
     const std::optional<Arguments> arguments = Arguments::read(torch_, tensors, sizes, scalars);
-    if (!arguments) return std::nullopt;
-    for (auto [kept, end] = calls_.equal_range(arguments->key); kept != end; ++kept) {
-      if (kept->second.call->is_running()) continue;
-      kept->second.last_use = ++uses_;
-      const std::shared_ptr<TorchCall> call = kept->second.call;  // it may be evicted while it runs
-      return call->run(tensors, arguments->inputs, arguments->scalars);
-    }
-    return std::nullopt;
+    const std::shared_ptr<TorchCall> call = arguments ? find_idle(arguments->key) : nullptr;
+    if (!call || call->may_write_over_another(arguments->inputs)) return std::nullopt;
+    return call->run(tensors, arguments->inputs, arguments->scalars);
   }
 
   nb::list bind_and_run(nb::list tensors, const nb::tuple& sizes, const nb::tuple& scalars,
                         const Executor& executor, const TorchCall::Request& request) {
-    const std::optional<Arguments> arguments = Arguments::read(torch_, tensors, sizes, scalars);
-    if (!arguments) throw Error("a call takes tensors in plain memory, and numbers of at most 64 bits");
-    const auto call = std::make_shared<TorchCall>(torch_, executor, arguments->inputs, request);
-    const Calls::node_type evicted = calls_.size() < capacity_ ? Calls::node_type() : extract_oldest();
-    calls_.emplace(arguments->key, Kept{call, ++uses_});
-    return call->run(tensors, arguments->inputs, arguments->scalars);
+    const Arguments arguments = require(tensors, sizes, scalars);
+    std::shared_ptr<TorchCall> call = find_idle(arguments.key);
+    Calls::node_type evicted;  // dies last, since that may run Python code
+    if (!call) {
+      call = std::make_shared<TorchCall>(torch_, executor, arguments.inputs, request);
+      if (calls_.size() >= capacity_) evicted = extract_oldest();
+      calls_.emplace(arguments.key, Kept{call, ++uses_});
+    }
+    return call->run(tensors, arguments.inputs, arguments.scalars);
+  }
+
+  void plan(const nb::list& tensors, const Executor& executor, const TorchCall::Request& request) const {
+    TorchCall::plan(executor, require(tensors, {}, {}).inputs, request);
   }
 
  private:
@@ -106,6 +108,22 @@ class TorchCalls {
     }
   };
   using Calls = std::unordered_multimap<Arguments::Key, Kept, Hash>;
+
+  Arguments require(const nb::list& tensors, const nb::tuple& sizes, const nb::tuple& scalars) const {
+    std::optional<Arguments> arguments = Arguments::read(torch_, tensors, sizes, scalars);
+    if (!arguments) throw Error("a call takes tensors in plain memory, and numbers of at most 64 bits");
+    return std::move(*arguments);
+  }
+
+  /// The result is shared, since the call may be evicted while it runs.
+  std::shared_ptr<TorchCall> find_idle(const Arguments::Key& key) {
+    for (auto [kept, end] = calls_.equal_range(key); kept != end; ++kept) {
+      if (kept->second.call->is_running()) continue;
+      kept->second.last_use = ++uses_;
+      return kept->second.call;
+    }
+    return nullptr;
+  }
 
   Calls::node_type extract_oldest() {
     return calls_.extract(
@@ -122,20 +140,22 @@ class TorchCalls {
 
 void bind_torch_calls(nb::module_& m) {
   m.def("emulator_seconds", &emulator_seconds, "The time that this thread has spent emulating a GPU's work.");
-  nb::class_<TorchCalls>(m, "TorchCalls", "The native half of `meshfuse.torch.tensors.BoundCalls`.")
+  using Request = TorchCall::Request;
+  nb::class_<Request>(m, "TorchRequest",
+                      "Sizes, the names of scalars, and the shapes and strides of outputs.")
+      .def(nb::init<SizeValues, std::vector<std::string>, std::map<std::string, Request::Layout>>(),
+           "sizes"_a, "scalars"_a, "layouts"_a);
+  nb::class_<TorchCalls>(m, "TorchCalls",
+                         "Bound calls on PyTorch's tensors, for `meshfuse.torch`. A run empties its list.")
       .def(nb::init<const Device&, nb::dict, size_t>(), "device"_a, "dtypes"_a, "capacity"_a)
       .def("__len__", &TorchCalls::size)
       .def("run", &TorchCalls::run, "tensors"_a, "sizes"_a, "scalars"_a,
-           "Gives None, and leaves the list as it is, unless a call is bound for these arguments and idle.")
-      .def(
-          "bind_and_run",
-          [](TorchCalls& calls, nb::list tensors, const nb::tuple& sizes, const nb::tuple& scalars,
-             const Executor& executor, SizeValues dims, std::vector<std::string> scalar_names,
-             std::map<std::string, TorchCall::Request::Layout> layouts) {
-            return calls.bind_and_run(std::move(tensors), sizes, scalars, executor,
-                                      {std::move(dims), std::move(scalar_names), std::move(layouts)});
-          },
-          "tensors"_a, "sizes"_a, "scalars"_a, "executor"_a, "dims"_a, "scalar_names"_a, "layouts"_a);
+           "Gives None, and leaves the list as it is, unless a call is bound for these arguments and idle. "
+           "The same goes for unusual tensors, and where one that is overwritten may overlap another.")
+      .def("bind_and_run", &TorchCalls::bind_and_run, "tensors"_a, "sizes"_a, "scalars"_a, "executor"_a,
+           "request"_a, "Equal `sizes` must always come with the same executor and request.")
+      .def("plan", &TorchCalls::plan, "tensors"_a, "executor"_a, "request"_a,
+           "Raises if the fusion refuses the call. It neither compiles nor communicates.");
 }
 
 }  // namespace meshfuse::python

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -49,11 +50,17 @@ def pytorch_op(
     flops: float = 0,
     strides: mf.ExternalStrides = mf.ExternalStrides.RowMajor,
 ) -> mf.ExternalOp:
-    """An op for one place in one fusion, whose function returns new tensors of the given types."""
+    """An op for one place in one fusion, whose function returns new tensors of the given types.
+
+    In a call from PyTorch those tensors become the step's results as they are. One is copied only if it has
+    other strides than the plan chose, or shares memory with an operand or another result.
+    """
+    run: Any = on_tensors(function)
+    run.returning_new_tensors = function  # the native call looks for this, and calls it in place of `run`
     return mf.ExternalOp(
         name,
         rule,
-        on_tensors(function),
+        run,
         whole=whole,
         result_types=lambda operands: list(result_types),
         strides=strides,

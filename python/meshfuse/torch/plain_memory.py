@@ -1,5 +1,7 @@
 """Kernels read addresses, but a PyTorch tensor's values need not lie at its address."""
 
+from collections.abc import Sequence
+
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
@@ -26,3 +28,16 @@ def in_plain_memory(name: str, x: torch.Tensor) -> torch.Tensor:
     if x.is_neg() or x.is_conj() or x.data_ptr() % x.element_size() != 0:
         return x.detach().clone()
     return x
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> set[int]:
+    """The positions of those whose range of addresses meets another's. All are in plain memory."""
+    found = set()
+    end, last = 0, 0  # of the one that reaches furthest
+    for start, i in sorted((x.data_ptr(), i) for i, x in enumerate(tensors) if x.numel() > 0):
+        x = tensors[i]
+        if start < end:
+            found |= {i, last}
+        elements = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+        end, last = max((end, last), (start + elements * x.element_size(), i))
+    return found

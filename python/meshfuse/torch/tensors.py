@@ -1,7 +1,8 @@
 """Runs an executor on PyTorch's tensors, current stream and allocator."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -23,6 +24,10 @@ DTYPES = {
     torch.bool: mf.DType.Bool,
 }
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+Layout = tuple[Sequence[int], Sequence[int]]  # a shape and its strides
+
+_KEPT_CALLS = 256
 
 
 def dtype_of(dtype: torch.dtype) -> mf.DType:
@@ -48,57 +53,71 @@ def _open(kind: mf.DeviceKind, ordinal: int) -> mf.Device:
     return mf.Device.open(kind, ordinal)
 
 
-def capsules_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    return {name: torch.to_dlpack(tensor) for name, tensor in tensors.items()}
+def native_calls(device: mf.Device) -> mf.TorchCalls:
+    """An empty cache of calls that run on PyTorch's current stream, and take their memory from PyTorch."""
+    return mf.TorchCalls(device, TORCH_DTYPES, _KEPT_CALLS)
 
 
-class _Launch:
-    """PyTorch's stream and memory for one call."""
+class BoundCalls:
+    """Runs an executor on this rank's pieces, and remembers a bound call for each layout and size it meets."""
 
     def __init__(self, executor: mf.Executor) -> None:
-        on_gpu = executor.device.kind == mf.DeviceKind.Cuda
-        self.executor = executor
-        self.device = torch.device("cuda", executor.device.ordinal) if on_gpu else torch.device("cpu")
-        self.stream = torch.cuda.current_stream(self.device).cuda_stream if on_gpu else 0
-        self.blocks: dict[int, torch.Tensor] = {}
+        self._executor = executor
+        self._calls = native_calls(executor.device)
+        self._inputs = dict.fromkeys(x.name for x in executor.planner.fusion.inputs)
+        self._outputs = [output.name for output in executor.outputs]
+        self._overwritten = {x.name: x.into for x in executor.outputs if x.into is not None}
+        self._name_lists: dict[tuple[tuple[str, ...], ...], int] = {}
 
-    def allocate(self, size: int) -> object:
-        block = torch.empty(size, dtype=torch.uint8, device=self.device)
-        self.blocks[block.data_ptr()] = block
-        return torch.to_dlpack(block)
+    def __call__(
+        self,
+        inputs: dict[str, torch.Tensor],
+        sizes: Mapping[str, int],
+        scalars: Mapping[str, float],
+        layouts: Mapping[str, Layout] | None = None,
+    ) -> dict[str, torch.Tensor]:
+        """Empties `inputs`, so that a tensor that nothing else holds is freed after its last use.
 
-    def own(self, view: mf.DeviceTensor) -> torch.Tensor:
-        """An ordinary tensor on the block that `view` was allocated in."""
-        dtype = TORCH_DTYPES[view.dtype]
-        if 0 in view.shape:
-            return torch.empty(view.shape, dtype=dtype, device=self.device)
-        storage = self.blocks[view.address].untyped_storage()
-        return torch.empty(0, dtype=dtype, device=self.device).set_(storage, 0, view.shape, view.strides)
+        An output that overwrites an input is that input. One without a layout gets what suits the kernels.
+        `layouts` must follow from the sizes and the inputs' shapes.
+        """
+        if not inputs.keys() <= self._inputs.keys():
+            raise mf.Error(f"the program has no input named '{min(inputs.keys() - self._inputs.keys())}'")
+        overwritten = {output: inputs[name] for output, name in self._overwritten.items() if name in inputs}
+        tensors: list[Any] = list(map(inputs.get, self._inputs))
+        inputs.clear()
+        names = tuple(sizes), tuple(scalars), tuple(layouts or ())
+        key = self._name_lists.setdefault(names, len(self._name_lists)), *sizes.values()
+        numbers = tuple(scalars.values())
+        with torch._C._DisableAutocast():  # for the functions of external steps
+            results = self._calls.run(tensors, key, numbers)
+            if results is None:
+                request = mf.TorchRequest(sizes, list(scalars), layouts or {})
+                results = self._bind_and_run(tensors, key, numbers, request)
+        if overwritten:
+            torch.autograd.graph.increment_version(overwritten.values())
+        return {name: x for name, x in zip(self._outputs, results, strict=True) if x is not None} | overwritten
 
-    def finish(self) -> None:
-        # The emulator has run already, so it costs nothing to raise a bad index now, as PyTorch would.
-        if self.device.type == "cpu":
-            self.executor.synchronize()
-
-
-def run_into(
-    executor: mf.Executor,
-    inputs: Mapping[str, torch.Tensor],
-    outputs: Mapping[str, torch.Tensor],
-    sizes: Mapping[str, int],
-    scalars: Mapping[str, float],
-) -> None:
-    """All the tensors must be in plain memory."""
-    launch = _Launch(executor)
-    executor.run_into(
-        capsules_of(inputs),
-        capsules_of(outputs),
-        sizes=sizes,
-        scalars=scalars,
-        stream=launch.stream,
-        allocator=launch.allocate,
-    )
-    launch.finish()
+    def _bind_and_run(
+        self, tensors: list[Any], key: tuple[int, ...], scalars: tuple[float, ...], request: mf.TorchRequest
+    ) -> list[Any]:
+        targets = set(self._overwritten.values())
+        written = []
+        for i, name in enumerate(self._inputs):
+            if tensors[i] is None:
+                continue
+            tensors[i] = arrived(tensors[i])
+            if name in targets and tensors[i]._is_zerotensor():
+                raise mf.Error(f"'{name}' is a zero tensor, which has no memory to overwrite")
+            if name in targets:
+                written.append((tensors[i], in_plain_memory(name, tensors[i])))
+            tensors[i] = written[-1][1] if name in targets else in_plain_memory(name, tensors[i])
+        results = self._calls.bind_and_run(tensors, key, scalars, self._executor, request)
+        for given, plain in written:
+            if plain is not given:
+                given.copy_(plain)
+            torch.autograd.graph.increment_version(given)
+        return results
 
 
 def run(
@@ -119,30 +138,4 @@ def run(
                     f"input '{name}' requires grad, and a fusion has no derivative: call it under "
                     "torch.no_grad() or in a torch.autograd.Function"
                 )
-    outputs = executor.outputs
-    given = {name: arrived(x) for name, x in inputs.items()}
-    for output in outputs:
-        if output.into in given and given[output.into]._is_zerotensor():
-            raise mf.Error(f"'{output.into}' is a zero tensor, which has no memory to overwrite")
-    plain = {name: in_plain_memory(name, x) for name, x in given.items()}
-    launch = _Launch(executor)
-    views = executor.run(
-        capsules_of(plain),
-        sizes=sizes or {},
-        scalars=scalars or {},
-        stream=launch.stream,
-        allocator=launch.allocate,
-    )
-    results = {}
-    for output in outputs:
-        if output.name not in views:
-            continue
-        if output.into is None:
-            results[output.name] = launch.own(views[output.name])
-            continue
-        if plain[output.into] is not given[output.into]:
-            given[output.into].copy_(plain[output.into])
-        results[output.name] = inputs[output.into]
-        torch.autograd.graph.increment_version([inputs[output.into], given[output.into]])
-    launch.finish()
-    return results
+    return BoundCalls(executor)(dict(inputs), sizes or {}, scalars or {})

@@ -7,6 +7,7 @@ later call takes the first fusion that accepts it. A call that no fusion can ser
 """
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Hashable
 from typing import Any
@@ -15,19 +16,24 @@ import sympy
 import torch
 
 import meshfuse as mf
-from meshfuse.torch.compiler.program import Call, Program
+from meshfuse.torch.compiler.program import Program
 from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.sizes import Symbols, check_64_bits
 from meshfuse.torch.compiler.translation import Translation
-from meshfuse.torch.plain_memory import arrived, in_plain_memory
-from meshfuse.torch.tensors import open_device, run_into
+from meshfuse.torch.plain_memory import arrived, in_plain_memory, overlapping
+from meshfuse.torch.tensors import native_calls, open_device
 
 _REMEMBERED_SIZES = 1024
 
+_Plan = tuple[mf.Executor, mf.TorchRequest]
+
 
 class FusedGroup(torch.nn.Module):
-    """Takes sizes, scalars and tensors by name, and returns tensors with the strides PyTorch expects."""
+    """Takes values for its `dims`, `scalars` and `inputs`, and returns tensors with the strides PyTorch expects.
+
+    It empties the list of inputs, so that each can be freed after the last step that reads it.
+    """
 
     def __init__(
         self, region: Region, symbols: Symbols, shared: dict[Hashable, Program], handed_back: Counter[str]
@@ -41,59 +47,68 @@ class FusedGroup(torch.nn.Module):
         translation = region.translate(symbols, symbols.examples)
         self.dims, self.scalars, self.inputs = translation.dims, translation.scalars, translation.inputs
         self.programs = [self._share(translation)]
-        self._calls: dict[tuple[int, ...], Call | str] = {}  # by sizes; a string is why PyTorch runs them
+        self._plans: dict[tuple[int, ...], _Plan | str] = {}  # by sizes; a string is why PyTorch runs them
 
-    def forward(
-        self, sizes: dict[str, int], scalars: dict[str, Any], inputs: dict[str, torch.Tensor]
-    ) -> list[torch.Tensor]:
-        numbers = {name: x.item() if isinstance(x, torch.Tensor) else x for name, x in scalars.items()}
+    @functools.cached_property
+    def _calls(self) -> mf.TorchCalls:
+        return native_calls(open_device(self._region.device))
+
+    def forward(self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]) -> list[Any]:
+        results = self._calls.run(inputs, sizes, scalars)
+        return self._run_slowly(sizes, scalars, inputs) if results is None else results
+
+    def _run_slowly(self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]) -> list[Any]:
+        """For the first call with these sizes and strides, and for unusual tensors."""
         try:
-            check_64_bits(*sizes.values(), *numbers.values())
-            tensors = {name: in_plain_memory(name, arrived(x)) for name, x in inputs.items()}
+            check_64_bits(*sizes, *scalars)
+            tensors = [in_plain_memory(name, arrived(x)) for name, x in zip(self.inputs, inputs, strict=True)]
         except (UnsupportedError, mf.Error) as refusal:
             return self._hand_back(str(refusal), sizes, scalars, inputs)
 
-        key = tuple(sizes.values())
-        call = self._calls.get(key)
-        if call is None:
-            if len(self._calls) >= _REMEMBERED_SIZES:
-                self._calls.clear()
-            call = self._calls[key] = self._plan(sizes, tensors)
-        if isinstance(call, str):
-            return self._hand_back(call, sizes, scalars, inputs)
+        # Dynamo does not guard against inputs that overlap. A step must not see another's write early.
+        overwritten = set(self.programs[0].overwritten)
+        written = [i for i, name in enumerate(self.inputs) if name in overwritten]
+        for i in overlapping(tensors).intersection(written) if written else ():
+            tensors[i] = tensors[i].detach().clone()
 
-        outputs = call.allocate_outputs()
-        run_into(call.program.executor, tensors, outputs, call.dims, numbers)
-        for name in call.program.overwritten:
-            if tensors[name] is not inputs[name]:
-                inputs[name].copy_(tensors[name])
-        return list(outputs.values())
+        plan = self._plans.get(sizes)
+        if plan is None:
+            if len(self._plans) >= _REMEMBERED_SIZES:
+                self._plans.clear()
+            plan = self._plans[sizes] = self._plan(sizes, tensors)
+        if isinstance(plan, str):
+            return self._hand_back(plan, sizes, scalars, inputs)
 
-    def _plan(self, sizes: dict[str, int], inputs: dict[str, torch.Tensor]) -> Call | str:
-        open_device(self._region.device)  # that there is no driver is an error, and no reason to hand back
+        copies = [(inputs[i], tensors[i]) for i in written if tensors[i] is not inputs[i]]
+        inputs.clear()
+        results = self._calls.bind_and_run(tensors, sizes, scalars, *plan)
+        for given, copy in copies:
+            given.detach().copy_(copy)
+        return results
+
+    def _plan(self, sizes: tuple[int, ...], inputs: list[torch.Tensor]) -> _Plan | str:
+        named = dict(zip(self.dims, sizes, strict=True))
         for program in self.programs:
             with contextlib.suppress(mf.Error):
-                return program.plan(sizes, inputs)
+                return program.executor, program.plan(named, self._calls, inputs)
         try:
-            examples = self._symbol_values(sizes)
-            program = self._share(self._region.translate(self._symbols, examples))
-            call = program.plan(sizes, inputs)
+            program = self._share(self._region.translate(self._symbols, self._symbol_values(sizes)))
+            plan = program.executor, program.plan(named, self._calls, inputs)
         except (UnsupportedError, mf.Error) as refusal:
             return str(refusal)
         self.programs.append(program)
-        return call
+        return plan
 
     def _share(self, translation: Translation) -> Program:
         program = Program(translation, self._region)
         return self._shared.setdefault(program.key(), program)
 
-    def _symbol_values(self, sizes: dict[str, int]) -> dict[sympy.Symbol, int]:
-        return {symbol: sizes[name] for name, symbol in self.dims.items()}
+    def _symbol_values(self, sizes: tuple[int, ...]) -> dict[sympy.Symbol, int]:
+        return dict(zip(self.dims.values(), sizes, strict=True))
 
     def _hand_back(
-        self, reason: str, sizes: dict[str, int], scalars: dict[str, Any], inputs: dict[str, torch.Tensor]
+        self, reason: str, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         self._handed_back[reason] += 1
-        arguments = {node: scalars[name] for name, node in self.scalars.items()}
-        arguments |= {node: inputs[name] for name, node in self.inputs.items()}
+        arguments = dict(zip([*self.scalars.values(), *self.inputs.values()], [*scalars, *inputs], strict=True))
         return self._region.run_in_pytorch(arguments, self._symbol_values(sizes))

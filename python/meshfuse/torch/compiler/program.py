@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 
 import torch
 
 import meshfuse as mf
 from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.translation import Translation, results_of
-from meshfuse.torch.tensors import capsules_of, open_device
+from meshfuse.torch.tensors import open_device
 
 
 class Program:
@@ -33,6 +32,7 @@ class Program:
         for i, node in enumerate(region.writes, len(region.outputs)):
             target = translation.value(node.all_input_nodes[0])
             self.fusion.output(f"y{i}", translation.value(node), into=target)
+        self.scalars = list(translation.scalars)
 
     def key(self) -> Hashable:
         """Equal for programs that can stand in for each other, as those of a model's layers do."""
@@ -43,27 +43,14 @@ class Program:
     def executor(self) -> mf.Executor:
         return mf.Executor(self.fusion, open_device(self.device))
 
-    def plan(self, sizes: Mapping[str, int], inputs: Mapping[str, torch.Tensor]) -> "Call":
-        """Raises `mf.Error` where the fusion refuses these sizes. Nothing is compiled or run."""
+    def plan(self, sizes: Mapping[str, int], calls: mf.TorchCalls, inputs: list[torch.Tensor]) -> mf.TorchRequest:
+        """Raises `mf.Error` where the fusion refuses these sizes. Nothing is allocated, compiled or run."""
         dims = {name: sign * sizes[name] for name, sign in self.signs.items()}
-        self.executor.planner.output_piece("y0", sizes=dims)  # so that refused sizes allocate nothing
-        layouts = [
-            (name, dtype, [n.evaluate(dims) for n in shape], [n.evaluate(dims) for n in strides])
-            for name, (dtype, shape, strides) in self.outputs.items()
-        ]
-        call = Call(self, dims, layouts)
-        self.executor.layout(capsules_of(inputs), capsules_of(call.allocate_outputs()), sizes=dims)
-        return call
-
-
-@dataclass(frozen=True)
-class Call:
-    program: Program
-    dims: dict[str, int]
-    layouts: list[tuple[str, torch.dtype, list[int], list[int]]]
-
-    def allocate_outputs(self) -> dict[str, torch.Tensor]:
-        return {
-            name: torch.empty_strided(shape, strides, dtype=dtype, device=self.program.device)
-            for name, dtype, shape, strides in self.layouts
+        self.executor.planner.output_piece("y0", sizes=dims)  # refused sizes may give no layouts
+        layouts = {
+            name: ([n.evaluate(dims) for n in shape], [n.evaluate(dims) for n in strides])
+            for name, (_, shape, strides) in self.outputs.items()
         }
+        request = mf.TorchRequest(dims, self.scalars, layouts)
+        calls.plan(inputs, self.executor, request)
+        return request

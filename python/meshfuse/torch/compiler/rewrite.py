@@ -93,9 +93,10 @@ class _Writer:
         name = f"fusion{len(self.attributes)}"
         self.attributes[name] = fused
 
-        sizes = {name: self.symbol_values[symbol].node for name, symbol in fused.dims.items()}
-        scalars = {name: self.value(x) for name, x in fused.scalars.items()}
-        inputs = {name: self.value(x) for name, x in fused.inputs.items()}
+        sizes = tuple(self.symbol_values[symbol].node for symbol in fused.dims.values())
+        scalars = tuple(map(self.value, fused.scalars.values()))
+        # In a statement of its own, after which the graph's code drops the tensors that only the group needs.
+        inputs = self.graph.call_function(list, (tuple(map(self.value, fused.inputs.values())),))
         results = self.graph.call_module(name, (sizes, scalars, inputs))
         for i, node in enumerate(group.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, i))
