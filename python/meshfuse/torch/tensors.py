@@ -82,7 +82,8 @@ class BoundCalls:
         `layouts` must follow from the sizes and the inputs' shapes.
         """
         if not inputs.keys() <= self._inputs.keys():
-            raise mf.Error(f"the program has no input named '{min(inputs.keys() - self._inputs.keys())}'")
+            unknown, known = min(inputs.keys() - self._inputs.keys()), ", ".join(self._inputs)
+            raise mf.Error(f"the program has no input named '{unknown}'; its inputs are [{known}]")
         overwritten = {output: inputs[name] for output, name in self._overwritten.items() if name in inputs}
         tensors: list[Any] = list(map(inputs.get, self._inputs))
         inputs.clear()
@@ -96,7 +97,9 @@ class BoundCalls:
                 results = self._bind_and_run(tensors, key, numbers, request)
         if overwritten:
             torch.autograd.graph.increment_version(overwritten.values())
-        return {name: x for name, x in zip(self._outputs, results, strict=True) if x is not None} | overwritten
+        return {
+            name: x for name, x in zip(self._outputs, results, strict=True) if x is not None
+        } | overwritten
 
     def _bind_and_run(
         self, tensors: list[Any], key: tuple[int, ...], scalars: tuple[float, ...], request: mf.TorchRequest

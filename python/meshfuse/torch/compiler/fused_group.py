@@ -53,11 +53,15 @@ class FusedGroup(torch.nn.Module):
     def _calls(self) -> mf.TorchCalls:
         return native_calls(open_device(self._region.device))
 
-    def forward(self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]) -> list[Any]:
+    def forward(
+        self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
+    ) -> list[Any]:
         results = self._calls.run(inputs, sizes, scalars)
         return self._run_slowly(sizes, scalars, inputs) if results is None else results
 
-    def _run_slowly(self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]) -> list[Any]:
+    def _run_slowly(
+        self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
+    ) -> list[Any]:
         """For the first call with these sizes and strides, and for unusual tensors."""
         try:
             check_64_bits(*sizes, *scalars)
@@ -110,5 +114,7 @@ class FusedGroup(torch.nn.Module):
         self, reason: str, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         self._handed_back[reason] += 1
-        arguments = dict(zip([*self.scalars.values(), *self.inputs.values()], [*scalars, *inputs], strict=True))
+        arguments = dict(
+            zip([*self.scalars.values(), *self.inputs.values()], [*scalars, *inputs], strict=True)
+        )
         return self._region.run_in_pytorch(arguments, self._symbol_values(sizes))

@@ -43,7 +43,9 @@ class Program:
     def executor(self) -> mf.Executor:
         return mf.Executor(self.fusion, open_device(self.device))
 
-    def plan(self, sizes: Mapping[str, int], calls: mf.TorchCalls, inputs: list[torch.Tensor]) -> mf.TorchRequest:
+    def plan(
+        self, sizes: Mapping[str, int], calls: mf.TorchCalls, inputs: list[torch.Tensor]
+    ) -> mf.TorchRequest:
         """Raises `mf.Error` where the fusion refuses these sizes. Nothing is allocated, compiled or run."""
         dims = {name: sign * sizes[name] for name, sign in self.signs.items()}
         self.executor.planner.output_piece("y0", sizes=dims)  # refused sizes may give no layouts

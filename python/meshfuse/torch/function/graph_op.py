@@ -10,10 +10,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 
 import meshfuse as mf
-from meshfuse.torch.plain_memory import arrived, in_plain_memory
-from meshfuse.torch.tensors import TORCH_DTYPES, run_into
+from meshfuse.torch.plain_memory import arrived
+from meshfuse.torch.tensors import TORCH_DTYPES
 
 if TYPE_CHECKING:
     from meshfuse.torch.function.passes import Pass
@@ -63,13 +64,15 @@ class _Site:
     def outputs(self) -> list[mf.OutputDescription]:
         return self.callee.fusion.outputs
 
-    def allocate(self, output: mf.OutputDescription, sizes: Sequence[Any]) -> torch.Tensor:
+    def shape_of(self, output: mf.OutputDescription, sizes: Sequence[Any]) -> list[Any]:
         named, place = dict(zip(self.dims, sizes, strict=True)), self.callee.place
         if place.group is None:
-            shape = [_evaluate(n, named) for n in output.shape]
-        else:
-            shape = self.callee.planner.output_piece(output.name, place.rank, named).shape
-        return torch.empty(shape, dtype=TORCH_DTYPES[output.dtype], device=place.device)
+            return [_evaluate(n, named) for n in output.shape]
+        return self.callee.planner.output_piece(output.name, place.rank, named).shape
+
+    def allocate(self, output: mf.OutputDescription, sizes: Sequence[Any]) -> torch.Tensor:
+        dtype, device = TORCH_DTYPES[output.dtype], self.callee.place.device
+        return torch.empty(self.shape_of(output, sizes), dtype=dtype, device=device)
 
 
 # Like the graphs that name them, these last as long as the process.
@@ -80,19 +83,19 @@ _sites: dict[str, _Site] = {}
 def _run_pass(key: str, operands: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
     site = _sites[key]
     names = site.callee.inputs
-    inputs = {name: in_plain_memory(name, arrived(x)) for name, x in zip(names, operands, strict=False)}
+    inputs = dict(zip(names, operands, strict=False))
     scalars = {name: float(x) for name, x in zip(site.varying_scalars, operands[len(names) :], strict=True)}
-    outputs = {}
+    layouts = {}
     for output in site.outputs:
         if output.into is None:
-            outputs[output.name] = site.allocate(output, sizes)
+            shape = site.shape_of(output, sizes)
+            layouts[output.name] = shape, make_contiguous_strides_for(shape)
         else:
-            copy = inputs[output.into].clone(memory_format=torch.contiguous_format)
-            outputs[output.name] = inputs[output.into] = copy
+            inputs[output.into] = arrived(inputs[output.into]).clone(memory_format=torch.contiguous_format)
     dims = dict(zip(site.dims, sizes, strict=True))
     site.callee.record(dims)
-    run_into(site.callee.executor, inputs, outputs, dims, site.constant_scalars | scalars)
-    return list(outputs.values())
+    outputs = site.callee.calls(inputs, dims, site.constant_scalars | scalars, layouts)
+    return [outputs[output.name] for output in site.outputs]
 
 
 @_run_pass.register_fake

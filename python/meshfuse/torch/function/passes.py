@@ -14,7 +14,7 @@ import meshfuse as mf
 from meshfuse.torch.function.call import example_of
 from meshfuse.torch.function.graph_op import call_in_graph
 from meshfuse.torch.process_group import connect
-from meshfuse.torch.tensors import open_device, run
+from meshfuse.torch.tensors import BoundCalls, open_device
 
 # Not a context variable, since autograd runs a GPU's backward pass on a thread of its own.
 _recordings: dict[object, list[mf.PlanDescription]] = {}
@@ -60,6 +60,10 @@ class Pass:
         return mf.Executor(self.fusion, on, **self.place.options)
 
     @functools.cached_property
+    def calls(self) -> BoundCalls:
+        return BoundCalls(self.executor)
+
+    @functools.cached_property
     def planner(self) -> mf.Planner:
         """Needs no device, unlike the executor's."""
         return mf.Planner(self.fusion, **self.place.options)
@@ -71,7 +75,7 @@ class Pass:
         # A pass may have no input, so the others are asked too.
         if not any(map(is_fake, pieces.values())):
             self.record(sizes)
-            return run(self.executor, inputs, sizes=sizes, scalars=scalars)
+            return self.calls(inputs, sizes, scalars)
         if not torch.compiler.is_compiling():  # a graph records when it runs
             self.record({name: example_of(n) for name, n in sizes.items()})
         return call_in_graph(self, inputs, sizes, scalars)
