@@ -27,7 +27,7 @@ def calls_of(build, *names):
 def step(function, *operands, results=1):
     """An external step on square matrices, or numbers."""
     rule = (
-        ",".join("ab" if isinstance(x, mf.Tensor) else "" for x in operands)
+        ",".join("ab"[: x.rank] for x in operands)
         + "->"
         + ",".join(["ab"] * results)
     )
