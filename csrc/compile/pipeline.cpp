@@ -96,6 +96,7 @@ ir::Graph distribute(const ir::Graph& program, SharedOptions options, Guards& gu
       verified("expand_sorts", transforms::expand_sorts(std::move(graph), schedule::kMaxOrderedRow, guards));
   graph = verified("compact_accumulators", transforms::compact_accumulators(std::move(graph), guards));
   graph = verified("scatter_through_reshapes", transforms::scatter_through_reshapes(std::move(graph)));
+  graph = verified("mark_local_addends", transforms::mark_local_addends(std::move(graph)));
   graph = verified("remove_redundancy", transforms::remove_redundancy(std::move(graph)));
   auto fitted = recompute::fit_memory_budget(std::move(graph), options.memory_budget, options.links, guards);
   graph = verified("fit_memory_budget", std::move(fitted.graph));

@@ -116,6 +116,7 @@ ValueId Dataflow::compute(ir::TensorId id, const Coordinates& at, const Expr& ma
           [&](const ir::Gather& op) { return gather(id, op.dim, at, mask); },
           [&](const ir::ResizePiece& op) { return resize_piece(id, op.dim, at, mask); },
           [&](const ir::Reshard&) { return reshard(id, at, mask); },
+          [&](const ir::SamePiece&) { return first_operand(); },
           [&](const ir::Broadcast&) { return first_operand(); },
           [&](const ir::Reshape&) { return first_operand(); },
           [&](const ir::Permute&) { return first_operand(); },

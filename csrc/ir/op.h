@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "layout/sharding.h"
 #include "meshfuse/dtype.h"
 #include "symbolic/expr.h"
 
@@ -240,6 +241,14 @@ struct Reshard {
   bool operator==(const Reshard&) const = default;
 };
 
+/// Each device's piece of the operand, which lies as `from`, is its piece of the result, which lies as `to`.
+/// One of the two is replicated: that tensor is *local*, and each device has a value of its own for it. The
+/// other has only even chunks.
+struct SamePiece {
+  layout::Sharding from, to;
+  bool operator==(const SamePiece&) const = default;
+};
+
 /// A reshard that moves data. Only sharding propagation makes these.
 struct Communicate {
   /// What it shares with the tensor before it, which is then a Communicate too, and not one that it needs.
@@ -281,9 +290,10 @@ struct PeerReshard {
   bool operator==(const PeerReshard&) const = default;
 };
 
-using Op = std::variant<Input, Constant, ScalarParameter, SizeValue, Pointwise, Iota, Random, Broadcast,
-                        Reshape, Permute, Slice, Concat, Gather, Scatter, Reduce, Fields, Scan, Sort,
-                        SortKeys, ResizePiece, LibraryCall, Ring, Reshard, Communicate, PeerReshard>;
+using Op =
+    std::variant<Input, Constant, ScalarParameter, SizeValue, Pointwise, Iota, Random, Broadcast, Reshape,
+                 Permute, Slice, Concat, Gather, Scatter, Reduce, Fields, Scan, Sort, SortKeys, ResizePiece,
+                 LibraryCall, Ring, Reshard, SamePiece, Communicate, PeerReshard>;
 
 /// Names in snake case, as in program files and reports.
 std::string_view name_of(PointwiseKind kind);

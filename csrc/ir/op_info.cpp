@@ -379,6 +379,26 @@ OpInfo describe(const Reshard& /*op*/) {
           not_linear, same_cotangent,    no_attributes};
 }
 
+// It has no derivative: nothing says which local tensors are equal on all devices, and the gradients of those
+// would have to be summed.
+OpInfo describe(const SamePiece& /*op*/) {
+  const auto links = [](const Graph& graph, const Tensor& tensor, int) {
+    const SamePiece& op = *tensor.as<SamePiece>();
+    const layout::LocalLayout from = layout::local_layout(operand_of(graph, tensor, 0).shape, op.from),
+                              to = layout::local_layout(tensor.shape, op.to);
+    Links all = identity(tensor.rank());
+    for (int d = 0; d < tensor.rank(); ++d) {
+      if (op.from.dims[d] != op.to.dims[d])
+        all[d] = {LinkKind::Resized, {d}, {d}, from.dims[d].to_global(0) - to.dims[d].to_global(0)};
+    }
+    return all;
+  };
+  const auto attributes = [](const Graph&, const Tensor& tensor) {
+    return "from " + to_string(tensor.as<SamePiece>()->from);
+  };
+  return {"same_piece", Execution::View, kOneOperand, links, not_linear, no_derivative, attributes};
+}
+
 OpInfo describe(const Communicate& op) {
   const auto attributes = [](const Graph&, const Tensor& tensor) -> std::string {
     const Communicate::Joins joins = tensor.as<Communicate>()->joins;

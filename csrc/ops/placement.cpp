@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "layout/cuts.h"
 #include "meshfuse/ops.h"
 #include "ops/call.h"
 #include "ops/limits.h"
@@ -77,6 +78,23 @@ void send_cotangent_back(Builder& b, TensorId x, TensorId moved) {
   b.define_derivative({{x}, {moved}, [sharding](ir::Backward& op, Builder& builder) {
                          op.give(0, op.at(resharded(builder, op.cotangent().id, sharding)));
                        }});
+}
+
+/// How the whole tensor lies that local ones are the pieces of.
+layout::Sharding sharding_of_whole(const Builder& b, TensorId x, const std::vector<Shard>& shard,
+                                   const std::vector<Partial>& partial) {
+  layout::Sharding sharding = requested_sharding(b, b[x].rank(), shard, partial, std::nullopt);
+  if (!sharding.mesh) b.refuse("needs a mesh axis");
+  for (const layout::Cuts& cuts : sharding.dims) {
+    if (!layout::gives_intervals(cuts)) b.refuse("takes chunks, and got {}", to_string(sharding));
+  }
+  return sharding;
+}
+
+TensorId with_same_piece(Builder& b, TensorId x, Shape shape, const ir::SamePiece& op) {
+  const TensorId id = b.add(op, {x}, b[x].dtype, std::move(shape));
+  set_sharding(b, id, op.to);
+  return id;
 }
 
 std::vector<int> memory_order(const Builder& b, const std::vector<int>& order, int rank) {
@@ -224,6 +242,34 @@ Tensor reshard(const Tensor& x, const std::vector<Shard>& shard, const ReshardOp
       resharded(b, value, requested_sharding(b, x.rank(), shard, options.partial, options.mesh));
   send_cotangent_back(b, value, result);
   return call.finish(result);
+}
+
+Tensor from_local(const Tensor& x, const std::vector<Shard>& shard, const std::vector<Partial>& partial) {
+  Call call("from_local", {x, shard, keyword("partial", partial)});
+  Builder& b = call.builder();
+  const TensorId piece = call.tensor(x);
+  const layout::Sharding whole = sharding_of_whole(b, piece, shard, partial);
+  Shape shape = b[piece].shape;
+  for (int d = 0; d < x.rank(); ++d)
+    shape[d] = shape[d] * layout::part_count(whole.mesh.get(), whole.dims[d]);
+  return call.finish(with_same_piece(b, piece, std::move(shape),
+                                     {layout::Sharding::replicated(whole.mesh, x.rank()), whole}));
+}
+
+Tensor to_local(const Tensor& x, const std::vector<Shard>& shard) {
+  Call call("to_local", {x, shard});
+  Builder& b = call.builder();
+  const TensorId value = call.tensor(x);
+  const layout::Sharding whole = sharding_of_whole(b, value, shard, {});
+  Shape shape = b[value].shape;
+  for (int d = 0; d < x.rank(); ++d) {
+    const int64_t parts = layout::part_count(whole.mesh.get(), whole.dims[d]);
+    if (!b.assume(eq(shape[d] % parts, 0), "pieces of one shape"))
+      b.refuse("{} devices do not divide dim {} of {}", parts, d, b.describe(b[value].shape));
+    shape[d] = shape[d] / parts;
+  }
+  return call.finish(with_same_piece(b, value, std::move(shape),
+                                     {whole, layout::Sharding::replicated(whole.mesh, x.rank())}));
 }
 
 }  // namespace meshfuse

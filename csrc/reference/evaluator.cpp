@@ -88,50 +88,54 @@ HostTensor evaluate_tensor(const ir::Tensor& tensor, Operands operands, const Bi
     MESHFUSE_ASSERT(operands[0]->bytes.size() == result.bytes.size());
     result.bytes = operands[0]->bytes;
   };
-  std::visit(Overloaded{
-                 [](const ir::Input&) { internal_error("an input is given, not evaluated"); },
-                 [&](const ir::Constant& op) { result.set(0, op.value); },
-                 [&](const ir::ScalarParameter& op) { result.set(0, scalars[op.position]); },
-                 [&](const ir::SizeValue& op) { result.set(0, evaluate(op.size, sizes)); },
-                 [&](const ir::Pointwise& op) {
-                   if (op.kind == ir::PointwiseKind::Bitcast) return same_bytes();
-                   apply_pointwise(tensor, op, operands, leeway, result);
-                 },
-                 [&](const ir::Iota&) {
-                   for (int64_t i = 0; i < result.shape[0]; ++i) result.set(i, i);
-                 },
-                 [&](const ir::Random&) {
-                   fill_uniform(integer_at(*operands[0], 0), integer_at(*operands[1], 0), result);
-                 },
-                 [&](const ir::Broadcast& op) { broadcast(*operands[0], op.result_dims, result); },
-                 [&](const ir::Reshape&) { same_bytes(); },
-                 [&](const ir::Permute& op) { permute(*operands[0], op.dims, result); },
-                 [&](const ir::Slice& op) {
-                   slice(*operands[0], op.dim, evaluate(op.start, sizes), op.step, result);
-                 },
-                 [&](const ir::Concat& op) { concat(operands, op.dim, result); },
-                 [&](const ir::Gather& op) { gather(*operands[0], op.dim, *operands[1], result); },
-                 [&](const ir::Scatter& op) {
-                   (op.adds ? scatter_add : scatter_over)(operands, op.dim, leeway, result);
-                 },
-                 [&](const ir::Reduce& op) { reduce(op, *operands[0], leeway, result); },
-                 [&](const ir::Fields&) {
-                   HostTensor field = result;
-                   field.shape.push_back(1);
-                   slice(*operands[0], tensor.rank(), tensor.result, 1, field);
-                   result.bytes = std::move(field.bytes);
-                 },
-                 [&](const ir::Scan& op) { scan(op, *operands[0], leeway, result); },
-                 [&](const ir::Sort& op) { sort_rows(op, tensor.result, *operands[0], result); },
-                 [](const ir::SortKeys&) { internal_error("only a distributed graph sorts keys"); },
-                 [](const ir::ResizePiece&) { internal_error("only a distributed graph has pieces"); },
-                 [&](const ir::LibraryCall&) { call_library(tensor, operands, leeway, result); },
-                 [](const ir::Ring&) { internal_error("only a distributed graph has rings"); },
-                 [&](const ir::Reshard&) { same_bytes(); },
-                 [&](const ir::Communicate&) { same_bytes(); },
-                 [&](const ir::PeerReshard&) { same_bytes(); },
-             },
-             tensor.op);
+  std::visit(
+      Overloaded{
+          [](const ir::Input&) { internal_error("an input is given, not evaluated"); },
+          [&](const ir::Constant& op) { result.set(0, op.value); },
+          [&](const ir::ScalarParameter& op) { result.set(0, scalars[op.position]); },
+          [&](const ir::SizeValue& op) { result.set(0, evaluate(op.size, sizes)); },
+          [&](const ir::Pointwise& op) {
+            if (op.kind == ir::PointwiseKind::Bitcast) return same_bytes();
+            apply_pointwise(tensor, op, operands, leeway, result);
+          },
+          [&](const ir::Iota&) {
+            for (int64_t i = 0; i < result.shape[0]; ++i) result.set(i, i);
+          },
+          [&](const ir::Random&) {
+            fill_uniform(integer_at(*operands[0], 0), integer_at(*operands[1], 0), result);
+          },
+          [&](const ir::Broadcast& op) { broadcast(*operands[0], op.result_dims, result); },
+          [&](const ir::Reshape&) { same_bytes(); },
+          [&](const ir::Permute& op) { permute(*operands[0], op.dims, result); },
+          [&](const ir::Slice& op) {
+            slice(*operands[0], op.dim, evaluate(op.start, sizes), op.step, result);
+          },
+          [&](const ir::Concat& op) { concat(operands, op.dim, result); },
+          [&](const ir::Gather& op) { gather(*operands[0], op.dim, *operands[1], result); },
+          [&](const ir::Scatter& op) {
+            (op.adds ? scatter_add : scatter_over)(operands, op.dim, leeway, result);
+          },
+          [&](const ir::Reduce& op) { reduce(op, *operands[0], leeway, result); },
+          [&](const ir::Fields&) {
+            HostTensor field = result;
+            field.shape.push_back(1);
+            slice(*operands[0], tensor.rank(), tensor.result, 1, field);
+            result.bytes = std::move(field.bytes);
+          },
+          [&](const ir::Scan& op) { scan(op, *operands[0], leeway, result); },
+          [&](const ir::Sort& op) { sort_rows(op, tensor.result, *operands[0], result); },
+          [](const ir::SortKeys&) { internal_error("only a distributed graph sorts keys"); },
+          [](const ir::ResizePiece&) { internal_error("only a distributed graph has pieces"); },
+          [&](const ir::LibraryCall&) { call_library(tensor, operands, leeway, result); },
+          [](const ir::Ring&) { internal_error("only a distributed graph has rings"); },
+          [&](const ir::Reshard&) { same_bytes(); },
+          [](const ir::SamePiece&) {
+            fail("the reference evaluator has no devices, so it cannot evaluate from_local or to_local");
+          },
+          [&](const ir::Communicate&) { same_bytes(); },
+          [&](const ir::PeerReshard&) { same_bytes(); },
+      },
+      tensor.op);
   return result;
 }
 

@@ -141,6 +141,21 @@ Value call_reshard(const Invocation& call) {
       {.partial = arguments[3].as<std::vector<Partial>>(), .mesh = arguments[2].as<std::optional<Mesh>>()})};
 }
 
+Value call_from_local(const Invocation& call) {
+  const std::vector<Parameter> parameters{{"x"}, {"shard"}, optional_parameter("partial")};
+  const Arguments arguments(call, parameters);
+  const auto x = arguments[0].as<Tensor>();
+  const auto shard = arguments[1].as<std::vector<Shard>>();
+  return {from_local(x, shard, arguments[2].as<std::vector<Partial>>())};
+}
+
+Value call_to_local(const Invocation& call) {
+  const std::vector<Parameter> parameters{{"x"}, {"shard"}};
+  const Arguments arguments(call, parameters);
+  const auto x = arguments[0].as<Tensor>();
+  return {to_local(x, arguments[1].as<std::vector<Shard>>())};
+}
+
 Value call_cyclic(const Invocation& call) {
   const std::vector<Parameter> parameters{{"axis"}, {"block"}};
   const Arguments arguments(call, parameters);
@@ -157,6 +172,8 @@ void add_declarations(Functions& table) {
   table["input"] = declare_input;
   table["output"] = declare_output;
   table["reshard"] = call_reshard;
+  table["from_local"] = call_from_local;
+  table["to_local"] = call_to_local;
   table["cyclic"] = call_cyclic;
 }
 

@@ -28,8 +28,8 @@ void shorten_concat(ir::Graph& graph, ir::Tensor& concat, int dim) {
 std::optional<ir::Op> follower_of(const ir::Tensor& tensor) {
   const ir::Execution execution = ir::execution_of(tensor);
   if (tensor.hand_schedule.empty()) {
-    const bool has_device_axes =
-        tensor.sharding && execution != ir::Execution::Given && tensor.as<ir::Reshard>() == nullptr;
+    const bool has_device_axes = tensor.sharding && execution != ir::Execution::Given &&
+                                 tensor.as<ir::Reshard>() == nullptr && tensor.as<ir::SamePiece>() == nullptr;
     return has_device_axes ? std::optional<ir::Op>(ir::Reshard{}) : std::nullopt;
   }
   if (execution == ir::Execution::Given) {

@@ -43,6 +43,10 @@ ir::Graph expand_sorts(ir::Graph sharded, int64_t longest_row, Guards& guards);
 /// as.
 ir::Graph scatter_through_reshapes(ir::Graph sharded);
 
+/// Where `from_local` only declares a matmul's result to be an addend, gives the matmul that sharding. It
+/// leaves reshards behind that change nothing.
+ir::Graph mark_local_addends(ir::Graph sharded);
+
 /// Turns the sum of `(x - mean(x)) ** 2` into a field of Moments where a row is too long to stay on chip, so
 /// that it need not wait for the mean and read the row again.
 ir::Graph fuse_variances(ir::Graph graph, int64_t longest_kept_row, Guards& guards);

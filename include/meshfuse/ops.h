@@ -180,4 +180,14 @@ struct ReshardOptions {
 MESHFUSE_API Tensor reshard(const Tensor& x, const std::vector<Shard>& shard,
                             const ReshardOptions& options = {});
 
+// A *local* tensor is a replicated one of which each device has a value of its own. These two join code that
+// was written for one device to the mesh. They have no derivatives and no reference.
+
+/// The tensor that lies as `shard` and `partial` say, and whose piece on each device is `x`. It moves
+/// nothing.
+MESHFUSE_API Tensor from_local(const Tensor& x, const std::vector<Shard>& shard,
+                               const std::vector<Partial>& partial = {});
+/// Reshards `x` into even chunks, and gives each device's piece as a local tensor.
+MESHFUSE_API Tensor to_local(const Tensor& x, const std::vector<Shard>& shard);
+
 }  // namespace meshfuse

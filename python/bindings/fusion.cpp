@@ -160,6 +160,15 @@ void bind_mesh(nb::module_& m) {
         return reshard(x, shards_of(dims), {partials_of(partial), mesh});
       },
       "x"_a, "shard"_a, nb::kw_only(), "partial"_a = nb::tuple(), "mesh"_a = nb::none());
+  m.def(
+      "from_local",
+      [](const Tensor& x, const ShardList& dims, const std::vector<MeshAxis>& partial) {
+        return from_local(x, shards_of(dims), partials_of(partial));
+      },
+      "x"_a, "shard"_a, nb::kw_only(), "partial"_a = nb::tuple());
+  m.def(
+      "to_local", [](const Tensor& x, const ShardList& dims) { return to_local(x, shards_of(dims)); }, "x"_a,
+      "shard"_a);
 }
 
 Mesh declare_mesh(Fusion& fusion, const nb::typed<nb::dict, std::string, std::int64_t>& axes,

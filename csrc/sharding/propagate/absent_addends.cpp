@@ -232,6 +232,7 @@ class AddendMasker {
             },
             [&](const ir::Ring&) { return never_pending(); },
             [&](const ir::Reshard&) { return of_reshard(tensor); },
+            [&](const ir::SamePiece&) { return Presence{}; },
             [&](const ir::Communicate& op) {
               const Presence before = known(tensor.operands[0]);
               if (before.counts) return counted(tensor, op);

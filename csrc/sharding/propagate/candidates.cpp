@@ -58,7 +58,9 @@ class CandidateFinder {
         costs_(costs),
         world_size_(graph_.world_size()),
         busy_devices_(graph_.size(), 1),
-        evident_(graph_.size()) {
+        evident_(graph_.size()),
+        has_local_tensors_(std::ranges::any_of(
+            graph_.tensors, [](const ir::Tensor& tensor) { return tensor.as<ir::SamePiece>() != nullptr; })) {
     if (graph_.size() >= kLeastOpsToNarrow) evident_ = evident_shardings(graph_);
     rules_.reserve(graph_.size());
     found_.strategies.resize(graph_.size());
@@ -198,6 +200,7 @@ class CandidateFinder {
       if (layouts.size() < kLayoutsFollowed && std::ranges::count(layouts, own.result) == 0)
         layouts.push_back(own.result);
     }
+    if (has_local_tensors_) return layouts;
     for (const Use& use : best_few(found_.uses[id], kLayoutsFollowed)) {
       for (const Demand& demand : best_few(use.demands, kLayoutsCombined)) {
         if (std::ranges::count(layouts, demand.need) == 0) layouts.push_back(demand.need);
@@ -266,7 +269,7 @@ class CandidateFinder {
   }
 
   void follow_demands(ir::TensorId id) {
-    if (is_settled(id) || evident_[id] != nullptr) return;
+    if (is_settled(id) || evident_[id] != nullptr || has_local_tensors_) return;
     std::vector<OpPlacement> leading;
     for (const Strategy& strategy : best_few(found_.strategies[id], kLayoutsCombined))
       leading.push_back(strategy.placement);
@@ -363,6 +366,9 @@ class CandidateFinder {
   double world_size_;
   std::vector<double> busy_devices_;
   std::vector<const layout::Sharding*> evident_;
+  /// A replicated tensor may then differ between devices, so they cannot share the work of computing it. Ops
+  /// follow their operands, and never their uses.
+  bool has_local_tensors_;
   Candidates found_;
 };
 

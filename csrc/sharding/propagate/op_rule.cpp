@@ -182,6 +182,7 @@ std::vector<OpPlacement> OpRule::over_batches(const OpPlacement& placement) cons
 
 OpPlacement OpRule::yielding(const Layout& layout) const {
   if (call_) return {call_->yielding(layout.sharding)};
+  if (tensor_->as<ir::SamePiece>() != nullptr) return {layout.sharding};
   OpPlacement placement{layout.sharding};
   if (has_fields(*tensor_)) placement.work.dims.back().clear();
   placement.work.dims.resize(work_rank_);
@@ -204,6 +205,7 @@ Layout OpRule::result_of(const OpPlacement& placement) const {
 
 Layout OpRule::need_of(const OpPlacement& placement, int position) const {
   if (call_) return {call_->need_of(placement.work, position)};
+  if (const auto* op = tensor_->as<ir::SamePiece>()) return {layout::effective(op->from)};
   const layout::Sharding& work = placement.work;
   const layout::Shape& shape = (*graph_)[tensor_->operands[position]].shape;
   layout::Sharding need = layout::Sharding::replicated(work.mesh, shape.size());
