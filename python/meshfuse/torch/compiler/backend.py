@@ -10,6 +10,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from meshfuse.torch.compiler.attention import drop_unused_seeds
+from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
 from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.grouping import group_nodes
 from meshfuse.torch.compiler.mutations import write_inputs_early
@@ -48,6 +49,17 @@ def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings
 ) -> Callable[[list[Any]], Any]:
     """Compiles one forward or backward graph of ATen ops. The result empties its list of arguments."""
+    run = compile_with_collectives(module, settings, functools.partial(to_fusions, settings=settings))
+
+    def boxed(arguments: list[Any]) -> Any:
+        return run(arguments)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
+
+
+def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
+    """For a graph with collectives, this waits for the first call, and may be called on several versions."""
     report = settings.report
     drop_unused_seeds(module.graph)
     write_inputs_early(module.graph)
@@ -57,9 +69,4 @@ def compile_graph(
     compiled = rewrite(module, steps, roles, symbols, Counter() if report is None else report.handed_back)
     if report is not None:
         report.add(steps, reasons, compiled)
-
-    def boxed(arguments: list[Any]) -> Any:
-        return compiled.forward(arguments)
-
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+    return compiled

@@ -20,7 +20,7 @@ from meshfuse.torch.compiler.mutations import is_write, mutates
 from meshfuse.torch.compiler.roles import Role
 from meshfuse.torch.compiler.translation import operands_of, results_of
 
-_LIBRARY_OP = re.compile(r"aten\.(mm|bmm|mv|addmm|addmv|baddbmm|_scaled_mm\w*|\w*attention\w*)\.")
+_LIBRARY_OP = re.compile(r"aten\.(mm|linear|bmm|mv|addmm|addmv|baddbmm|_scaled_mm\w*|\w*attention\w*)\.")
 
 
 @dataclass(eq=False)

@@ -16,6 +16,7 @@ class Program:
         self.fusion = translation.fusion
         self.device = region.device
         self.signs = translation.signs
+        self.ranks = translation.ranks
         self._external_steps = tuple(translation.external_steps)
         self.outputs = {}
         for i, node in enumerate(region.outputs):
@@ -41,6 +42,8 @@ class Program:
 
     @functools.cached_property
     def executor(self) -> mf.Executor:
+        if self.ranks is not None:
+            return mf.Executor(self.fusion, self.ranks.communicator(), **self.ranks.executor_options)
         return mf.Executor(self.fusion, open_device(self.device))
 
     def plan(

@@ -24,6 +24,8 @@ class Report:
         self.library: Counter[str] = Counter()  # matmul and attention, which call a library
         self.unsupported: Counter[tuple[str, str]] = Counter()  # by op and reason
         self.external: Counter[str] = Counter()  # of those two, PyTorch's ops that are steps of a fusion
+        self.collectives: Counter[str] = Counter()  # that are steps of a fusion, by kind
+        self.collectives_left: Counter[str] = Counter()  # to PyTorch, by reason
         self.fusions: list[mf.Fusion] = []
         self.handed_back: Counter[str] = Counter()  # calls of a fusion that PyTorch ran instead, by reason
 
@@ -62,6 +64,11 @@ class Report:
             f"Libraries run {library} matmul and attention ops, and PyTorch {others} others.",
         ]
         lines += [f"{count:6}  {op}: {reason}" for (op, reason), count in self.unsupported.most_common()]
+        if self.collectives:
+            lines.append(f"{self.collectives.total()} collectives are steps of those fusions.")
+        lines += [
+            f"{n:6}  collectives left to PyTorch: {why}" for why, n in self.collectives_left.most_common()
+        ]
         lines += [f"{count:6}  calls handed back: {why}" for why, count in self.handed_back.most_common()]
         return "\n".join(lines)
 

@@ -14,6 +14,19 @@ if TYPE_CHECKING:
 class Settings:
     report: "Report | None" = None
     fuse_dropout: bool = False
+    collectives: str = "auto"
+    meeting_timeout: float = 120
+    peer_memory: bool = False
+    links: mf.LinkModel | None = None
+    overlap_budget: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.collectives not in ("auto", "lockstep", "pytorch"):
+            raise mf.Error(
+                f"collectives must be 'auto', 'lockstep' or 'pytorch', and is {self.collectives!r}"
+            )
+        if not (isinstance(self.meeting_timeout, int | float) and 0.001 <= self.meeting_timeout <= 1e6):
+            raise mf.Error(f"meeting_timeout must be 0.001 to 1e6 seconds, and is {self.meeting_timeout!r}")
 
     @staticmethod
     def read(options: Mapping[str, Any], mode: str | None) -> "Settings":

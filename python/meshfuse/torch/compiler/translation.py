@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 import meshfuse as mf
+from meshfuse.torch.compiler.collectives.ranks import Ranks
 from meshfuse.torch.compiler.external_step import ExternalStep
 from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
 from meshfuse.torch.compiler.rules.rounding import cast_as_pytorch
@@ -73,6 +74,8 @@ class Translation:
         # What the external steps do, which the fusion's text does not tell.
         self.external_steps: list[Hashable] = []
         self._external = external
+        self.ranks: Ranks | None = None  # set where it has collectives
+        self._axis: mf.MeshAxis | None = None
         self._computed: set[fx.Node] = set()
         for node in nodes:
             self.add(node)
@@ -178,8 +181,13 @@ class Translation:
         if kwargs.get("pin_memory"):
             raise UnsupportedError("the result is in pinned memory")
 
+        if self.ranks is None and "ranks" in node.meta:
+            self.ranks = node.meta["ranks"]
+            self._axis = self.fusion.mesh({"ranks": node.meta["ranks"].size})["ranks"]
+
         expected = results_of(node)
-        result = Result(self.fusion, self.device, dtype_of(expected[0].dtype), self.sizes(expected[0].shape))
+        dtype, shape = dtype_of(expected[0].dtype), self.sizes(expected[0].shape)
+        result = Result(self.fusion, self.device, dtype, shape, self._axis)
         built = RULES[node.target].build(result, *args, **kwargs)
         if isinstance(built, mf.Tensor):
             return self._conform(node, built, expected[0])

@@ -32,6 +32,12 @@ def addmm(
     return mf.linear(a, mf.transpose(b, 0, 1), bias)
 
 
+@rule(aten.linear.default)  # PyTorch decomposes it, but it comes back beside a collective
+def linear(result: Result, x: mf.Tensor, weight: mf.Tensor, bias: mf.Tensor | None = None) -> mf.Tensor:
+    _check_precision(result, x)
+    return mf.linear(x, weight, bias)
+
+
 @rule(aten._scaled_mm.default)
 def scaled_mm(
     result: Result,

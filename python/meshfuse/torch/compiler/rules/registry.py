@@ -34,6 +34,7 @@ class Result:
     device: torch.device
     dtype: mf.DType
     shape: list[mf.Size]
+    ranks: mf.MeshAxis | None = None  # of a collective's process group
 
     def tensor(self, x: Operand) -> mf.Tensor:
         return x if isinstance(x, mf.Tensor) else self.fusion.number(x)

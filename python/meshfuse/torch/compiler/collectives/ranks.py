@@ -1,0 +1,54 @@
+"""The process group that a graph's fusions communicate in."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+import meshfuse as mf
+from meshfuse.torch.process_group import connect
+
+
+@dataclass(frozen=True, eq=False)
+class Ranks:
+    """Stands in the `meta` of each node that needs a mesh, as "ranks"."""
+
+    group_name: str  # and not the group, which `destroy_process_group` must be able to destroy
+    size: int
+    device: torch.device
+    executor_options: Mapping[str, Any]
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return group_named(self.group_name)
+
+    def communicator(self) -> mf.Communicator:
+        return connect(self.device, self.group)
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    """Those that the call gives, by the names in the op's schema."""
+    op: Any = node.target
+    return dict(zip((x.name for x in op._schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+
+
+def group_name_of(node: fx.Node) -> str | None:
+    """None unless the node starts one of PyTorch's collectives, in a group that the graph names."""
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("_c10d_functional", "_dtensor"):
+        return None
+    name = arguments_of(node).get("group_name")
+    return name if isinstance(name, str) else None
+
+
+def groups_of(graph: fx.Graph) -> Counter[str]:
+    """How many collectives each group has, in the order of the groups' first ones."""
+    return Counter(name for node in graph.nodes if (name := group_name_of(node)) is not None)
