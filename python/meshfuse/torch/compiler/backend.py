@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from meshfuse.torch.compiler.attention import drop_unused_seeds
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
 from meshfuse.torch.compiler.decompositions import decompositions
+from meshfuse.torch.compiler.gather_makers import gather_makers
 from meshfuse.torch.compiler.grouping import group_nodes
 from meshfuse.torch.compiler.mutations import write_inputs_early
 from meshfuse.torch.compiler.rewrite import rewrite
@@ -64,6 +65,7 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     drop_unused_seeds(module.graph)
     write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
+    gather_makers(module.graph, symbols.makers)
     roles, reasons = assign_roles(module.graph, symbols)
     steps = group_nodes(module.graph, roles)
     compiled = rewrite(module, steps, roles, symbols, Counter() if report is None else report.handed_back)

@@ -197,14 +197,16 @@ def _memory_order(x: torch.Tensor) -> list[int]:
     if statically_known_true(x.numel() == 0):
         return list(range(x.ndim))
     inner: list[int] = []
-    stride: int | torch.SymInt = 1
+    # Where a dim may be empty, PyTorch's strides mostly count it as 1.
+    stride = padded = 1
     while len(order) + len(inner) < x.ndim:
         left = [dim for dim in range(x.ndim) if dim not in order + inner]
-        dim = next((dim for dim in left if statically_known_true(x.stride(dim) == stride)), None)
+        fits = (dim for dim in left for n in (stride, padded) if statically_known_true(x.stride(dim) == n))
+        dim = next(fits, None)
         if dim is None:
             raise UnsupportedError("a tensor has gaps")
         inner.insert(0, dim)
-        stride *= x.shape[dim]
+        stride, padded = stride * x.shape[dim], padded * torch.sym_max(x.shape[dim], 1)
     return order + inner
 
 

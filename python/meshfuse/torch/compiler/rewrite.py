@@ -37,6 +37,8 @@ def rewrite(
             writer.call(step)
             continue
         writer.value(step)
+        if step in symbols.makers or step.target is operator.getitem:
+            writer.read_symbols()
         if isinstance(step.target, str) and step.op in ("get_attr", "call_module"):
             writer.attributes[step.target] = operator.attrgetter(step.target)(module)
     writer.graph.set_codegen(_BoxedCodeGen())  # so that each saved tensor goes after its last use
@@ -55,10 +57,12 @@ class _Writer:
         self.handed_back = handed_back
 
     def read_symbols(self) -> None:
-        """Comes first, so that no tensor is kept for its shape alone."""
+        """Reads each as soon as it is known, so that no tensor is kept for its shape alone."""
         tracer = GraphAppendingTracer(self.graph)
         for symbol, source in self.symbols.sources.items():
-            node = self.values[source.placeholder]
+            if symbol in self.symbol_values or source.node not in self.values:
+                continue
+            node = self.values[source.node]
             if source.dim is not None:
                 node = self.graph.call_method("size", (node, source.dim))
             self.symbol_values[symbol] = fx.Proxy(node, tracer)

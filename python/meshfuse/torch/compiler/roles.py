@@ -38,10 +38,13 @@ def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role]
         value = node.meta.get("val")
         if node.op != "call_function":
             roles[node] = Role.EAGER
-        elif isinstance(value, torch.SymInt) and symbols.can_compute(expression_of(value)):
+        elif isinstance(value, torch.SymInt) and _is_arithmetic(node, roles, symbols):
             roles[node] = Role.SIZE
         elif node.target is operator.getitem:
             roles[node] = roles[node.all_input_nodes[0]]
+        elif node in symbols.makers:
+            roles[node] = Role.EAGER
+            reasons[node] = "the size of its result depends on data"
         else:
             try:
                 roles[node] = _try_alone(node, symbols, on_gpu)
@@ -49,6 +52,14 @@ def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role]
                 roles[node] = Role.EXTERNAL if _can_be_a_step(node, symbols, on_gpu) else Role.EAGER
                 reasons[node] = str(refusal)
     return roles, reasons
+
+
+def _is_arithmetic(node: fx.Node, roles: dict[fx.Node, Role], symbols: Symbols) -> bool:
+    """A number that comes from data is taken as it comes. What tracing assumed of it is yet to be asserted."""
+    from_data = node.target is torch.ops.aten._local_scalar_dense.default or any(
+        x.op == "call_function" and roles[x] is Role.EAGER for x in node.all_input_nodes
+    )
+    return not from_data and symbols.can_compute(expression_of(node.meta["val"]))
 
 
 def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:

@@ -1,4 +1,4 @@
-"""PyTorch's symbolic sizes, as arithmetic on numbers that a graph is called with."""
+"""PyTorch's symbolic sizes, as arithmetic on numbers that a graph is called with or finds in its data."""
 
 import functools
 import operator
@@ -9,16 +9,19 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 import meshfuse as mf
+from meshfuse.torch.compiler.plausible_sizes import plausible_values
 from meshfuse.torch.compiler.rules import UnsupportedError
 
 
 @dataclass(frozen=True)
 class Source:
-    placeholder: fx.Node
-    dim: int | None  # None where the placeholder is the size itself
+    node: fx.Node
+    dim: int | None  # None where the node is the size itself
 
 
 def expression_of(size: int | torch.SymInt) -> sympy.Expr:
@@ -33,21 +36,39 @@ def check_64_bits(*numbers: object) -> None:
 
 
 class Symbols:
-    """Where a graph's arguments hold each of its symbols."""
+    """Where a graph holds each of its symbols: in an argument, or in the result of an op such as `nonzero`."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.sources: dict[sympy.Symbol, Source] = {}
-        self.examples: dict[sympy.Symbol, int] = {}  # the values while tracing
-        for node in graph.find_nodes(op="placeholder"):
+        self.examples: dict[sympy.Symbol, int] = {}  # the values while tracing, or ones that data could give
+        self.makers: set[fx.Node] = set()  # the ops that find a symbol in data
+        from_data: dict[sympy.Symbol, Source] = {}
+        seen: set[sympy.Symbol] = set()
+        shape_env = None
+        for node in graph.nodes:
             value = node.meta.get("val")
-            is_dense = isinstance(value, torch.Tensor) and not value.is_nested
-            for dim, size in enumerate(value.shape) if is_dense else [(None, value)]:
-                if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and size.node.hint is not None:
-                    self.sources.setdefault(size.node.expr, Source(node, dim))
-                    self.examples[size.node.expr] = int(size.node.hint)
+            new = _symbols_from_data(value) - seen
+            seen |= new
+            if new and node.op != "placeholder":
+                self.makers.add(node)
+            for dim, size in _bare_symbols(value):
+                symbol, shape_env = size.node.expr, size.node.shape_env
+                if node.op == "placeholder" and symbol not in seen and size.node.hint is not None:
+                    self.sources.setdefault(symbol, Source(node, dim))
+                    self.examples[symbol] = int(size.node.hint)
+                elif symbol in new or (symbol in seen and self._is_known_at_once(node)):
+                    from_data.setdefault(symbol, Source(node, dim))
+        if shape_env and from_data and (examples := plausible_values(from_data, self.examples, shape_env)):
+            self.sources |= from_data
+            self.examples |= examples
+
+    def _is_known_at_once(self, node: fx.Node) -> bool:
+        """Whether the node is an argument or one of a maker's results, which no reader of its symbols precedes."""
+        is_item = node.target is operator.getitem and node.args[0] in self.makers
+        return is_item or node.op == "placeholder"
 
     def can_compute(self, expression: sympy.Expr) -> bool:
-        """False for a size that depends on data, or needs more than integer arithmetic."""
+        """False for a size that no node holds, or that needs more than integer arithmetic."""
         if expression.is_Atom:
             return abs(int(expression)) < 2**63 if expression.is_Integer else expression in self.sources
         if expression.is_Pow:
@@ -55,6 +76,20 @@ class Symbols:
                 expression.exp.is_Integer and expression.exp > 0 and self.can_compute(expression.base)
             )
         return all(map(self.can_compute, expression.args)) and isinstance(expression, tuple(_OPERATORS))
+
+
+def _symbols_from_data(value: Any) -> set[sympy.Symbol]:
+    values = [x for x in tree_leaves(value) if isinstance(x, torch.SymInt) or _is_dense(x)]
+    return set(free_unbacked_symbols(values))
+
+
+def _bare_symbols(value: Any) -> list[tuple[int | None, torch.SymInt]]:
+    sizes = enumerate(value.shape) if _is_dense(value) else [(None, value)]
+    return [(dim, n) for dim, n in sizes if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol]
+
+
+def _is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def _extremum(

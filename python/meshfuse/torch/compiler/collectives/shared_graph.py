@@ -98,7 +98,7 @@ class SharedGraph:
         self._count = groups_of(module.graph).total()
         positions = {node: i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._size_sources = [
-            (positions[x.placeholder], x.dim) for x in Symbols(module.graph).sources.values()
+            (positions[x.node], x.dim) for x in Symbols(module.graph).sources.values() if x.node in positions
         ]
         # By the numbers of the ranks' graphs. A string is why they have no fusions in common.
         self._compiled: dict[tuple[Meetings, tuple[int, ...]], Run | str] = {}
