@@ -1,6 +1,7 @@
 #include "fuse/materialization.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 #include <utility>
 
@@ -31,6 +32,7 @@ struct Recipe {
   int nested_gathers = 0;
   int shuffles = 0;
   bool permuted = false;        ///< since the last reshape
+  bool has_sine = false;        ///< or a cosine, either of which takes dozens of instructions
   std::vector<TensorId> loads;  ///< ascending
   /// Set where a `cat` has too many operands for one kernel. It will be stored piece by piece along this dim,
   /// and the rest describes its largest piece.
@@ -62,24 +64,52 @@ std::vector<double> count_users(const ir::Graph& graph, const std::vector<bool>&
   return users;
 }
 
+/// What to store so that a matmul's operand is a view of it, if the operand is computed. That is the tensor
+/// behind the views, unless a reshape merges dims that a permute has moved, as when heads become columns: the
+/// order in which that tensor is computed would then not do.
+std::optional<TensorId> stored_for_view(const ir::Graph& graph, TensorId view) {
+  const auto only_rearranges = [&](const ir::Tensor& tensor) {
+    return tensor.as<ir::Reshape>() != nullptr || tensor.as<ir::Permute>() != nullptr ||
+           (tensor.as<ir::Broadcast>() != nullptr && !graph[tensor.operands[0]].is_number &&
+            product(tensor.shape) == product(graph[tensor.operands[0]].shape));
+  };
+  std::optional<TensorId> reshape, shuffle;
+  for (; only_rearranges(graph[view]); view = graph[view].operands[0]) {
+    if (graph[view].as<ir::Reshape>() != nullptr) reshape = view;
+    if (graph[view].as<ir::Permute>() != nullptr && !shuffle) shuffle = reshape;
+  }
+  const bool is_computed = graph[view].as<ir::Concat>() != nullptr ||
+                           (graph[view].as<ir::Pointwise>() != nullptr && !ir::widens(graph, graph[view]));
+  return is_computed ? std::optional(shuffle.value_or(view)) : std::nullopt;
+}
+
 /// By tensor: whether libraries take several views of it, as a gradient goes to one matmul as it is and to
 /// another transposed. Each view would else be computed into a copy of its own.
 std::vector<bool> viewed_by_libraries_in_several_ways(const ir::Graph& graph) {
   std::vector<bool> several(graph.size());
-  std::vector<TensorId> first_view(graph.size(), -1);
+  using Use = std::pair<TensorId, size_t>;  // the view, and which operand it is
+  std::unordered_map<TensorId, Use> first_use;
   for (const ir::Tensor& call : graph.tensors) {
-    if (call.as<ir::Matmul>() == nullptr) continue;
-    for (const TensorId view : call.operands) {
-      TensorId base = view;
-      while (graph[base].as<ir::Reshape>() != nullptr || graph[base].as<ir::Permute>() != nullptr)
-        base = graph[base].operands[0];
-      if (first_view[base] < 0) first_view[base] = view;
-      if (first_view[base] != view && graph[base].as<ir::Pointwise>() != nullptr &&
-          !ir::widens(graph, graph[base]))
-        several[base] = true;
+    for (size_t i = 0; call.as<ir::Matmul>() != nullptr && i < call.operands.size(); ++i) {
+      const Use use{call.operands[i], i};
+      const std::optional<TensorId> base = stored_for_view(graph, use.first);
+      if (base && first_use.try_emplace(*base, use).first->second != use) several[*base] = true;
     }
   }
   return several;
+}
+
+/// By tensor: whether a broadcast repeats each of its elements many times.
+std::vector<bool> find_widely_broadcast(const ir::Graph& graph, const Guards& guards) {
+  constexpr int64_t kManyTimes = 8;
+  std::vector<bool> found(graph.size());
+  for (TensorId id = graph.size(); id-- > 0;) {
+    if (!is_view_of_operand(graph, graph[id])) continue;
+    const TensorId operand = graph[id].operands[0];
+    const int64_t own = guards.hint(product(graph[id].shape));
+    if (found[id] || own / kManyTimes >= guards.hint(product(graph[operand].shape))) found[operand] = true;
+  }
+  return found;
 }
 
 class Materializer {
@@ -101,6 +131,7 @@ class Materializer {
     const std::vector<bool> viewed = viewed_by_libraries_in_several_ways(graph_);
     for (TensorId id = 0; id < graph_.size(); ++id) materialized_[id] = materialized_[id] || viewed[id];
     const std::vector<double> users = count_users(graph_, materialized_, guards_);
+    const std::vector<bool> widely_broadcast = find_widely_broadcast(graph_, guards_);
     for (TensorId id = 0; id < graph_.size(); ++id) {
       if (graph_[id].is_number) {
         materialized_[id] = false;
@@ -119,8 +150,12 @@ class Materializer {
       if (recipes_[id].nested_gathers == kMaxNestedGathers || recipes_[id].shuffles == kMaxShuffles ||
           picks_from_overwritten_input(id) || keeps_first_keys(id))
         materialized_[id] = true;
-      if (users[id] > kOneUser && !is_view_of_operand(graph_, graph_[id]) && !cheap_to_repeat(id))
+      // The table of a rotary embedding is small, but each head of each layer would compute it again.
+      const bool is_slow_table = recipes_[id].has_sine && widely_broadcast[id];
+      if (users[id] > kOneUser && !is_view_of_operand(graph_, graph_[id]) &&
+          (is_slow_table || !cheap_to_repeat(id)))
         materialized_[id] = true;
+      if (narrows_many_sums(id, users)) materialized_[id] = true;
     }
     for (TensorId id = 0; id < graph_.size(); ++id) {
       if (graph_[id].in_peer_kernel) materialized_[id] = graph_[id].is_member_of_peer_kernel();
@@ -169,10 +204,14 @@ class Materializer {
         whole.nested_gathers = std::max(whole.nested_gathers, recipes_[operand].nested_gathers);
         whole.shuffles = std::max(whole.shuffles, recipes_[operand].shuffles);
         whole.permuted = whole.permuted || recipes_[operand].permuted;
+        whole.has_sine = whole.has_sine || recipes_[operand].has_sine;
         if (recipes_[operand].in_pieces_along) whole.in_pieces_along = recipes_[operand].in_pieces_along;
         std::ranges::copy(recipes_[operand].loads, std::back_inserter(whole.loads));
       }
     }
+    if (const auto* op = graph_[id].as<ir::Pointwise>())
+      whole.has_sine =
+          whole.has_sine || op->kind == ir::PointwiseKind::Sin || op->kind == ir::PointwiseKind::Cos;
     if (graph_[id].as<ir::Gather>() != nullptr) ++whole.nested_gathers;
     if (graph_[id].as<ir::Reshape>() != nullptr && std::exchange(whole.permuted, false)) ++whole.shuffles;
     whole.permuted =
@@ -224,6 +263,17 @@ class Materializer {
     const ir::Tensor& tensor = graph_[id];
     return tensor.as<ir::ResizePiece>() != nullptr && tensor.operands.size() == 1 &&
            graph_[tensor.operands[0]].as<ir::SortKeys>() != nullptr;
+  }
+
+  /// Inlined into a later kernel, the cast would have a short reduction store its many results twice as wide.
+  bool narrows_many_sums(TensorId id, std::span<const double> users) const {
+    constexpr double kLongestShortRow = 32;
+    const auto* op = graph_[id].as<ir::Pointwise>();
+    if (op == nullptr || op->kind != ir::PointwiseKind::Cast) return false;
+    const TensorId sums = graph_[id].operands[0];
+    return graph_[sums].as<ir::Reduce>() != nullptr && users[sums] <= kOneUser &&
+           size_of(graph_[id].dtype) < size_of(graph_[sums].dtype) &&
+           elements(graph_[sums].operands[0]) <= kLongestShortRow * elements(sums);
   }
 
   /// A second user costs one more read of the loads, or else a write and a read of the tensor.

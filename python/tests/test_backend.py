@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiling import DEVICE, assert_all_fused, check, compiled, randn, tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 import meshfuse as mf
 from meshfuse.torch.compiler.backend import compile_graph
@@ -148,3 +149,29 @@ def test_a_gpu_graph_takes_cpu_scalars_as_numbers(report):
 def test_an_unknown_option_is_refused(report):
     with pytest.raises(Exception, match="fuse_droput"):
         compiled(torch.sin, report, fuse_droput=True)(torch.ones(2))
+
+
+def test_fused_dropouts_draw_their_seeds_at_once_and_a_checkpoint_keeps_them(report):
+    def layer(x):
+        return F.dropout(x @ torch.eye(32, device=DEVICE), 0.25)
+
+    def function(x):
+        return checkpoint(layer, checkpoint(layer, x, use_reentrant=False), use_reentrant=False)
+
+    x = torch.ones(64, 32, device=DEVICE, requires_grad=True)
+    y = compiled(function, report, fuse_dropout=True)(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y)
+    assert (y != 0).float().mean().item() == pytest.approx(0.75**2, abs=0.04)
+    assert report.unsupported == {("aten.randint.default", "meshfuse has no such op"): 1}
+    assert len(report.fusions) == 2
+
+
+@pytest.mark.parametrize("padding", [None, 2])
+def test_an_embeddings_gradient_sums_in_f32_without_an_f32_table(padding, report):
+    table, tokens = randn(4096, 16, dtype=torch.bfloat16, requires_grad=True), tensor([2, 7] * 300)
+    y = compiled(lambda x: F.embedding(tokens, x, padding), report)(table)
+    (gradient,) = torch.autograd.grad(y, table, torch.ones_like(y))
+    # A sum in bf16 would stop at 256.
+    assert gradient.float().sum(1)[[2, 7]].tolist() == [0 if padding else 4800, 4800]
+    assert gradient.count_nonzero() == (16 if padding else 32)
+    assert mf.Planner(report.fusions[-1]).describe().workspace_bytes < table.nbytes

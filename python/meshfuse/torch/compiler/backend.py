@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from meshfuse.torch.compiler.attention import drop_unused_seeds
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
 from meshfuse.torch.compiler.decompositions import decompositions
+from meshfuse.torch.compiler.dropout import draw_seeds_together, save_seeds
 from meshfuse.torch.compiler.gather_makers import gather_makers
 from meshfuse.torch.compiler.grouping import group_nodes
 from meshfuse.torch.compiler.mutations import write_inputs_early
@@ -41,9 +42,15 @@ def backend(
         fw_compiler=compiler,
         bw_compiler=compiler,
         decompositions=decompositions(settings.fuse_dropout),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+
+
+def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """Cuts a graph into its forward and backward passes."""
+    save_seeds(joint.graph)
+    return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def compile_graph(
@@ -63,6 +70,7 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     """For a graph with collectives, this waits for the first call, and may be called on several versions."""
     report = settings.report
     drop_unused_seeds(module.graph)
+    draw_seeds_together(module.graph)
     write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
     gather_makers(module.graph, symbols.makers)

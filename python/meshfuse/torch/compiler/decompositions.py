@@ -52,10 +52,23 @@ def _select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: int)
     return x.slice_scatter(source.unsqueeze(dim), dim, start, start + 1)
 
 
+def _embedding_backward(
+    gradient: torch.Tensor, index: torch.Tensor, rows: int, padding: int, scale_by_frequency: bool
+) -> Any:
+    """PyTorch's own adds into an f32 copy of the whole table, where `index_add` widens only some rows."""
+    if scale_by_frequency or torch.are_deterministic_algorithms_enabled():
+        return NotImplemented
+    index, gradient = index.flatten(), gradient.reshape(index.numel(), gradient.shape[-1])
+    if padding >= 0:
+        gradient = gradient.masked_fill((index == padding)[:, None], 0)
+    return gradient.new_zeros(rows, gradient.shape[-1]).index_add(0, index, gradient)
+
+
 @functools.cache
 def decompositions(fuse_dropout: bool = False) -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions(_ALSO), **foreach_decompositions()}
     table[aten.select_scatter.default] = _select_scatter
+    table[aten.embedding_dense_backward.default] = _embedding_backward
     if fuse_dropout:
         table[aten.native_dropout.default] = philox_dropout
     return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in _KEPT_WHOLE}
