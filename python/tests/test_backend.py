@@ -83,14 +83,14 @@ def test_views_alias_and_inputs_are_updated(report):
     torch.testing.assert_close((y, total), (x + 1, x.sum(0) + 1))
 
 
-def test_sizes_that_depend_on_data_and_complex_numbers_are_left(report):
+def test_masks_and_complex_numbers_are_left(report):
     def function(x):
         return x[x > 0].exp().sum() + (x * 1j).imag
 
     check(function, compiled(function, report), randn(9))
     reasons = {reason for _, reason in report.unsupported}
-    assert "a size depends on data, or on more than integer arithmetic" in reasons
-    assert report.fused["aten.gt.Scalar"] == 1
+    assert "the size of its result depends on data" in reasons
+    assert report.fused["aten.gt.Scalar"] == report.fused["aten.exp.default"] == 1
 
 
 @pytest.mark.parametrize(

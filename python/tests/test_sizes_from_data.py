@@ -62,13 +62,13 @@ def test_counts_that_must_add_up(report):
 
 def test_a_number_from_data_as_a_position_and_a_length(report):
     def function(x, n):
-        n = n.item()
+        n = n.sum().item()
         return x[:n].sin().sum() + x[n].cos().sum() + n
 
     fast = compiled(function, report)
     x = randn(5, 2)
     for n in (3, 0, -2):
-        torch.testing.assert_close(fast(x, tensor(n)), function(x, tensor(n)))
+        torch.testing.assert_close(fast(x, tensor([n])), function(x, tensor([n])))
     assert_fused_but(report)
 
 
@@ -85,14 +85,14 @@ def test_an_op_of_pytorchs_is_a_step_at_such_a_size(report):
 
 def test_what_tracing_assumed_of_a_number_is_still_asserted(report):
     def function(x, n):
-        n = n.item()
+        n = n.sum().item()
         torch._check(n == 2)  # after which PyTorch traces a 2 in its place
         return x + n
 
     fast = compiled(function, report)
-    check(function, fast, randn(3), tensor(2))
+    check(function, fast, randn(3), tensor([2]))
     with pytest.raises(RuntimeError, match="assertion failed"):
-        fast(randn(3), tensor(5))
+        fast(randn(3), tensor([5]))
 
 
 def test_a_size_is_not_found_before_a_write_that_changes_it(report):

@@ -1,6 +1,7 @@
 """meshfuse for PyTorch: a torch.compile backend, and fusions that take tensors and DTensors."""
 
 from meshfuse.torch.compiler.backend import backend
+from meshfuse.torch.compiler.cliffs import SlowPathWarning
 from meshfuse.torch.compiler.report import Report
 from meshfuse.torch.external import on_tensors
 from meshfuse.torch.function import FusedFunction, arange, full, fusion, rand, record_plans
@@ -10,6 +11,7 @@ from meshfuse.torch.tensors import open_device, run
 __all__ = [
     "FusedFunction",
     "Report",
+    "SlowPathWarning",
     "arange",
     "backend",
     "connect",

@@ -10,11 +10,13 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from meshfuse.torch.compiler.attention import drop_unused_seeds
+from meshfuse.torch.compiler.cliffs import warn_of_unfused, warn_once
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
 from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.dropout import draw_seeds_together, save_seeds
 from meshfuse.torch.compiler.gather_makers import gather_makers
 from meshfuse.torch.compiler.grouping import group_nodes
+from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
 from meshfuse.torch.compiler.mutations import write_inputs_early
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
@@ -34,6 +36,7 @@ def backend(
     """What `torch.compile(..., backend="meshfuse")` calls. The options are the fields of `Settings`."""
     settings = Settings.read(options or {}, mode)
     if uses_streams(module):
+        warn_once("a graph that uses streams", "PyTorch runs it op by op. Enter streams around the compiled call")
         if settings.report is not None:
             settings.report.add_whole(module, "its graph uses streams")
         return run_on_marked_streams(module)
@@ -69,6 +72,7 @@ def compile_graph(
 def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     """For a graph with collectives, this waits for the first call, and may be called on several versions."""
     report = settings.report
+    fates = compile_higher_order_ops(module, functools.partial(to_fusions, settings=settings))
     drop_unused_seeds(module.graph)
     draw_seeds_together(module.graph)
     write_inputs_early(module.graph)
@@ -77,6 +81,8 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     roles, reasons = assign_roles(module.graph, symbols)
     steps = group_nodes(module.graph, roles)
     compiled = rewrite(module, steps, roles, symbols, Counter() if report is None else report.handed_back)
+    warn_of_unfused(steps, reasons)
     if report is not None:
         report.add(steps, reasons, compiled)
+        report.higher_order.update(fates)
     return compiled

@@ -16,6 +16,7 @@ import sympy
 import torch
 
 import meshfuse as mf
+from meshfuse.torch.compiler.cliffs import warn_of_ops
 from meshfuse.torch.compiler.program import Program
 from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.rules import UnsupportedError
@@ -114,6 +115,7 @@ class FusedGroup(torch.nn.Module):
         self, reason: str, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
         self._handed_back[reason] += 1
+        warn_of_ops(self._region.nodes, reason)
         arguments = dict(
             zip([*self.scalars.values(), *self.inputs.values()], [*scalars, *inputs], strict=True)
         )

@@ -1,6 +1,5 @@
 """What the backend fused, and what it left to PyTorch."""
 
-import operator
 from collections import Counter
 
 import torch
@@ -26,6 +25,7 @@ class Report:
         self.external: Counter[str] = Counter()  # of those two, PyTorch's ops that are steps of a fusion
         self.collectives: Counter[str] = Counter()  # that are steps of a fusion, by kind
         self.collectives_left: Counter[str] = Counter()  # to PyTorch, by reason
+        self.higher_order: Counter[tuple[str, str]] = Counter()  # ops such as `cond`, by name and what is done
         self.fusions: list[mf.Fusion] = []
         self.handed_back: Counter[str] = Counter()  # calls of a fusion that PyTorch ran instead, by reason
 
@@ -40,7 +40,7 @@ class Report:
         for step in steps:
             for node in step.members if isinstance(step, Group) else [step]:
                 refusal = reasons.get(node, step.refusal if isinstance(step, Group) else None)
-                if node.target is operator.getitem or not results_of(node) or _is_view(node):
+                if not isinstance(node.target, torch._ops.OpOverload) or not results_of(node) or _is_view(node):
                     continue
                 if is_library_call(node):
                     self.library[str(node.target)] += 1
@@ -64,6 +64,7 @@ class Report:
             f"Libraries run {library} matmul and attention ops, and PyTorch {others} others.",
         ]
         lines += [f"{count:6}  {op}: {reason}" for (op, reason), count in self.unsupported.most_common()]
+        lines += [f"{count:6}  {op}: {fate}" for (op, fate), count in self.higher_order.most_common()]
         if self.collectives:
             lines.append(f"{self.collectives.total()} collectives are steps of those fusions.")
         lines += [

@@ -17,6 +17,8 @@ import meshfuse as mf
 from meshfuse.torch.compiler.plausible_sizes import plausible_values
 from meshfuse.torch.compiler.rules import UnsupportedError
 
+UNKNOWN_SIZE = "a size depends on data, or on more than integer arithmetic"
+
 
 @dataclass(frozen=True)
 class Source:

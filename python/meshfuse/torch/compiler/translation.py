@@ -13,7 +13,7 @@ from meshfuse.torch.compiler.collectives.ranks import Ranks
 from meshfuse.torch.compiler.external_step import ExternalStep
 from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
 from meshfuse.torch.compiler.rules.rounding import cast_as_pytorch
-from meshfuse.torch.compiler.sizes import Symbols, check_64_bits, compute, expression_of
+from meshfuse.torch.compiler.sizes import UNKNOWN_SIZE, Symbols, check_64_bits, compute, expression_of
 from meshfuse.torch.tensors import dtype_of
 
 
@@ -102,7 +102,7 @@ class Translation:
     def _size(self, size: int | torch.SymInt) -> mf.Size | int:
         expression = expression_of(size)
         if not self._symbols.can_compute(expression):
-            raise UnsupportedError("a size depends on data, or on more than integer arithmetic")
+            raise UnsupportedError(UNKNOWN_SIZE)
         result: mf.Size | int = compute(expression, self._dim)
         return result
 
