@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import DEVICE, assert_all_fused, compiled, randn, steps_of, tensor
+from compiling import DEVICE, assert_all_fused, check, compiled, randn, steps_of, tensor
 from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
@@ -165,3 +165,15 @@ def test_each_foreach_op_is_its_op_on_each_tensor(dtype):
         # The CPU's addcmul rounds to bf16 at each step.
         tolerance = {"atol": 0.03, "rtol": 0.02} if dtype == torch.bfloat16 else {}
         torch.testing.assert_close(decomposition(*args), op(*args), equal_nan=True, **tolerance, msg=str(op))
+
+
+@pytest.mark.parametrize(("count", "fills"), [(3, 1), (9, 2)])
+def test_index_adds_in_a_row_copy_their_table_once(count, fills, report):
+    def function(table, rows, indices):
+        for index in indices:
+            table = table.index_add(1, index, rows[:, : len(index)].sin())
+        return table
+
+    table, indices = randn(2, 1024), [torch.randint(4, (1 + i % 3,), device=DEVICE) for i in range(count)]
+    check(function, compiled(function, report), table, randn(2, 3), indices)
+    assert bytes_moved(report) // table.nbytes == 2 * fills

@@ -17,6 +17,7 @@ from meshfuse.torch.compiler.dropout import draw_seeds_together, save_seeds
 from meshfuse.torch.compiler.gather_makers import gather_makers
 from meshfuse.torch.compiler.grouping import group_nodes
 from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
+from meshfuse.torch.compiler.index_adds import merge_index_adds
 from meshfuse.torch.compiler.mutations import write_inputs_early
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
@@ -75,6 +76,7 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     fates = compile_higher_order_ops(module, functools.partial(to_fusions, settings=settings))
     drop_unused_seeds(module.graph)
     draw_seeds_together(module.graph)
+    merge_index_adds(module.graph)
     write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
     gather_makers(module.graph, symbols.makers)

@@ -1,0 +1,58 @@
+"""Makes one `index_add` of several in a row, as the experts of a mixture write them.
+
+    y1 = y0.index_add(0, i, a)      ->      y2 = y0.index_add(0, cat([i, j]), cat([a, b]))
+    y2 = y1.index_add(0, j, b)
+
+Each would else copy the whole table before it adds to it. The kernel reads `a` and `b` where they lie.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+
+# All the addends are held until the last is known, and the kernel chooses among them at each element.
+_MOST_MERGED = 8
+
+
+def merge_index_adds(graph: fx.Graph) -> None:
+    chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
+    for node in filter(_is_plain_index_add, graph.nodes):
+        table: Any = node.args[0]
+        chain = chains.get(table, [])
+        goes_on = 0 < len(chain) < _MOST_MERGED and len(table.users) == 1 and _are_alike(table, node)
+        chains[node] = [*chains.pop(table), node] if goes_on else [node]
+    for last, chain in chains.items():
+        if len(chain) == 1:
+            continue
+        dim = last.args[1]
+        with graph.inserting_before(last):
+            index = _cat(graph, [x.args[2] for x in chain], 0)
+            source = _cat(graph, [x.args[3] for x in chain], dim)
+        last.args = (chain[0].args[0], dim, index, source)
+        for node in reversed(chain[:-1]):
+            graph.erase_node(node)
+
+
+def _is_plain_index_add(node: fx.Node) -> bool:
+    return (
+        node.target is aten.index_add.default
+        and not node.kwargs
+        and len(node.all_input_nodes) == 3
+        and all(x.meta["val"].ndim > 0 for x in node.all_input_nodes)
+    )
+
+
+def _are_alike(a: fx.Node, b: fx.Node) -> bool:
+    index_types = {x.all_input_nodes[1].meta["val"].dtype for x in (a, b)}
+    return a.args[1] == b.args[1] and len(index_types) == 1
+
+
+def _cat(graph: fx.Graph, parts: list[Any], dim: Any) -> fx.Node:
+    node = graph.call_function(aten.cat.default, (parts, dim))
+    values = [x.meta["val"] for x in parts]
+    with values[0].fake_mode:
+        node.meta = node.next.meta | {"val": torch.cat(values, dim)}
+    return node
