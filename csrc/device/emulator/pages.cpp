@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 #include <string>
 #include <system_error>
 
@@ -15,6 +16,8 @@ namespace meshfuse::emulator {
 namespace {
 
 constexpr std::size_t kPoisonFileBytes = std::size_t{8} << 20;
+// Mapping and unmapping would take longer than a small kernel runs.
+constexpr std::size_t kMostHeapBytes = 16384;
 
 [[noreturn]] void refuse_pages(std::size_t bytes) {
   fail("the emulator is out of memory: cannot allocate {} bytes ({})", bytes,
@@ -35,13 +38,23 @@ Pages map_anonymous(std::size_t bytes, int flags) {
   return {static_cast<std::byte*>(pages), Unmap{bytes}};
 }
 
+Pages zeroed(std::size_t bytes, int flags) {
+  if (bytes > kMostHeapBytes) return map_anonymous(bytes, flags);
+  void* block = std::calloc(std::max<std::size_t>(bytes, 1), 1);
+  if (block == nullptr) refuse_pages(bytes);
+  return {static_cast<std::byte*>(block), Unmap{}};
+}
+
 }  // namespace
 
-void Unmap::operator()(std::byte* pages) const { munmap(pages, bytes); }
+void Unmap::operator()(std::byte* pages) const {
+  if (bytes == 0) return std::free(pages);
+  munmap(pages, bytes);
+}
 
-Pages zeroed_pages(std::size_t bytes) { return map_anonymous(bytes, MAP_NORESERVE); }
+Pages zeroed_pages(std::size_t bytes) { return zeroed(bytes, MAP_NORESERVE); }
 
-Pages resident_zeroed_pages(std::size_t bytes) { return map_anonymous(bytes, MAP_POPULATE); }
+Pages resident_zeroed_pages(std::size_t bytes) { return zeroed(bytes, MAP_POPULATE); }
 
 // Copy-on-write views of one small file, side by side.
 Pages poisoned_pages(std::size_t bytes) {

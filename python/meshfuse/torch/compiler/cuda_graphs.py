@@ -1,0 +1,142 @@
+"""`mode="reduce-overhead"`: hands compiled graphs to PyTorch's CUDA graph trees.
+
+The trees run a graph once to warm it up, record its second call, and replay that from then on. A fusion needs
+nothing special for this, since it runs on the current stream and takes all its memory from PyTorch. What is
+left to do here is to say which inputs stay at their addresses, and which graphs a replay would get wrong.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import fx
+from torch._guards import TracingContext
+from torch.utils._pytree import tree_leaves
+
+from meshfuse.torch.compiler.translation import results_of
+
+Boxed = Callable[[list[Any]], Any]
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Boxed]
+Kind = Literal["forward", "backward", "inference"]
+
+_log = logging.getLogger(__name__)
+
+
+class CudaGraphs:
+    """For the graphs that AOTAutograd makes of one of Dynamo's. The forward graph comes first."""
+
+    def __init__(self, compiler: Compiler, skipped: Callable[[str], object] = lambda reason: None) -> None:
+        """`skipped` hears why a graph is not recorded."""
+        self._compiler = compiler
+        self._skipped = skipped
+        self._recorded_on: torch.device | None = None  # by the forward graph
+
+    def compile(self, kind: Kind, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
+        mutated = _mutated_inputs(module.graph)
+        run = self._compiler(module, example_inputs)
+        reason = why_not_recordable(module)
+        if reason is None and kind == "backward" and self._recorded_on is None:
+            reason = "its forward graph is not recorded"
+        if reason is None:
+            return self._recorded(kind, module, run, mutated)
+        _log.warning("meshfuse runs a %s graph without CUDA graphs: %s", kind, reason)
+        self._skipped(reason)
+        return run if self._recorded_on is None else _ending_the_step(run, self._recorded_on)
+
+    def _recorded(self, kind: Kind, module: fx.GraphModule, run: Boxed, mutated: tuple[int, ...]) -> Boxed:
+        from torch._dynamo.backends.cudagraphs import get_stack_traces
+        from torch._inductor import cudagraph_trees, cudagraph_utils, utils
+
+        (self._recorded_on,) = _devices_of(module.graph)
+        # The trees look for ints among these, and record a graph for each combination of their values.
+        values = [x.meta.get("val") for x in module.graph.find_nodes(op="placeholder")]
+        recorded: Any = cudagraph_trees.cudagraphify_impl(
+            run,
+            [0 if isinstance(x, torch.SymInt) else x for x in values],
+            # What the forward graph saves lies in the trees' own memory.
+            list(range(utils.count_tangents(module))) if kind == "backward" else _static_inputs(),
+            device_index=self._recorded_on.index,
+            is_backward=kind == "backward",
+            is_inference=kind == "inference",
+            stack_traces=get_stack_traces(module),
+            constants=tuple(_constants_of(module)),
+            placeholders=tuple(cudagraph_utils.get_placeholder_info(module.graph)),
+            mutated_input_idxs=mutated,
+        )
+        return _boxed(recorded)
+
+
+def why_not_recordable(module: fx.GraphModule) -> str | None:
+    """A replay repeats the GPU's work alone, with the numbers that the host had when it was recorded."""
+    from torch._inductor.output_code import complex_memory_overlap
+    from torch._inductor.utils import get_first_incompatible_cudagraph_node
+
+    devices = _devices_of(module.graph)
+    for device, node in devices.items():
+        if device.type != "cuda":
+            return f"{node.name} is on {device}"
+    if len(devices) != 1:
+        return f"it uses {len(devices)} GPUs"
+    for node in module.graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        if isinstance(value, torch.SymFloat | torch.SymBool):
+            return f"{node.name} is a number on the host that may change from call to call"
+        if isinstance(value, torch.Tensor) and complex_memory_overlap(value):
+            return f"elements of {node.name} share memory, so it cannot be copied to a fixed address"
+    if waiting := get_first_incompatible_cudagraph_node(module):
+        return f"{waiting.name} makes the host wait for the GPU, or its size depends on data"
+    for node in module.graph.nodes:
+        if node.target in (torch.ops.higher_order.cond, torch.ops.higher_order.while_loop):
+            return f"{node.name} branches on the host"
+    return None
+
+
+def _devices_of(graph: fx.Graph) -> dict[torch.device, fx.Node]:
+    """Each with the first node that is on it. Of an op's several results, only those that are used count."""
+    devices: dict[torch.device, fx.Node] = {}
+    for node in graph.nodes:
+        if isinstance(value := node.meta.get("val"), torch.Tensor) and not value.is_meta:
+            devices.setdefault(value.device, node)
+    return devices
+
+
+def _static_inputs() -> list[int]:
+    """Parameters, buffers and what `mark_static_address` was given. The trees copy the others at each call."""
+    context = TracingContext.try_get()
+    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
+
+
+def _mutated_inputs(graph: fx.Graph) -> tuple[int, ...]:
+    written = set()
+    for node in graph.nodes:
+        if isinstance(node.target, torch._ops.OpOverload):
+            for i, parameter in enumerate(node.target._schema.arguments):
+                if parameter.alias_info and parameter.alias_info.is_write:
+                    given = node.args[i] if i < len(node.args) else node.kwargs.get(parameter.name)
+                    written |= {x.untyped_storage() for y in tree_leaves(given) if y for x in results_of(y)}
+    inputs = graph.find_nodes(op="placeholder")
+    return tuple(i for i, x in enumerate(inputs) if any(y.untyped_storage() in written for y in results_of(x)))
+
+
+def _constants_of(module: fx.GraphModule) -> list[torch.Tensor]:
+    attributes = [getattr(module, str(node.target), None) for node in module.graph.find_nodes(op="get_attr")]
+    return [x for x in attributes if isinstance(x, torch.Tensor)]
+
+
+def _ending_the_step(backward: Boxed, device: torch.device) -> Boxed:
+    """The trees keep a recorded forward pass's memory until they hear that its backward pass has run."""
+    from torch._inductor.cudagraph_trees import get_manager
+
+    def run(arguments: list[Any]) -> Any:
+        if manager := get_manager(device.index, create_if_none_exists=False):
+            manager.set_to_running_backward()
+        return backward(arguments)
+
+    return _boxed(run)
+
+
+def _boxed(run: Any) -> Boxed:
+    run._boxed_call = True
+    boxed: Boxed = run
+    return boxed
