@@ -12,7 +12,6 @@ have all of the ops that PyTorch runs, such as attention.
 import argparse
 import contextlib
 import gc
-import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -36,7 +35,7 @@ class _InductorKernels:
         self._inside = 0.0
         self._calls = 0
         self._timer_seconds = 0.0
-        self._timer_seconds = statistics.median(self._cost_of_timer() for _ in range(21))
+        self._timer_seconds = min(self._cost_of_timer() for _ in range(21))
 
     def seconds(self) -> float:
         return self._inside + self._calls * self._timer_seconds
@@ -44,7 +43,9 @@ class _InductorKernels:
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
         kernels = [(extern_kernels, name) for name in _MATMULS]
-        kernels += [(m, name) for m in PyCodeCache.modules for name in vars(m) if name.startswith("cpp_fused")]
+        kernels += [
+            (m, name) for m in PyCodeCache.modules for name in vars(m) if name.startswith("cpp_fused")
+        ]
         with contextlib.ExitStack() as patches:
             for owner, name in kernels:
                 patches.enter_context(mock.patch.object(owner, name, self._timer(getattr(owner, name))))
@@ -71,9 +72,10 @@ class _InductorKernels:
 def host_seconds(
     calls: Mapping[str, Callable[[], object]], rounds: int = 20, calls_in_round: int = 10
 ) -> dict[str, float]:
-    """The median host time of each call, which may be a whole training step and of either backend.
+    """The host time of each call, which may be a whole training step and of either backend.
 
-    Each is warmed up first. They then take turns, so that a change in the machine's load meets them all.
+    Each is warmed up first. They then take turns, so that a change in the machine's load meets them all. The
+    least time counts, since on a busy machine most calls are interrupted.
     """
     for call in calls.values():
         call()
@@ -87,7 +89,7 @@ def host_seconds(
                     before = mf.emulator_seconds() + kernels.seconds()
                     wall = _wall_seconds(call)
                     samples[name].append(wall - (mf.emulator_seconds() + kernels.seconds() - before))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: min(times) for name, times in samples.items()}
 
 
 def _wall_seconds(call: Callable[[], object]) -> float:
@@ -129,7 +131,7 @@ def main() -> None:
     for title, trains in (("Forward", False), ("Forward and backward", True)):
         calls = {backend: chain(backend, trains) for backend in ("meshfuse", "inductor")}
         times = list(host_seconds(calls, rounds).values())
-        times.append(statistics.median(_wall_seconds(calls["inductor"]) for _ in range(10 * rounds)))
+        times.append(min(_wall_seconds(calls["inductor"]) for _ in range(10 * rounds)))
         print(f"| {title} | {' | '.join(f'{1e6 * seconds:.0f} µs' for seconds in times)} |")
 
 

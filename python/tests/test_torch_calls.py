@@ -26,11 +26,7 @@ def calls_of(build, *names):
 
 def step(function, *operands, results=1):
     """An external step on square matrices, or numbers."""
-    rule = (
-        ",".join("ab"[: x.rank] for x in operands)
-        + "->"
-        + ",".join(["ab"] * results)
-    )
+    rule = ",".join("ab"[: x.rank] for x in operands) + "->" + ",".join(["ab"] * results)
     types = [(mf.DType.F32, [mf.Size(N), mf.Size(N)])] * results
     return pytorch_op("step", rule, function, types, whole="ab", strides=mf.ExternalStrides.Any)(*operands)
 
@@ -282,3 +278,25 @@ def test_threads_are_in_one_call_at_once():
         thread.join()
     torch.testing.assert_close([results[i] for i in range(3)], [(x @ x + 1) @ x for x in inputs])
     assert len(calls._calls) == 3
+
+
+def test_a_view_that_was_saved_sees_its_weight_change(report):
+    x, w = randn(N, N, requires_grad=True), randn(N, N)
+    y = compiled(lambda x: x @ w, report)(x)
+    w.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward(y)
+
+
+def test_a_batch_of_gradients_is_viewed_as_traced(report):
+    def function(w):
+        return x @ w.view(N, N).t()
+
+    x, w, upstream = randn(N, N), randn(N * N, requires_grad=True), randn(3, N, N)
+    torch.testing.assert_close(
+        *(
+            torch.autograd.grad(f(w), w, upstream, is_grads_batched=True)
+            for f in (compiled(function, report), function)
+        )
+    )
+    assert report.handed_back

@@ -12,6 +12,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from meshfuse.torch.compiler.attention import drop_unused_seeds
 from meshfuse.torch.compiler.cliffs import warn_of_unfused, warn_once
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
+from meshfuse.torch.compiler.cuda_graphs import compilers_for
 from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.dropout import draw_seeds_together, save_seeds
 from meshfuse.torch.compiler.gather_makers import gather_makers
@@ -37,14 +38,19 @@ def backend(
     """What `torch.compile(..., backend="meshfuse")` calls. The options are the fields of `Settings`."""
     settings = Settings.read(options or {}, mode)
     if uses_streams(module):
-        warn_once("a graph that uses streams", "PyTorch runs it op by op. Enter streams around the compiled call")
+        warn_once(
+            "a graph that uses streams", "PyTorch runs it op by op. Enter streams around the compiled call"
+        )
         if settings.report is not None:
             settings.report.add_whole(module, "its graph uses streams")
         return run_on_marked_streams(module)
-    compiler = functools.partial(compile_graph, settings=settings)
+    forward, backward, inference = compilers_for(
+        functools.partial(compile_graph, settings=settings), settings
+    )
     return aot_autograd(
-        fw_compiler=compiler,
-        bw_compiler=compiler,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=inference,
         decompositions=decompositions(settings.fuse_dropout),
         partition_fn=partition,
         keep_inference_input_mutations=True,

@@ -5,15 +5,17 @@ nothing special for this, since it runs on the current stream and takes all its 
 left to do here is to say which inputs stay at their addresses, and which graphs a replay would get wrong.
 """
 
+import functools
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import fx
 from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
+from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.translation import results_of
 
 Boxed = Callable[[list[Any]], Any]
@@ -23,13 +25,21 @@ Kind = Literal["forward", "backward", "inference"]
 _log = logging.getLogger(__name__)
 
 
-class CudaGraphs:
-    """For the graphs that AOTAutograd makes of one of Dynamo's. The forward graph comes first."""
+def compilers_for(compiler: Compiler, settings: Settings) -> list[Compiler]:
+    """Of the forward, backward and inference graphs that AOTAutograd makes of one of Dynamo's."""
+    recorder = _Recorder(compiler, settings)
+    return [
+        functools.partial(recorder.compile, kind) if settings.cuda_graphs else compiler
+        for kind in get_args(Kind)
+    ]
 
-    def __init__(self, compiler: Compiler, skipped: Callable[[str], object] = lambda reason: None) -> None:
-        """`skipped` hears why a graph is not recorded."""
+
+class _Recorder:
+    """Remembers a forward graph's fate, on which that of its backward graph depends."""
+
+    def __init__(self, compiler: Compiler, settings: Settings) -> None:
         self._compiler = compiler
-        self._skipped = skipped
+        self._report = settings.report
         self._recorded_on: torch.device | None = None  # by the forward graph
 
     def compile(self, kind: Kind, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
@@ -40,8 +50,9 @@ class CudaGraphs:
             reason = "its forward graph is not recorded"
         if reason is None:
             return self._recorded(kind, module, run, mutated)
-        _log.warning("meshfuse runs a %s graph without CUDA graphs: %s", kind, reason)
-        self._skipped(reason)
+        _log.warning("meshfuse does not record this %s graph as a CUDA graph: %s", kind, reason)
+        if self._report is not None:
+            self._report.not_recorded[reason] += 1
         return run if self._recorded_on is None else _ending_the_step(run, self._recorded_on)
 
     def _recorded(self, kind: Kind, module: fx.GraphModule, run: Boxed, mutated: tuple[int, ...]) -> Boxed:
@@ -69,7 +80,6 @@ class CudaGraphs:
 
 def why_not_recordable(module: fx.GraphModule) -> str | None:
     """A replay repeats the GPU's work alone, with the numbers that the host had when it was recorded."""
-    from torch._inductor.output_code import complex_memory_overlap
     from torch._inductor.utils import get_first_incompatible_cudagraph_node
 
     devices = _devices_of(module.graph)
@@ -82,8 +92,6 @@ def why_not_recordable(module: fx.GraphModule) -> str | None:
         value = node.meta.get("val")
         if isinstance(value, torch.SymFloat | torch.SymBool):
             return f"{node.name} is a number on the host that may change from call to call"
-        if isinstance(value, torch.Tensor) and complex_memory_overlap(value):
-            return f"elements of {node.name} share memory, so it cannot be copied to a fixed address"
     if waiting := get_first_incompatible_cudagraph_node(module):
         return f"{waiting.name} makes the host wait for the GPU, or its size depends on data"
     for node in module.graph.nodes:
@@ -116,7 +124,9 @@ def _mutated_inputs(graph: fx.Graph) -> tuple[int, ...]:
                     given = node.args[i] if i < len(node.args) else node.kwargs.get(parameter.name)
                     written |= {x.untyped_storage() for y in tree_leaves(given) if y for x in results_of(y)}
     inputs = graph.find_nodes(op="placeholder")
-    return tuple(i for i, x in enumerate(inputs) if any(y.untyped_storage() in written for y in results_of(x)))
+    return tuple(
+        i for i, x in enumerate(inputs) if any(y.untyped_storage() in written for y in results_of(x))
+    )
 
 
 def _constants_of(module: fx.GraphModule) -> list[torch.Tensor]:

@@ -8,6 +8,7 @@ follow from them. So operands cross as flat memory, and the step views them agai
 the operand is the 240 elements of `qkv`, and the op gets `as_strided([2, 5, 8], [120, 24, 1])` of those.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -59,17 +60,29 @@ def used_results(node: fx.Node) -> dict[int | None, Any]:
     return {i: value[i] for i in sorted(positions) if not isinstance(value[i], torch.SymInt)}
 
 
+# In a step's arguments, each of these stands for something that is made of its operands at each call.
+
+
 @dataclass(frozen=True)
 class _Operand:
-    """In a step's arguments, stands for one of its operands."""
-
     position: int
+
+    def __call__(self, operands: Sequence[Any]) -> Any:
+        return operands[self.position]
 
 
 @dataclass(frozen=True)
 class _View:
     memory: _Operand
     layout: tuple[int | _Operand, ...]  # the offset, the shape and the strides
+
+    def __call__(self, operands: Sequence[Any]) -> Any:
+        layout = self._fixed_layout or _split([_fill(n, operands) for n in self.layout])
+        return _reinterpret(operands[self.memory.position].contiguous(), *layout)
+
+    @functools.cached_property
+    def _fixed_layout(self) -> tuple[Any, ...] | None:
+        return None if _varies(self.layout) else _split(self.layout)
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,9 @@ class _Unread:
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+
+    def __call__(self, operands: Sequence[Any]) -> Any:
+        return torch.empty(self.shape, dtype=self.dtype, device=self.device)
 
 
 class ExternalStep:
@@ -157,25 +173,39 @@ class _Function:
     used: list[int | None]  # the positions of the results
 
     def __call__(self, *operands: Any) -> list[torch.Tensor]:
-        values = [_fill(x, operands) for x in self.arguments]
+        values = self.arguments.copy()
+        for i, make in self._makers:
+            values[i] = make(operands)
         positional = len(values) - len(self.keywords)
         results = self.op(*values[:positional], **dict(zip(self.keywords, values[positional:], strict=True)))
         return [results if i is None else results[i] for i in self.used]
 
+    @functools.cached_property
+    def _makers(self) -> list[tuple[int, Any]]:
+        """Of the arguments that are not constants."""
+        varying = [(i, x) for i, x in enumerate(self.arguments) if _varies(x)]
+        return [(i, x if isinstance(x, _Made) else functools.partial(_fill, x)) for i, x in varying]
+
+
+_Made = _Operand | _View | _Unread
+# As `as_strided`, but from the tensor's own first element, and several times as fast.
+_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def _varies(argument: Any) -> bool:
+    return any(map(_varies, argument)) if isinstance(argument, list | tuple) else isinstance(argument, _Made)
+
 
 def _fill(argument: Any, operands: Sequence[Any]) -> Any:
-    match argument:
-        case _View(memory, layout):
-            offset, *numbers = [n if isinstance(n, int) else operands[n.position] for n in layout]
-            flat, rank = operands[memory.position].contiguous(), len(numbers) // 2
-            return flat.as_strided(numbers[:rank], numbers[rank:], flat.storage_offset() + offset)
-        case _Operand(position):
-            return operands[position]
-        case _Unread(shape, dtype, device):
-            return torch.empty(shape, dtype=dtype, device=device)
-        case list() | tuple():
-            return [_fill(x, operands) for x in argument]
-    return argument
+    if isinstance(argument, list | tuple):
+        return [_fill(x, operands) for x in argument]
+    return argument(operands) if isinstance(argument, _Made) else argument
+
+
+def _split(layout: Sequence[Any]) -> tuple[Any, ...]:
+    """Into the shape, the strides and the offset."""
+    rank = len(layout) // 2
+    return tuple(layout[1 : 1 + rank]), tuple(layout[1 + rank :]), layout[0]
 
 
 def _unread(node: fx.Node) -> Any:

@@ -60,6 +60,8 @@ class FusedGroup(torch.nn.Module):
         results = self._calls.run(inputs, sizes, scalars)
         return self._run_slowly(sizes, scalars, inputs) if results is None else results
 
+    __call__ = forward  # nothing hooks into it, and looking for hooks takes time
+
     def _run_slowly(
         self, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
     ) -> list[Any]:

@@ -67,4 +67,11 @@ class Region:
             for x in operands:
                 if last_reader.get(x) is node:
                     values.pop(x, None)
-        return [values[x] for x in self.outputs]
+        return [_with_strides(values[x], [evaluate(n) for n in x.meta["val"].stride()]) for x in self.outputs]
+
+
+def _with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
+    """The graph views a group's outputs by their traced strides. A batch, which has no storage, may hide others."""
+    if torch._C._has_storage(x) and list(x.stride()) == strides:
+        return x
+    return x.new_empty_strided(x.shape, strides).copy_(x)

@@ -25,7 +25,10 @@ class Report:
         self.external: Counter[str] = Counter()  # of those two, PyTorch's ops that are steps of a fusion
         self.collectives: Counter[str] = Counter()  # that are steps of a fusion, by kind
         self.collectives_left: Counter[str] = Counter()  # to PyTorch, by reason
-        self.higher_order: Counter[tuple[str, str]] = Counter()  # ops such as `cond`, by name and what is done
+        self.higher_order: Counter[tuple[str, str]] = (
+            Counter()
+        )  # ops such as `cond`, by name and what is done
+        self.not_recorded: Counter[str] = Counter()  # graphs that cannot be CUDA graphs, by reason
         self.fusions: list[mf.Fusion] = []
         self.handed_back: Counter[str] = Counter()  # calls of a fusion that PyTorch ran instead, by reason
 
@@ -40,7 +43,11 @@ class Report:
         for step in steps:
             for node in step.members if isinstance(step, Group) else [step]:
                 refusal = reasons.get(node, step.refusal if isinstance(step, Group) else None)
-                if not isinstance(node.target, torch._ops.OpOverload) or not results_of(node) or _is_view(node):
+                if (
+                    not isinstance(node.target, torch._ops.OpOverload)
+                    or not results_of(node)
+                    or _is_view(node)
+                ):
                     continue
                 if is_library_call(node):
                     self.library[str(node.target)] += 1
@@ -71,6 +78,7 @@ class Report:
             f"{n:6}  collectives left to PyTorch: {why}" for why, n in self.collectives_left.most_common()
         ]
         lines += [f"{count:6}  calls handed back: {why}" for why, count in self.handed_back.most_common()]
+        lines += [f"{count:6}  not CUDA graphs: {why}" for why, count in self.not_recorded.most_common()]
         return "\n".join(lines)
 
 

@@ -6,7 +6,9 @@ from collections.abc import Hashable
 from typing import Any
 
 import sympy
+import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.graph import _BoxedCodeGen
 from torch.fx.proxy import GraphAppendingTracer
 
@@ -31,6 +33,9 @@ def rewrite(
     writer = _Writer(roles, symbols, handed_back)
     for node in module.graph.find_nodes(op="placeholder"):
         writer.value(node)
+    # Dynamo guards the strides of a forward graph's inputs. A hook may change those of what a backward one gets.
+    if not any(node.name.startswith("tangents") for node in writer.values):
+        writer.as_traced.update(node for node in writer.values if node.name.startswith("primals"))
     writer.read_symbols()
     for step in steps:
         if isinstance(step, Group):
@@ -55,6 +60,10 @@ class _Writer:
         self.symbol_values: dict[sympy.Symbol, fx.Proxy] = {}
         self.programs: dict[Hashable, Program] = {}
         self.handed_back = handed_back
+        self.bases: dict[fx.Node, fx.Node] = {}  # of the views
+        for node in (x for x, role in roles.items() if role is Role.VIEW):
+            self.bases[node] = self.bases.get(node.all_input_nodes[0], node.all_input_nodes[0])
+        self.as_traced: set[fx.Node] = set()  # written, and sure to have the strides that PyTorch traced
 
     def read_symbols(self) -> None:
         """Reads each as soon as it is known, so that no tensor is kept for its shape alone."""
@@ -71,16 +80,37 @@ class _Writer:
         """Views and sizes are written when they are first asked for."""
         for x in [] if node in self.values else after_operands([node], self.unwritten_operands):
             if self.roles[x] is Role.SIZE:
-                size = compute(expression_of(x.meta["val"]), self.symbol_values.__getitem__)
-                self.values[x] = size.node if isinstance(size, fx.Proxy) else size
+                self.values[x] = self.size(x.meta["val"])
+            elif base := self.strided_base(x):
+                layout = [
+                    tuple(map(self.size, sizes)) for sizes in (x.meta["val"].shape, x.meta["val"].stride())
+                ]
+                self.values[x] = self.graph.call_method("as_strided", (self.values[base], *layout))
             else:
                 self.values[x] = self.graph.node_copy(x, self.values.__getitem__)
         return self.values[node]
 
     def unwritten_operands(self, node: fx.Node) -> list[fx.Node]:
-        if self.roles[node] is Role.SIZE:
+        if self.roles[node] is Role.SIZE or self.strided_base(node):
             return []
         return [x for x in node.all_input_nodes if x not in self.values]
+
+    def size(self, traced: int | torch.SymInt) -> Any:
+        size = compute(expression_of(traced), self.symbol_values.__getitem__)
+        return size.node if isinstance(size, fx.Proxy) else size
+
+    def strided_base(self, node: fx.Node) -> fx.Node | None:
+        """The tensor of which one `as_strided` makes this view, in far less time than its chain of ops takes."""
+        base, view = self.bases.get(node), node.meta.get("val")
+        if base not in self.as_traced or not isinstance(view, torch.Tensor):
+            return None
+        whole = base.meta["val"]
+        sizes = map(expression_of, (*view.shape, *view.stride()))
+        is_known = all(
+            self.symbols.can_compute(n) and n.free_symbols <= self.symbol_values.keys() for n in sizes
+        )
+        starts_there = statically_known_true(view.storage_offset() == whole.storage_offset())
+        return base if is_known and starts_there and view.dtype == whole.dtype else None
 
     def call(self, group: Group) -> None:
         region = Region.of(group, self.roles)
@@ -104,5 +134,6 @@ class _Writer:
         results = self.graph.call_module(name, (sizes, scalars, inputs))
         for i, node in enumerate(group.outputs):
             self.values[node] = self.graph.call_function(operator.getitem, (results, i))
+        self.as_traced.update(group.outputs)
         for node in region.writes:
             self.values[node] = self.values[node.all_input_nodes[0]]

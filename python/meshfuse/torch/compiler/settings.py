@@ -9,11 +9,20 @@ import meshfuse as mf
 if TYPE_CHECKING:
     from meshfuse.torch.compiler.report import Report
 
+# Inductor's modes. Those that tune its kernels differ here only in whether they use CUDA graphs, as they do there.
+_OPTIONS_OF_MODES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "reduce-overhead": {"cuda_graphs": True},
+    "max-autotune": {"cuda_graphs": True},
+    "max-autotune-no-cudagraphs": {},
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     report: "Report | None" = None
     fuse_dropout: bool = False
+    cuda_graphs: bool = False
     collectives: str = "auto"
     meeting_timeout: float = 120
     peer_memory: bool = False
@@ -33,6 +42,6 @@ class Settings:
         names = [field.name for field in dataclasses.fields(Settings)]
         if unknown := [name for name in options if name not in names]:
             raise mf.Error(f"meshfuse has no option {unknown[0]!r}; it has {', '.join(names)}")
-        if mode:
-            raise mf.Error(f"meshfuse has no mode {mode!r}")
-        return Settings(**options)
+        if mode is not None and mode not in _OPTIONS_OF_MODES:
+            raise mf.Error(f"meshfuse has no mode {mode!r}; it has {', '.join(_OPTIONS_OF_MODES)}")
+        return Settings(**{**_OPTIONS_OF_MODES[mode or "default"], **options})

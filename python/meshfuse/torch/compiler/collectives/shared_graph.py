@@ -71,6 +71,10 @@ def ranks_for(graph: fx.Graph, settings: Settings) -> Ranks:
 def _check_that_ranks_can_share(graph: fx.Graph, ranks: Ranks, settings: Settings) -> None:
     if settings.collectives == "pytorch":
         raise UnsupportedError('the option collectives is "pytorch"')
+    if settings.cuda_graphs and ranks.device.type == "cuda" and settings.collectives != "lockstep":
+        raise UnsupportedError(
+            'a CUDA graph would skip the ranks\' meeting, so collectives must be "lockstep"'
+        )
     if ranks.size == 1:
         raise UnsupportedError("the group has one rank")
     backend = ranks.group._get_backend(ranks.device).name() if ranks.device.type in _BACKEND_OF_DEVICE else ""
