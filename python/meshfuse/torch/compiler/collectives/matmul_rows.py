@@ -31,10 +31,11 @@ def unflatten_matmul_rows(graph: fx.Graph) -> None:
 
 def _unflatten_before(scatter: fx.Node) -> None:
     chain = [scatter.all_input_nodes[0]]
-    while chain[-1].target is aten.view.default:
+    while _keeps_elements_in_order(chain[-1]):
         chain.append(chain[-1].all_input_nodes[0])
-    view, matmul = chain[0], chain[-1]
-    if view is matmul or not _is_plain_matmul(matmul) or any(len(x.users) > 1 for x in chain):
+    matmul = chain[-1]
+    view = next((x for x in chain if x.target is aten.view.default), None)
+    if view is None or not _is_plain_matmul(matmul) or any(len(x.users) > 1 for x in chain):
         return
     rows: Any = matmul.args[-2]
     sizes: Any = view.args[1]
@@ -43,7 +44,7 @@ def _unflatten_before(scatter: fx.Node) -> None:
     with scatter.graph.inserting_before(view):
         unflattened = _add(matmul, aten.view.default, rows, [*sizes[:-1], _shape(rows)[-1]])
         view.replace_all_uses_with(_linear(matmul, unflattened))
-    for unused in chain:
+    for unused in chain[chain.index(view) :]:
         scatter.graph.erase_node(unused)
 
 
@@ -89,7 +90,14 @@ def _add(origin: fx.Node, op: Any, *arguments: Any) -> fx.Node:
 
 def _views_of(node: fx.Node) -> list[fx.Node]:
     """With the node itself."""
-    return [node, *(x for user in node.users if user.target is aten.view.default for x in _views_of(user))]
+    return [node, *(x for user in node.users if _keeps_elements_in_order(user) for x in _views_of(user))]
+
+
+def _keeps_elements_in_order(node: fx.Node) -> bool:
+    """DTensor slices off its padding even where there is none."""
+    if node.target is aten.slice.Tensor:
+        return statically_known_true(math.prod(_shape(node)) == math.prod(_shape(node.args[0])))
+    return node.target in (aten.view.default, aten.alias.default)
 
 
 def _shape(node: Any) -> Any:
