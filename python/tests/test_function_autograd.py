@@ -147,3 +147,12 @@ def test_a_full_graph_serves_new_sizes_and_scalars_but_not_another_function():
         counts.append(counter.frame_count)
     assert len(set(counts)) == 1
     assert_close(compiled(fusion(dynamic=True)(lambda x, scale: x + scale), x, 2.5), x + 2.5)
+
+
+def test_a_retained_graph_runs_again():
+    x, weights = layer_inputs()
+    loss = layer(x, weights, 0.5)["y"].sum()
+    first = torch.autograd.grad(loss, x, retain_graph=True)
+    assert_close(torch.autograd.grad(loss, x), first)
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()

@@ -3,7 +3,7 @@
 import inspect
 import pickle
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -32,7 +32,7 @@ def key_of_constant(name: str, x: object) -> Hashable:
 
 def example_of(extent: int | torch.SymInt) -> int:
     """Its value in the call that torch.compile is tracing. `int` would tie the graph to that value."""
-    return int(extent.node.hint) if isinstance(extent, torch.SymInt) else extent
+    return cast(int, extent.node.hint) if isinstance(extent, torch.SymInt) else extent
 
 
 class Leaves:
@@ -151,7 +151,7 @@ def by_name(signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[s
     """A call's arguments with their defaults. Those that `**kwargs` takes go by their own names."""
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    arguments = {}
+    arguments: dict[str, Any] = {}
     for name, x in bound.arguments.items():
         arguments |= x if signature.parameters[name].kind is inspect.Parameter.VAR_KEYWORD else {name: x}
     return arguments

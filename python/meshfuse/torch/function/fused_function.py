@@ -159,8 +159,8 @@ def fusion(
 ) -> FusedFunction | Callable[[Body], FusedFunction]:
     """Turns a function of meshfuse tensors into one of PyTorch tensors or DTensors, which autograd sees into.
 
-    Arguments and results may be lists, dicts and other pytrees of tensors. An argument that is a float becomes
-    a run-time scalar, and a DeviceMesh a Mesh; all else is constant.
+    Arguments and results may be lists, dicts and other pytrees of tensors. An argument that is a float
+    becomes a run-time scalar, and a DeviceMesh a Mesh; all else is constant.
 
     placements: for each result, its DTensor placements, or None to let the compiler choose.
     into: for each result, the argument that it overwrites, or None.

@@ -14,7 +14,7 @@ from torch._prims_common import make_contiguous_strides_for
 
 import meshfuse as mf
 from meshfuse.torch.plain_memory import arrived
-from meshfuse.torch.tensors import TORCH_DTYPES
+from meshfuse.torch.tensors import TORCH_DTYPES, Layout
 
 if TYPE_CHECKING:
     from meshfuse.torch.function.passes import Pass
@@ -79,22 +79,24 @@ class _Site:
 _sites: dict[str, _Site] = {}
 
 
+@functools.lru_cache(1024)
+def _layouts(key: str, *sizes: int) -> dict[str, Layout]:
+    """Row-major, as the graph was told."""
+    shapes = {x.name: _sites[key].shape_of(x, sizes) for x in _sites[key].outputs if x.into is None}
+    return {name: (shape, make_contiguous_strides_for(shape)) for name, shape in shapes.items()}
+
+
 @torch.library.custom_op("meshfuse::run_pass", mutates_args=())
 def _run_pass(key: str, operands: Sequence[torch.Tensor], sizes: Sequence[int]) -> list[torch.Tensor]:
     site = _sites[key]
     names = site.callee.inputs
     inputs = dict(zip(names, operands, strict=False))
     scalars = {name: float(x) for name, x in zip(site.varying_scalars, operands[len(names) :], strict=True)}
-    layouts = {}
-    for output in site.outputs:
-        if output.into is None:
-            shape = site.shape_of(output, sizes)
-            layouts[output.name] = shape, make_contiguous_strides_for(shape)
-        else:
-            inputs[output.into] = arrived(inputs[output.into]).clone(memory_format=torch.contiguous_format)
+    for target in (output.into for output in site.outputs if output.into is not None):
+        inputs[target] = arrived(inputs[target]).clone(memory_format=torch.contiguous_format)
     dims = dict(zip(site.dims, sizes, strict=True))
     site.callee.record(dims)
-    outputs = site.callee.calls(inputs, dims, site.constant_scalars | scalars, layouts)
+    outputs = site.callee.calls(inputs, dims, site.constant_scalars | scalars, _layouts(key, *sizes))
     return [outputs[output.name] for output in site.outputs]
 
 
@@ -110,7 +112,7 @@ def call_in_graph(
     constant = {name: x for name, x in scalars.items() if name not in varying}
     site = _Site(callee, list(sizes), constant, list(varying))
     # Backends cache graphs on disk, so a key must not stand for other shapes in another process.
-    shapes = [(x.dtype, x.shape, site.allocate(x, list(sizes.values())).shape) for x in site.outputs]
+    shapes = [(x.dtype, x.shape, site.shape_of(x, list(sizes.values()))) for x in site.outputs]
     key = f"{len(_sites)}-{hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]}"
     _sites[key] = site
 

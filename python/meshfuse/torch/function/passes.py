@@ -17,19 +17,20 @@ from meshfuse.torch.process_group import connect
 from meshfuse.torch.tensors import BoundCalls, open_device
 
 # Not a context variable, since autograd runs a GPU's backward pass on a thread of its own.
-_recordings: dict[object, list[mf.PlanDescription]] = {}
+_recordings: dict[object, tuple[int | None, list[mf.PlanDescription]]] = {}
 
 
 @contextlib.contextmanager
-def record_plans() -> Iterator[list[mf.PlanDescription]]:
-    """Lists this rank's plan of each pass that a fused function or a distributed module runs meanwhile.
+def record_plans(rank: int | None = None) -> Iterator[list[mf.PlanDescription]]:
+    """Lists the plan of each pass that a fused function or a distributed module runs meanwhile.
 
-    Fake tensors will do, so a model of any size can be planned without its memory or its other ranks.
+    It is that of `rank` in the mesh's group, by default this one. Fake tensors will do, so a model of any
+    size can be planned without its memory or its other ranks.
     """
     key = object()
-    _recordings[key] = []
+    _recordings[key] = rank, []
     try:
-        yield _recordings[key]
+        yield _recordings[key][1]
     finally:
         del _recordings[key]
 
@@ -69,11 +70,13 @@ class Pass:
         return mf.Planner(self.fusion, **self.place.options)
 
     def __call__(
-        self, pieces: Mapping[str, torch.Tensor], sizes: Mapping[str, Any], scalars: Mapping[str, Any]
+        self, pieces: dict[str, torch.Tensor], sizes: Mapping[str, Any], scalars: Mapping[str, Any]
     ) -> dict[str, torch.Tensor]:
+        """Empties `pieces`, so that a tensor that nothing else holds is freed after its last use."""
+        is_traced = any(map(is_fake, pieces.values()))
         inputs = {name: pieces[name] for name in self.inputs}
-        # A pass may have no input, so the others are asked too.
-        if not any(map(is_fake, pieces.values())):
+        pieces.clear()
+        if not is_traced:
             self.record(sizes)
             return self.calls(inputs, sizes, scalars)
         if not torch.compiler.is_compiling():  # a graph records when it runs
@@ -81,7 +84,6 @@ class Pass:
         return call_in_graph(self, inputs, sizes, scalars)
 
     def record(self, sizes: Mapping[str, int]) -> None:
-        for plans in _recordings.values():
-            plans.append(
-                self.planner.describe(self.place.rank, sizes=sizes, links=self.place.options["links"])
-            )
+        for rank, plans in _recordings.values():
+            asked = self.place.rank if rank is None else rank
+            plans.append(self.planner.describe(asked, sizes=sizes, links=self.place.options["links"]))

@@ -31,22 +31,23 @@ class Program:
         for target in trace.overwrites.values():
             if target in arguments:
                 raise mf.Error(
-                    f"'{target}' requires grad, so `into` cannot overwrite it: make the call under torch.no_grad()"
+                    f"'{target}' requires grad, so `into` cannot overwrite it: make the call under "
+                    "torch.no_grad()"
                 )
         trace.add_gradients(arguments)
         passes = mf.split_passes(trace.fusion, saved_bytes=saved_bytes, links=place.options["links"])
         if not trace.results.keys() <= {output.name for output in passes.forward.outputs}:
             raise mf.Error(
-                f"the body calls mf.grad and '{arguments[0]}' requires grad, which asks for a second derivative: "
-                "detach the argument, or make the call under torch.no_grad()"
+                f"the body calls mf.grad and '{arguments[0]}' requires grad, which asks for a second "
+                "derivative: detach the argument, or make the call under torch.no_grad()"
             )
         taken = [x.name for x in passes.backward.inputs]
         self.differentiable = [name for name in trace.results if cotangent_of(name) in taken]
         for name in self.differentiable:
             if name in trace.overwrites:
                 raise mf.Error(
-                    f"{name} depends on what requires grad, so it cannot overwrite '{trace.overwrites[name]}': "
-                    "return mf.detach of it"
+                    f"{name} depends on what requires grad, so it cannot overwrite "
+                    f"'{trace.overwrites[name]}': return mf.detach of it"
                 )
         if self.differentiable:
             self.forward = Pass(passes.forward, place)
@@ -87,7 +88,7 @@ class Program:
     def run_backward(
         self, kept: Tensors, cotangents: Tensors, sizes: Mapping[str, Any], scalars: Mapping[str, Any]
     ) -> Tensors:
-        """`cotangents` is by result. An argument that none of them reaches gets no gradient."""
+        """Empties `kept`. `cotangents` is by result; an argument that none reaches gets no gradient."""
         used = tuple(name for name in self.differentiable if name in cotangents)
         if not used:
             return {}
@@ -95,8 +96,9 @@ class Program:
             absent = [cotangent_of(name) for name in self.differentiable if name not in used]
             fusion = mf.restrict_backward(self._whole_backward, list(map(cotangent_of, used)), absent)
             self._backwards[used] = Pass(fusion, self.forward.place)
-        inputs = kept | {cotangent_of(name): cotangents[name] for name in used}
-        return self._tensors_of(self._backwards[used](self._pieces_of(inputs), sizes, scalars), sizes)
+        pieces = self._pieces_of(kept | {cotangent_of(name): cotangents[name] for name in used})
+        kept.clear()
+        return self._tensors_of(self._backwards[used](pieces, sizes, scalars), sizes)
 
     def _pieces_of(self, tensors: Mapping[str, Any]) -> Tensors:
         ports = self.trace.ports
@@ -128,6 +130,7 @@ class _Differentiated(torch.autograd.Function):
             )
         program: Program = ctx.program
         kept = dict(zip(ctx.kept, ctx.saved_tensors, strict=True))
+        ctx.maybe_clear_saved_tensors()  # unless the graph is retained, activations go as gradients come
         given = {name: x for name, x in zip(program.new_results(), cotangents, strict=True) if x is not None}
         gradients = program.run_backward(kept, given, ctx.sizes, ctx.scalars)
         return None, None, *(gradients.get(gradient_of(name)) for name in ctx.variables)

@@ -78,7 +78,7 @@ class Trace:
         self._inputs: dict[str, mf.Tensor] = {}
 
         # What the body is called with.
-        self._values = {
+        self._values: dict[str, Any] = {
             name: self._mesh if isinstance(x, DeviceMesh) else x for name, x in call.constants.items()
         }
         for name, number in call.scalars.items():
@@ -96,13 +96,13 @@ class Trace:
         leaves, self._spec = pytree.tree_flatten_with_path(returned)
         self.results: dict[str, mf.Tensor] = {}
         self.paths: dict[str, pytree.KeyPath] = {}  # by result, where it lies in what the body returned
-        self._leaves: list[tuple[str | None, Any]] = []
+        self._leaves: list[tuple[str, Any]] = []  # with an empty name where it is no tensor
         for path, x in leaves:
             if isinstance(x, mf.Size | torch.Tensor):
                 raise mf.Error(f"a fused function must return tensors of its fusion, and returned {x!r}")
-            name = f"result{len(self.results)}" if isinstance(x, mf.Tensor) else None
+            name = f"result{len(self.results)}" if isinstance(x, mf.Tensor) else ""
             self._leaves.append((name, x))
-            if name is not None:
+            if name:
                 self.results[name], self.paths[name] = x, path
 
     def returned(self, results: Mapping[str, torch.Tensor]) -> Any:
