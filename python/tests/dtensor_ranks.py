@@ -1,5 +1,7 @@
 """What each of 4 processes runs for test_dtensors_on_four_processes. No extent divides evenly."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import meshfuse as mf
-from meshfuse.torch import Report, fusion, rand
+from meshfuse.torch import Report, distribute, fusion, rand
 
 
 def spread(whole, mesh, *placements):
@@ -201,6 +203,35 @@ def ranks_agree_on_random_numbers(line):
     check(torch.autograd.grad(y.sum(), x)[0], expected, Replicate())
 
 
+def a_plain_model_with_uneven_shards(grid):
+    """Its first weight is tied and sharded, its bias is a plain tensor, and it has dropout."""
+    whole = torch.nn.Sequential(
+        torch.nn.Embedding(7, 5, padding_idx=2), torch.nn.Dropout(), torch.nn.Linear(5, 7)
+    )
+    model = copy.deepcopy(whole)
+    model[0].weight = model[2].weight = torch.nn.Parameter(spread(whole[0].weight, grid, Shard(1), Shard(0)))
+    whole[2].weight = whole[0].weight
+    tokens = torch.tensor([2, 6, 0])
+
+    def loss_and_gradients(module, tokens, wrap):
+        torch.manual_seed(1)
+        loss = wrap(lambda tokens: F.cross_entropy(module(tokens), tokens))(tokens)
+        return loss.detach(), *torch.autograd.grad(loss, list(module.parameters()))
+
+    # Eager's dropout draws other numbers, so the reference for that is the same call on one device.
+    for training, reference in [(False, lambda function: function), (True, distribute)]:
+        expected = loss_and_gradients(whole.train(training), tokens, reference)
+        batch = spread(tokens, grid, Shard(0), Replicate())
+        loss, of_weight, of_bias = loss_and_gradients(model.train(training), batch, distribute)
+        check(loss, expected[0], Replicate(), Replicate())
+        check(of_weight, expected[1], Shard(1), Shard(0))
+        torch.testing.assert_close(of_bias, expected[2])
+
+    with torch.no_grad():
+        logits = distribute(model.eval(), placements=[[Replicate(), Shard(0)]])(tokens)
+        check(logits, whole.eval()(tokens), Replicate(), Shard(0))
+
+
 def refusals(grid, line):
     add = fusion(lambda a, b: a + b)
     x = spread(torch.ones(4), line, Shard(0))
@@ -240,6 +271,7 @@ def main():
     pieces_that_are_still_arriving(line)
     gradients_lie_as_their_inputs(grid)
     ranks_agree_on_random_numbers(line)
+    a_plain_model_with_uneven_shards(grid)
     refusals(grid, line)
     torch_compile_leaves_collectives_to_pytorch(line)
     dist.barrier()
