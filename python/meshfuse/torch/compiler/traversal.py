@@ -1,6 +1,6 @@
 """Walks a graph without recursion, since a chain of ops may be longer than Python's stack is deep."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx
 
@@ -21,3 +21,8 @@ def after_operands(
             else:
                 path.append((operand, iter(operands(operand))))
     return list(ordered)
+
+
+def nodes_of(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """With those of its checkpoints, conditions and the like."""
+    return (x for part in module.modules() if isinstance(part, fx.GraphModule) for x in part.graph.nodes)
