@@ -15,6 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,30 +24,39 @@ from training_step import page
 
 FOLDER = Path(__file__).resolve().parent
 SIDES = ["meshfuse", "inductor"]
-MEASURES = ["steps", "parallel_steps", "run"]
+MEASURES = ["steps", "parallel_steps", "run", "host"]
 
 
-def in_new_process(measure: str, side: str, model: str, caches: Path) -> dict[str, Any]:
+def in_new_process(*call: str, caches: str | None = None) -> dict[str, Any]:
+    """Calls one of training_step/measures.py, with the compilers' caches in the given folder."""
     environment = {
-        "MESHFUSE_CACHE_DIR": str(caches / "meshfuse"),
-        "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
-        "TMPDIR": str(caches),  # Inductor keeps its precompiled headers there
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # the time of a pool's workers would not be counted
         "OMP_NUM_THREADS": "1",
     }
-    command = [sys.executable, __file__, "--child", measure, side, model]
+    if caches is not None:
+        environment |= {
+            "MESHFUSE_CACHE_DIR": f"{caches}/meshfuse",
+            "TORCHINDUCTOR_CACHE_DIR": f"{caches}/torch",
+            "TMPDIR": caches,  # Inductor keeps its precompiled headers there
+        }
+    command = [sys.executable, __file__, "--child", *call]
     done = subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True)
     figures: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     return figures
 
 
-def take(measure: str, side: str, model: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as caches:
-        figures = in_new_process(measure, side, model, Path(caches))
-        if measure == "run":
-            cold = figures["compile_seconds"]
-            figures = in_new_process(measure, side, model, Path(caches)) | {"cold_seconds": cold}
-    return figures
+def take(measure: str, model: str, sides: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The figures by side. Host time is always taken of both, since it depends on the machine's load."""
+    if measure == "host":
+        yield from ((side, {"seconds": x}) for side, x in in_new_process(measure, model).items())
+        return
+    for side in sides:
+        with tempfile.TemporaryDirectory() as caches:
+            figures = in_new_process(measure, side, model, caches=caches)
+            if measure == "run":
+                cold = figures["compile_seconds"]
+                figures = in_new_process(measure, side, model, caches=caches) | {"cold_seconds": cold}
+        yield side, figures
 
 
 def record(path: Path, key: str, figures: dict[str, Any]) -> None:
@@ -68,7 +78,7 @@ def main() -> None:
     parser.add_argument("--list", action="store_true", help="measures nothing, and prints the steps")
     parser.add_argument("--results", type=Path, default=FOLDER / "results/beside_inductor.json")
     parser.add_argument("--page", type=Path, default=FOLDER.parent / "docs/torch_benchmark.md")
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
         from training_step import measures  # only a child needs PyTorch
@@ -81,9 +91,10 @@ def main() -> None:
             print(f"\n{' '.join(key)}\n\n{page.listing(results[' '.join(key)])}")
         return
     wanted = MEASURES if options.measure is None else options.measure
-    for key in itertools.product(wanted, options.side, options.model):
-        print(*key, file=sys.stderr, flush=True)
-        record(options.results, " ".join(key), take(*key))
+    for measure, model in itertools.product(wanted, options.model):
+        print(measure, model, file=sys.stderr, flush=True)
+        for side, figures in take(measure, model, options.side):
+            record(options.results, f"{measure} {side} {model}", figures)
     blocks = page.blocks(json.loads(options.results.read_text()))
     rewrite_blocks(options.page, blocks)
     print(*blocks.values(), sep="\n\n")

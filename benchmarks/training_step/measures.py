@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from torch_host_time import host_seconds
 from training_step import inductor_steps, meshfuse_steps, models
 from training_step.fake_gpu import with_gpu_attention
 from training_step.steps import Sizes, Step
@@ -69,20 +71,36 @@ def peak_bytes(call: Callable[[], object]) -> int:
     return peak
 
 
-def run(side: str, model: str) -> dict[str, Any]:
-    """Runs the small model. The caches are as the environment has them."""
+def _training_step(side: str, model: str, shape: models.Shape) -> Callable[[torch.Tensor], object]:
     torch.manual_seed(0)
-    module = models.MODELS[model](models.SMALL)
-    tokens = torch.randint(models.SMALL.vocabulary, (models.SMALL.batch, models.SMALL.length))
+    module = models.MODELS[model](shape)
     loss = models.compiled(models.loss_of(module), side)
     parameters = list(module.parameters())
+    return lambda tokens: torch.autograd.grad(loss(tokens), parameters)
 
-    def step() -> None:
-        torch.autograd.grad(loss(tokens), parameters)
 
-    marks = [_cpu_seconds()]
-    for _ in range(2):
-        step()
-        marks.append(_cpu_seconds())
-    first, second = marks[1] - marks[0], marks[2] - marks[1]
+def _batch(shape: models.Shape) -> torch.Tensor:
+    return torch.randint(shape.vocabulary, (shape.batch, shape.length))
+
+
+def run(side: str, model: str) -> dict[str, Any]:
+    """The caches are as the environment has them. Every call has the same batch, so only the first compiles."""
+    step = functools.partial(_training_step(side, model, models.SMALL), _batch(models.SMALL))
+    start = _cpu_seconds()
+    step()
+    middle = _cpu_seconds()
+    step()
+    first, second = middle - start, _cpu_seconds() - middle
     return {"compile_seconds": first - second, "peak_bytes": peak_bytes(step)}
+
+
+def host(model: str) -> dict[str, float]:
+    """By side. The two take turns, and each call has a new batch, so that the experts' sizes keep changing."""
+    rounds, calls_in_round = 20, 5
+    torch.manual_seed(0)
+    batches = [_batch(models.TINY) for _ in range(rounds * calls_in_round + 2)]
+
+    def on_new_batches(side: str) -> Callable[[], object]:
+        return map(_training_step(side, model, models.TINY), batches).__next__
+
+    return host_seconds({side: on_new_batches(side) for side in models.OPTIONS}, rounds, calls_in_round)

@@ -7,10 +7,16 @@ from unittest import mock
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
-from meshfuse.torch import Report, backend
+from meshfuse.torch import backend
+from meshfuse.torch.compiler.collectives.ranks import groups_of
+from meshfuse.torch.compiler.collectives.recognition import recognize
+from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
+from meshfuse.torch.compiler.settings import Settings
+from meshfuse.torch.compiler.translation import results_of
 from meshfuse.torch.compiler.fused_group import FusedGroup
 from training_step.models import OPTIONS
 from training_step.steps import Kind, Sizes, Step, kind_of_op
@@ -20,20 +26,33 @@ _KINDS = {"kernel": Kind.KERNEL, "matmul": Kind.LIBRARY, "attention": Kind.LIBRA
 
 def compile_to_steps(module: fx.GraphModule, inputs: Sequence[Any], sizes: Sizes) -> list[list[Step]]:
     """A list for each graph that AOTAutograd makes of Dynamo's `module`."""
-    with mock.patch.object(Report, "add") as add:
-        backend(module, inputs, options=OPTIONS["meshfuse"] | {"report": Report()})
-    graphs = [x for call in add.call_args_list for x in call.args if isinstance(x, fx.GraphModule)]
-    return [[step for node in graph.graph.nodes for step in _steps_of(node, graph, sizes)] for graph in graphs]
+    graphs = []
+
+    def plan(graph: fx.GraphModule, settings: Settings, to_fusions: Compile) -> Run:
+        """Ranks agree on a graph's collectives at its first call. This takes them as ranks that agree would."""
+        from_data = any(has_free_unbacked_symbols(x) for node in graph.graph.nodes for x in results_of(node))
+        if groups_of(graph.graph) and not from_data:
+            graph, _ = recognize(graph, ranks_for(graph.graph, settings))
+        compiled = to_fusions(graph)
+        graphs.append(list(_steps_of(compiled, graph, sizes)))
+        return compiled.forward
+
+    with mock.patch("meshfuse.torch.compiler.backend.compile_with_collectives", plan):
+        backend(module, inputs, options=OPTIONS["meshfuse"])
+    return graphs
 
 
-def _steps_of(node: fx.Node, graph: fx.GraphModule, sizes: Sizes) -> Iterator[Step]:
-    op: Any = node.target
-    if node.op in ("call_module", "get_attr"):
-        if isinstance(group := operator.attrgetter(op)(graph), FusedGroup):
-            yield from _planned(group, sizes)
-    elif isinstance(op, torch._ops.OpOverload) and not op.is_view and (kind := kind_of_op(str(op))):
-        read = _bytes_of([x.meta.get("val") for x in node.all_input_nodes], sizes)
-        yield Step(kind, str(op), read, _bytes_of(node.meta.get("val"), sizes))
+def _steps_of(compiled: fx.GraphModule, traced: fx.GraphModule, sizes: Sizes) -> Iterator[Step]:
+    """PyTorch's nodes keep their names, and only in the traced graph do all their operands have shapes."""
+    originals = {(node.name, node.target): node for node in traced.graph.nodes}
+    for node in compiled.graph.nodes:
+        op: Any = node.target
+        if node.op in ("call_module", "get_attr"):
+            if isinstance(group := operator.attrgetter(op)(compiled), FusedGroup):
+                yield from _planned(group, sizes)
+        elif isinstance(op, torch._ops.OpOverload) and not op.is_view and (kind := kind_of_op(str(op))):
+            operands = [x.meta.get("val") for x in originals[node.name, op].all_input_nodes]
+            yield Step(kind, str(op), _bytes_of(operands, sizes), _bytes_of(node.meta.get("val"), sizes))
 
 
 def _bytes_of(values: Any, sizes: Sizes) -> int:
@@ -43,7 +62,7 @@ def _bytes_of(values: Any, sizes: Sizes) -> int:
 
 def _planned(group: FusedGroup, sizes: Sizes) -> Iterator[Step]:
     dims = {name: sizes(symbol) for name, symbol in group.dims.items()}
-    plan = mf.Planner(group.programs[0].fusion).describe(sizes=dims)
+    plan = mf.Planner(group.programs[0].fusion, strict_communication=True).describe(sizes=dims)
     tensors = plan.tensors
     for step in plan.steps:
         ops = "_".join(dict.fromkeys(tensors[i].op for i in step.computes))

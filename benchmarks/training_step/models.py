@@ -36,7 +36,8 @@ class Shape:
         return self.batch * self.length * EXPERTS_PER_TOKEN // EXPERTS
 
 
-SMALL = Shape(4, 64, 1024, 128, 384, 4, 2, torch.float32)  # for the measures that run the step
+SMALL = Shape(4, 64, 1024, 128, 384, 4, 2, torch.float32)  # for memory and compile time
+TINY = Shape(4, 16, 64, 16, 32, 2, 1, torch.float32)  # for host time, which has attention's arithmetic in it
 _LLAMA_8B = Shape(2, 4096, 128256, 4096, 14336, 32, 8, torch.bfloat16)
 FULL = {
     "gpt2": Shape(8, 1024, 50257, 768, 3072, 12, 12, torch.bfloat16),

@@ -34,6 +34,7 @@ _ROWS = [
     _Row("Bytes moved, GB", "steps", lambda x: _bytes(x, *KINDS) / 1e9, ".2f"),
     _Row("Collectives", "parallel_steps", lambda x: len(_steps(x, "collective")), "d"),
     _Row("Peak memory, MB", "run", lambda x: x["peak_bytes"] / 1e6, ".2f"),
+    _Row("Host time, ms", "host", lambda x: x["seconds"] * 1e3, ".2f"),
     _Row("Compile time, cold, s", "run", lambda x: x["cold_seconds"], ".1f", has_target=False),
     _Row("Compile time, warm, s", "run", lambda x: x["compile_seconds"], ".1f"),
 ]
