@@ -4,33 +4,57 @@ import pytest
 import torch
 from compiling import check, compiled, randn, tensor
 
+import meshfuse as mf
+from meshfuse.torch.compiler.region import Region
+
 
 def assert_fused_but(report, *makers):
     assert {op for op, _ in report.unsupported} == set(makers), str(report)
     assert report.fused and not report.handed_back, str(report)
 
 
-def experts(x, weights, chosen):
+def experts(x, chosen, *weights):
     y = torch.zeros_like(x)
     for number, weight in enumerate(weights):
         (token,) = torch.where(chosen == number)
-        y.index_add_(0, token, (x[token] @ weight).sin())
+        y.index_add_(0, token, (x[token] @ weight).sin() * x[token, chosen[token], None])
     return y
 
 
-def test_experts_are_one_fusion_for_any_routing(report, monkeypatch):
-    from meshfuse.torch.compiler.region import Region
-
+def test_experts_are_fused_for_any_routing(report, monkeypatch):
     fast = compiled(experts, report)
-    x, weights = randn(6, 4, requires_grad=True), randn(2, 4, 4, requires_grad=True)
-    check(experts, fast, x, weights, tensor([0, 1, 0, 1, 0, 1]))
+    x, weights = randn(6, 4, requires_grad=True), [randn(4, 4, requires_grad=True) for _ in range(3)]
+    check(experts, fast, x, tensor([0, 1, 2, 1, 0, 2]), *weights)
     assert_fused_but(report, "aten.nonzero.default")
-    assert len(report.fusions) == 3  # the masks, the experts, and their gradients
+    # Sizes of several experts in one fusion would be planned again for each new combination.
+    for fusion in report.fusions:
+        assert mf.write_program(fusion).count("= dim(") <= 1
 
     monkeypatch.setattr(Region, "translate", lambda *_: pytest.fail("a new size built a new fusion"))
-    for chosen in ([0, 1, 1, 1, 1, 0], [0, 1, 1, 1, 1, 1], [0] * 6):
-        check(experts, fast, x, weights, tensor(chosen))
+    for chosen in ([0, 1, 1, 1, 1, 2], [1] * 6):
+        check(experts, fast, x, tensor(chosen), *weights)
     assert not report.handed_back
+
+
+def test_experts_add_to_one_total_in_place(report):
+    x, weights = randn(6, 4, dtype=torch.bfloat16), randn(3, 4, 4, dtype=torch.bfloat16)
+    chosen = tensor([0, 1, 2, 1, 0, 2])
+    torch.testing.assert_close(*(f(x, chosen, *weights) for f in (compiled(experts, report), experts)))
+    totals = [y.dtype for fusion in report.fusions for y in fusion.outputs if y.into is not None]
+    assert totals == [mf.DType.F32], "the second and third expert share one fusion, which writes in place"
+
+
+def test_a_total_that_is_read_on_the_way_is_not_overwritten(report):
+    def function(x, chosen):
+        totals = [x]
+        for number in range(3):
+            (token,) = torch.where(chosen == number)
+            totals.append(totals[-1].index_add(0, token, x[token].exp()))
+        return totals[1], totals[3], x
+
+    arguments = randn(4, 2), tensor([0, 1, 2, 1])
+    expected = [y.clone() for y in function(*arguments)]
+    torch.testing.assert_close(list(compiled(function, report)(*arguments)), expected)
 
 
 def test_rows_picked_by_a_mask(report):

@@ -22,6 +22,7 @@ from meshfuse.torch.compiler.index_adds import merge_index_adds
 from meshfuse.torch.compiler.mutations import write_inputs_early
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
+from meshfuse.torch.compiler.running_totals import keep_running_totals
 from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.sizes import Symbols
 from meshfuse.torch.compiler.streams import run_on_marked_streams, uses_streams
@@ -86,6 +87,7 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
     gather_makers(module.graph, symbols.makers)
+    keep_running_totals(module.graph)
     roles, reasons = assign_roles(module.graph, symbols)
     steps = group_nodes(module.graph, roles)
     compiled = rewrite(module, steps, roles, symbols, Counter() if report is None else report.handed_back)

@@ -7,7 +7,7 @@
     i1 = nonzero(m1)                  y0 = expert0(x[i0])
     y1 = expert1(x[i1])               y1 = expert1(x[i1])
 
-All the experts are then one fusion, and the host waits for the GPU in one place.
+All the masks are then one kernel, and the host waits for the GPU in one place.
 """
 
 from collections.abc import Collection

@@ -13,11 +13,14 @@ import operator
 import re
 from dataclasses import dataclass, field
 
+import sympy
 import torch
 from torch import fx
 
 from meshfuse.torch.compiler.mutations import is_write, mutates
 from meshfuse.torch.compiler.roles import Role
+from meshfuse.torch.compiler.running_totals import is_running_total
+from meshfuse.torch.compiler.sizes import extents_from_data
 from meshfuse.torch.compiler.translation import operands_of, results_of
 
 _LIBRARY_OP = re.compile(r"aten\.(mm|linear|bmm|mv|addmm|addmv|baddbmm|_scaled_mm\w*|\w*attention\w*)\.")
@@ -54,6 +57,7 @@ class _Grouping:
         self.steps: list[Step] = []
         self.waiting: dict[fx.Node, None] = {}
         self.waits_for_library = False
+        self.waiting_extents: set[sympy.Symbol] = set()  # those that depend on data
         self.grouped: set[fx.Node] = set()
         # The sources of each view and factory, for a reader that is fused and for one that is not.
         self.behind: dict[tuple[fx.Node, bool], list[fx.Node]] = {}
@@ -64,11 +68,15 @@ class _Grouping:
             self.behind[node, False] = self.sources(node, fused=False)
 
     def add(self, node: fx.Node) -> None:
+        if self.roles[node] is not Role.EAGER:
+            self.keep_extents_apart(node)
         # With nothing waiting, to call PyTorch from a fusion would save no cut.
         is_step = self.roles[node] is Role.EXTERNAL and self.waiting and node.target is not operator.getitem
         if self.roles[node] is Role.FUSED or is_step:
             self.wait([node, *(user for user in node.users if self.is_item_of_result(user))])
             self.waits_for_library |= is_library_call(node) or self.roles[node] is Role.EXTERNAL
+            if is_running_total(node):
+                self.run_waiting()
             return
         sources = self.sources(node, fused=False)
         self.wait([x for x in sources if self.roles[x] is Role.FACTORY and x not in self.grouped])
@@ -82,6 +90,18 @@ class _Grouping:
             self.run_waiting()
         self.steps.append(node)
 
+    def keep_extents_apart(self, node: fx.Node) -> None:
+        """Gives each size that depends on data a group of its own, such as one expert's.
+
+        A plan serves a range of sizes, of one alignment. With one such size a few plans soon serve all calls.
+        With those of many experts, nearly every call would be a new combination, and be planned again.
+        """
+        extents = set().union(*map(extents_from_data, [node, *node.all_input_nodes]))
+        if not extents <= self.waiting_extents:
+            if self.waiting_extents or self.waits_for_library:
+                self.run_waiting()
+            self.waiting_extents = extents
+
     def is_item_of_result(self, node: fx.Node) -> bool:
         return node.target is operator.getitem and self.roles[node] is not Role.SIZE
 
@@ -92,6 +112,7 @@ class _Grouping:
     def run_waiting(self) -> None:
         self.steps.append(Group(list(self.waiting)))
         self.waiting.clear()
+        self.waiting_extents = set()
         self.waits_for_library = False
 
     def sources(self, node: fx.Node, fused: bool) -> list[fx.Node]:

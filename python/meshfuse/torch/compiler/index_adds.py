@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from meshfuse.torch.compiler.sizes import extents_from_data
+
 aten = torch.ops.aten
 
 # All the addends are held until the last is known, and the kernel chooses among them at each element.
@@ -42,6 +44,7 @@ def _is_plain_index_add(node: fx.Node) -> bool:
         and not node.kwargs
         and len(node.all_input_nodes) == 3
         and all(x.meta["val"].ndim > 0 for x in node.all_input_nodes)
+        and not any(map(extents_from_data, node.all_input_nodes))  # each such size has a fusion to itself
     )
 
 

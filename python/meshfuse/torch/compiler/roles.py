@@ -12,6 +12,7 @@ import meshfuse as mf
 from meshfuse.torch.compiler.external_step import is_pure, used_results
 from meshfuse.torch.compiler.mutations import is_write, readers_of
 from meshfuse.torch.compiler.rules import RULES, Kind, UnsupportedError
+from meshfuse.torch.compiler.running_totals import is_running_total
 from meshfuse.torch.compiler.sizes import Symbols, expression_of
 from meshfuse.torch.compiler.translation import Translation, results_of
 
@@ -67,7 +68,7 @@ def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:
     results = results_of(node)
     if node.target not in RULES or not results:
         raise UnsupportedError("meshfuse has no such op")
-    if is_write(node) and node.all_input_nodes[0].op != "placeholder":
+    if is_write(node) and node.all_input_nodes[0].op != "placeholder" and not is_running_total(node):
         raise UnsupportedError("it writes to a tensor that is no input of the graph")
     translation = Translation([node], _device_of(results, on_gpu), symbols, symbols.examples)
     role = _ROLE_OF_KIND[RULES[node.target].kind]

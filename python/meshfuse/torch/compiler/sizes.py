@@ -80,6 +80,11 @@ class Symbols:
         return all(map(self.can_compute, expression.args)) and isinstance(expression, tuple(_OPERATORS))
 
 
+def extents_from_data(node: fx.Node) -> set[sympy.Symbol]:
+    """The symbols in the shapes of the node's results that depend on data."""
+    return _symbols_from_data([list(x.shape) for x in tree_leaves(node.meta.get("val")) if _is_dense(x)])
+
+
 def _symbols_from_data(value: Any) -> set[sympy.Symbol]:
     values = [x for x in tree_leaves(value) if isinstance(x, torch.SymInt) or _is_dense(x)]
     return set(free_unbacked_symbols(values))
