@@ -280,7 +280,14 @@ def test_threads_are_in_one_call_at_once():
     assert len(calls._calls) == 3
 
 
-def test_a_view_that_was_saved_sees_its_weight_change(report):
+def test_a_weight_is_saved_in_place_of_its_transpose(report):
+    x, w = randn(N, N, requires_grad=True), randn(N, N)
+    y = compiled(lambda x: x @ w, report)(x)
+    assert [saved is w for saved in y.grad_fn.saved_tensors] == [True]
+    torch.testing.assert_close(torch.autograd.grad(y, x, x)[0], x @ w.t())
+
+
+def test_a_saved_weight_must_not_change(report):
     x, w = randn(N, N, requires_grad=True), randn(N, N)
     y = compiled(lambda x: x @ w, report)(x)
     w.add_(1)

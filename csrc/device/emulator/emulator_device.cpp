@@ -27,15 +27,19 @@ using emulator::WorkKind;
 
 thread_local std::chrono::duration<double> time_emulating{};
 
+template <typename Action>
+void count_as_emulation(const Action& action) {
+  const auto start = std::chrono::steady_clock::now();
+  action();
+  time_emulating += std::chrono::steady_clock::now() - start;
+}
+
 /// For work that a GPU would do, whose time is therefore not the host's.
 template <typename Work>
-void emulate(Stream stream, Work work, WorkKind kind = WorkKind::Local) {
-  const auto timed = [work](Footprint* footprint) {
-    const auto start = std::chrono::steady_clock::now();
-    work(footprint);
-    time_emulating += std::chrono::steady_clock::now() - start;
-  };
-  run_on_stream(stream, timed, kind);
+void emulate(Stream stream, const Work& work, WorkKind kind = WorkKind::Local) {
+  if (StreamQueues::current() == nullptr)
+    return count_as_emulation([&] { run_on_stream(stream, std::cref(work), kind); });
+  run_on_stream(stream, [work](Footprint* footprint) { count_as_emulation([&] { work(footprint); }); }, kind);
 }
 
 class EmulatedKernel final : public Kernel {

@@ -23,6 +23,7 @@ from meshfuse.torch.compiler.mutations import write_inputs_early
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
 from meshfuse.torch.compiler.running_totals import keep_running_totals
+from meshfuse.torch.compiler.saved_views import save_inputs_unpermuted
 from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.sizes import Symbols
 from meshfuse.torch.compiler.streams import run_on_marked_streams, uses_streams
@@ -61,7 +62,9 @@ def backend(
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
     """Cuts a graph into its forward and backward passes."""
     save_seeds(joint.graph)
-    return min_cut_rematerialization_partition(joint, *args, **kwargs)
+    forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    save_inputs_unpermuted(forward, backward, kwargs["num_fwd_outputs"])
+    return forward, backward
 
 
 def compile_graph(

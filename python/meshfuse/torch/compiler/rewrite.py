@@ -33,9 +33,6 @@ def rewrite(
     writer = _Writer(roles, symbols, handed_back)
     for node in module.graph.find_nodes(op="placeholder"):
         writer.value(node)
-    # Dynamo guards the strides of a forward graph's inputs. A hook may change those of what a backward one gets.
-    if not any(node.name.startswith("tangents") for node in writer.values):
-        writer.as_traced.update(node for node in writer.values if node.name.startswith("primals"))
     writer.read_symbols()
     for step in steps:
         if isinstance(step, Group):
@@ -63,7 +60,7 @@ class _Writer:
         self.bases: dict[fx.Node, fx.Node] = {}  # of the views
         for node in (x for x, role in roles.items() if role is Role.VIEW):
             self.bases[node] = self.bases.get(node.all_input_nodes[0], node.all_input_nodes[0])
-        self.as_traced: set[fx.Node] = set()  # written, and sure to have the strides that PyTorch traced
+        self.as_traced: set[fx.Node] = set()  # outputs of groups, which have the strides that PyTorch traced
 
     def read_symbols(self) -> None:
         """Reads each as soon as it is known, so that no tensor is kept for its shape alone."""
