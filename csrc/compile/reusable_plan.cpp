@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "compile/rank_position.h"
+#include "ops/fusion_access.h"
 #include "symbolic/simplification_cache.h"
 
 namespace meshfuse::compile {
@@ -136,16 +137,20 @@ std::shared_ptr<const ReusablePlan> make_plan(const Program& program, const Dist
   for (const auto& buffer : buffers)
     expressions.insert(expressions.end(), {buffer.tensor_bytes, buffer.workspace_bytes});
   std::vector<std::string> labels;
+  std::vector<StepOrigins> origins;
   for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
     add_step_expressions(plan.steps[id], expressions);
     labels.push_back(plan.label_of(id));
+    origins.push_back(shows_origins(program.fusion()) ? origins_of_step(plan, id)
+                                                      : StepOrigins{.title = labels.back()});
   }
 
   ExpressionTable guard_table(parameters.symbols, parameters.coordinates, plan.guards);
   ExpressionTable expression_table(parameters.symbols, parameters.coordinates, expressions);
-  return std::make_shared<const ReusablePlan>(ReusablePlan{
-      std::move(plan), std::move(parameters), std::move(outputs), std::move(buffers), std::move(labels),
-      std::move(numbers), negative_values(signature), std::move(guard_table), std::move(expression_table)});
+  return std::make_shared<const ReusablePlan>(
+      ReusablePlan{std::move(plan), std::move(parameters), std::move(outputs), std::move(buffers),
+                   std::move(labels), std::move(origins), std::move(numbers), negative_values(signature),
+                   std::move(guard_table), std::move(expression_table)});
 }
 
 std::optional<ExpressionTable::Values> ReusablePlan::match(const Program& program,

@@ -3,6 +3,7 @@
 #include "compile/number_program.h"
 #include "compile/pipeline.h"
 #include "compile/program.h"
+#include "compile/step_origins.h"
 
 namespace meshfuse::compile {
 
@@ -31,6 +32,7 @@ struct ReusablePlan {
   std::vector<std::optional<Output>> outputs;  ///< nothing where the rank holds no piece
   std::vector<Buffer> buffers;
   std::vector<std::string> step_labels;
+  std::vector<StepOrigins> step_origins;
   NumberProgram numbers;
   std::vector<int> negative_strides;  ///< the signature's values that the plan takes to be negative
   ExpressionTable guards, expressions;

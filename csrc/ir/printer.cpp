@@ -128,7 +128,8 @@ std::string math_text(const Graph& graph) {
     text += fmt::format("{} [{}] = {}({})", reference_text(graph, id), fmt::join(extents, ", "),
                         op_name(tensor), fmt::join(arguments, ", "));
     if (info_of(tensor).counts.results > 1) text += fmt::format("[{}]", tensor.result);
-    text += tensor.sharding && tensor.sharding->mesh ? "  shard=" + to_string(*tensor.sharding) + "\n" : "\n";
+    if (tensor.sharding && tensor.sharding->mesh) text += "  shard=" + to_string(*tensor.sharding);
+    text += tensor.origin.empty() ? "\n" : "  # " + tensor.origin + "\n";
   }
   for (const OutputDeclaration& output : graph.outputs)
     text += fmt::format("output {} = T{}\n", output.name, output.tensor);

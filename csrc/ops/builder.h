@@ -34,6 +34,7 @@ class Builder : public std::enable_shared_from_this<Builder> {
   ir::Graph graph;
   std::vector<Statement> statements;
   std::string origin;
+  bool is_program_file = false;
   std::string_view op_name;   ///< of the API call in progress
   int calls_in_progress = 0;  ///< more than one where an op is built of other ops of the API
   std::unordered_set<std::string> input_names, output_names, parameter_names;

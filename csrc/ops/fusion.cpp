@@ -42,7 +42,11 @@ Tensor Fusion::scalar(std::string name, Number default_value) {
   return Access::tensor(b, id);
 }
 
-void Fusion::set_origin(std::string origin) { Access::builder(*this).origin = std::move(origin); }
+void Fusion::set_origin(std::string origin) {
+  // A line break would end the comments that cite it.
+  std::ranges::replace_if(origin, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
+  Access::builder(*this).origin = std::move(origin);
+}
 
 int Fusion::world_size() const { return Access::builder(*this).graph.world_size(); }
 

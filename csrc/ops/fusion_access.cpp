@@ -10,6 +10,8 @@ namespace meshfuse {
 
 const ir::Graph& graph_of(const Fusion& fusion) { return ops::Access::builder(fusion).graph; }
 
+bool shows_origins(const Fusion& fusion) { return !ops::Access::builder(fusion).is_program_file; }
+
 Bindings bind_dims(const ir::Graph& graph, const SizeValues& sizes, std::span<const Expr> wanted) {
   std::vector<int64_t> values(graph.dims.size());
   SizeSolver(graph).solve(sizes, values);

@@ -7,6 +7,9 @@ namespace meshfuse {
 
 /// The program as built so far. It holds dead tensors too.
 const ir::Graph& graph_of(const Fusion& fusion);
+/// Whether plans and profilers cite its origins. Not for a program file, whose tensors' names already lead to
+/// their statements, and whose plan is the same wherever the file lies.
+bool shows_origins(const Fusion& fusion);
 
 /// Binds the dims that a SizeSolver finds from `sizes`. Refuses to leave out one of `wanted`.
 Bindings bind_dims(const ir::Graph& graph, const SizeValues& sizes, std::span<const Expr> wanted);

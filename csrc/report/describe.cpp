@@ -8,6 +8,7 @@
 #include "compile/declared_layout.h"
 #include "cost/check_links.h"
 #include "ir/op_info.h"
+#include "ops/fusion_access.h"
 #include "report/explain_exposure.h"
 #include "report/peer_traffic.h"
 #include "report/step_cost.h"
@@ -90,6 +91,7 @@ StepDescription describe_step(const compile::CallPlan& call, host::StepId id, co
   StepDescription step{id, std::string(call.plan().kind_of(id)), call.reusable->step_labels[id]};
   step.stream = planned.stream;
   step.after = planned.after;
+  step.origins = call.reusable->step_origins[id].all;
   step.flops = flops_of(call, id);
   TensorUses uses(step, call);
   for (const host::Region& region : planned.reads) uses.of(region.buffer, false);
@@ -123,7 +125,8 @@ StepDescription describe_step(const compile::CallPlan& call, host::StepId id, co
   return step;
 }
 
-std::vector<TensorDescription> describe_tensors(const compile::CallPlan& call, const Bindings& bound) {
+std::vector<TensorDescription> describe_tensors(const compile::CallPlan& call, const Bindings& bound,
+                                                bool with_origins) {
   const ir::Graph& graph = call.plan().graph;
   std::vector<TensorDescription> described;
   for (ir::TensorId id = 0; id < graph.size(); ++id) {
@@ -135,6 +138,7 @@ std::vector<TensorDescription> describe_tensors(const compile::CallPlan& call, c
       entry.local_shape =
           tensor.sharding ? compile::evaluate_each(tensor.layout().extents(), bound) : entry.shape;
     if (tensor.sharding) entry.sharding = layout::to_string(*tensor.sharding);
+    if (with_origins) entry.origin = tensor.origin;
   }
   return described;
 }
@@ -169,7 +173,7 @@ PlanDescription describe_call(const compile::Program& program, const compile::Ca
                               .arch = std::move(arch),
                               .sizes = program.named_sizes(call.signature.values),
                               .links = links,
-                              .tensors = describe_tensors(call, bound),
+                              .tensors = describe_tensors(call, bound, shows_origins(program.fusion())),
                               .workspace_bytes = call.workspace_bytes,
                               .peak_bytes = call.workspace_bytes,
                               .notes = call.plan().graph.notes};

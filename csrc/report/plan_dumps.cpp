@@ -13,7 +13,7 @@ template <typename TextOf>
 std::string text_by_kernel(const compile::ReusablePlan& reusable, const TextOf& text_of) {
   std::string text;
   for (const auto& [position, kernel] : reusable.plan.kernels()) {
-    text += reusable.step_labels[position] + ":\n" + text_of(*kernel, position);
+    text += reusable.step_origins[position].title + ":\n" + text_of(*kernel, position);
   }
   return text;
 }
@@ -26,7 +26,7 @@ std::string text_by_part(const compile::ReusablePlan& reusable, const TextOf& te
     const std::span<const host::Launch> parts =
         std::get<host::Launch>(reusable.plan.steps[position].work).parts();
     for (size_t i = 0; i < parts.size(); ++i) {
-      text += fmt::format("{}{}:\n{}", reusable.step_labels[position],
+      text += fmt::format("{}{}:\n{}", reusable.step_origins[position].title,
                           parts.size() > 1 ? fmt::format(", part {}", i) : "", text_of(parts[i].kernel));
     }
   }
@@ -51,6 +51,7 @@ std::string segments_text(const compile::ReusablePlan& reusable) {
     const host::Step& step = plan.steps[id];
     text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_labels[id], names_of(step.reads),
                         names_of(step.writes));
+    for (const std::string& origin : reusable.step_origins[id].all) text += "  from " + origin + "\n";
     const auto* launch = step.as<host::Launch>();
     if (launch == nullptr) continue;
     for (const host::Launch& part : launch->parts()) {
@@ -60,6 +61,13 @@ std::string segments_text(const compile::ReusablePlan& reusable) {
     }
   }
   return text;
+}
+
+/// Quoted, since a backslash at the end of a comment would join the next line to it.
+std::string origin_comments(const compile::StepOrigins& origins) {
+  std::string comments;
+  for (const std::string& origin : origins.all) comments += fmt::format("// from \"{}\"\n", origin);
+  return comments;
 }
 
 std::string widths_text(const compile::Plan& plan, const codegen::GeneratedKernel& kernel) {
@@ -112,7 +120,7 @@ std::string host_program_text(const compile::CallPlan& call) {
   };
   for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
     const host::Step& step = plan.steps[id];
-    text += fmt::format("{}: ({}) -> ({}) on stream {}{}{}\n", call.reusable->step_labels[id],
+    text += fmt::format("{}: ({}) -> ({}) on stream {}{}{}\n", call.reusable->step_origins[id].title,
                         regions_text(step.reads), regions_text(step.writes), step.stream,
                         step.after.empty() ? "" : " after step ", fmt::join(step.after, ", "));
   }
@@ -154,9 +162,9 @@ std::string communications_text(const compile::CallPlan& call) {
                                     ? ""
                                     : fmt::format(", part {} ({} of {})", part, ir::name_of(transfer.kind),
                                                   graph.label(collective->parts[part].tensor));
-      text += fmt::format("{}{}: {} -> {}, {} bytes received\n{}", call.reusable->step_labels[id], which,
-                          sharding(graph[result.operands[0]]), sharding(result), transfer.bytes_received,
-                          transfer_text(transfer));
+      text += fmt::format("{}{}: {} -> {}, {} bytes received\n{}", call.reusable->step_origins[id].title,
+                          which, sharding(graph[result.operands[0]]), sharding(result),
+                          transfer.bytes_received, transfer_text(transfer));
     }
   }
   return text.empty() ? "none\n" : text;
@@ -188,7 +196,9 @@ void PlanDumps::saw_plan(const compile::ReusablePlan& reusable, const Target& ta
   by_part(Dump::KernelIr, [](const codegen::GeneratedKernel& k) { return k.kernel_ir; });
   for (const auto& entry : plan.kernels()) {
     const codegen::GeneratedKernel& kernel = *entry.second;
-    dumps_.write(Dump::CudaKernel, [&] { return kernel.readable_function(); });
+    dumps_.write(Dump::CudaKernel, [&] {
+      return origin_comments(reusable.step_origins[entry.first]) + kernel.readable_function();
+    });
     dumps_.write(Dump::Ptx, [&] { return compile_with_nvrtc(kernel.readable_source(), target).ptx; });
   }
   dumps_.write(Dump::PtxasVerbose, [&] {

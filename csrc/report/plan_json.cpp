@@ -59,6 +59,7 @@ Json step_json(const PlanDescription& plan, const StepDescription& step) {
                  {"block", step.block},
                  {"shared_bytes", step.shared_bytes}});
   }
+  if (!step.origins.empty()) json["origins"] = step.origins;
   if (step.exchanges > 0) json["exchanges"] = step.exchanges;
   if (report::communicates(step)) json["exposed_seconds"] = step.exposed_seconds;
   if (!step.exposed_reason.empty()) json["exposed_reason"] = step.exposed_reason;
@@ -97,6 +98,7 @@ Json rank_json(const PlanDescription& plan) {
                {"dtype", name_of(tensor.dtype)},
                {"shape", tensor.shape},
                {"sharding", tensor.sharding}};
+    if (!tensor.origin.empty()) entry["origin"] = tensor.origin;
     set_if_known(entry, "local_shape", tensor.local_shape);
     json["tensors"].push_back(std::move(entry));
   }

@@ -42,6 +42,7 @@ std::vector<std::string> tensor_lines(const PlanDescription& plan) {
     rows.push_back({tensor.name, type_text(tensor), tensor.sharding,
                     tensor.local_shape ? fmt::format("holds [{}]", fmt::join(*tensor.local_shape, ", "))
                                        : "holds nothing"});
+    if (!tensor.origin.empty()) rows.back().back() += "  from " + tensor.origin;
     for (size_t column = 0; column < widths.size(); ++column) {
       widths[column] = std::max(widths[column], rows.back()[column].size());
     }
@@ -82,6 +83,7 @@ std::vector<std::string> step_lines(const PlanDescription& plan, const StepDescr
                         bytes_text(*step.bytes_received));
   }
   std::vector<std::string> lines{head + "estimated " + seconds_text(step.estimated_seconds)};
+  for (const std::string& origin : step.origins) lines.push_back("  from " + origin);
   if (is_timed) {
     lines.push_back(fmt::format("  {}, predicted from {} to {}", stream_text(step),
                                 seconds_text(step.predicted_start), seconds_text(step.predicted_end)));

@@ -54,6 +54,7 @@ Json slice_details(const StepDescription& step, bool measured) {
                {"bytes_moved", step.bytes_moved},
                {"predicted_microseconds_alone", step.estimated_seconds * 1e6}};
   for (const TensorUse& use : step.tensors) details[use.written ? "writes" : "reads"].push_back(use.name);
+  if (!step.origins.empty()) details["origins"] = step.origins;
   if (step.flops > 0) details["flops"] = step.flops;
   if (step.bytes_received) details["bytes_received"] = *step.bytes_received;
   if (!measured && step.exposed_seconds > 0) {

@@ -39,9 +39,14 @@ std::string index_message(const ir::Graph& graph, const codegen::GeneratedKernel
   named.merge(unnamed);
   std::set<std::string> tables;
   for (const auto& [origin, labels] : named) tables.insert(labels.begin(), labels.end());
-  return ir::located(named.size() == 1 ? named.begin()->first : "",
-                     fmt::format("an index{}{} is out of range, in {} on rank {}",
-                                 tables.empty() ? "" : " into ", fmt::join(tables, " or "), step, rank));
+  std::string message = fmt::format("an index{}{} is out of range, in {} on rank {}",
+                                    tables.empty() ? "" : " into ", fmt::join(tables, " or "), step, rank);
+  if (named.size() == 1) return ir::located(named.begin()->first, message);
+  // The kernel has one flag for all its indices.
+  for (const auto& [origin, labels] : named) {
+    if (!origin.empty()) message += fmt::format("\n  {} is indexed by {}", fmt::join(labels, " or "), origin);
+  }
+  return message;
 }
 
 }  // namespace

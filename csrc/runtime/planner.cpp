@@ -5,6 +5,7 @@
 #include "compile/declared_layout.h"
 #include "compile/plan_cache.h"
 #include "device/cuda/nvrtc.h"
+#include "ops/fusion_access.h"
 #include "report/describe.h"
 #include "report/options_text.h"
 #include "report/plan_dumps.h"
@@ -37,7 +38,8 @@ compile::CallPlan plan_as_declared(const compile::Program& program, const PlanOp
       program, fit_to_nvrtc(Target::named(options.arch)), options.rank,
       [&](int rank) { return rank / ranks_per_node; }, &observer);
   observer.dumps().write(report::Dump::Repro, [&] {
-    return text::write_repro(program.fusion(), {.sizes = options.sizes}) +
+    return text::write_repro(program.fusion(),
+                             {.sizes = options.sizes, .with_origins = shows_origins(program.fusion())}) +
            report::replay_comments(program.options());
   });
   return plans.plan_call(compile::declared_signature(program, options.rank, options.sizes));

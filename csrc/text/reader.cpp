@@ -3,6 +3,7 @@
 #include <fstream>
 #include <system_error>
 
+#include "ops/access.h"
 #include "text/parser.h"
 #include "text/suggestion.h"
 
@@ -38,6 +39,7 @@ Fusion read_program(std::string_view text, const ReadOptions& options) {
   }
   check_defaults_are_used(program.fusion, options);
   program.fusion.set_origin({});
+  ops::Access::builder(program.fusion).is_program_file = true;
   return std::move(program.fusion);
 }
 

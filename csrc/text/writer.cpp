@@ -48,6 +48,7 @@ class Writer {
 
  private:
   void write(const Statement& statement) {
+    if (call_.with_origins) write_origin(statement);
     switch (statement.kind) {
       case Statement::Kind::Mesh: return write_mesh(*graph_.meshes[statement.result]);
       case Statement::Kind::Dim: return write_dim(graph_.dims[statement.result]);
@@ -60,6 +61,17 @@ class Writer {
         text_ += fmt::format("{}.{}({})\n", spell(statement.arguments[0]), statement.function,
                              spell_all(std::span(statement.arguments).subspan(1)));
     }
+  }
+
+  /// A comment that holds for the statements up to the next one.
+  void write_origin(const Statement& statement) {
+    std::optional<ir::TensorId> made;
+    if (statement.kind == Statement::Kind::Op) made = statement.result;
+    if (statement.kind == Statement::Kind::Input) made = graph_.inputs[statement.result].tensor;
+    if (!statement.results.empty()) made = statement.results.front();
+    if (!made || graph_[*made].as<ir::Constant>() != nullptr || graph_[*made].origin == origin_) return;
+    origin_ = graph_[*made].origin;
+    text_ += fmt::format("# from {}\n", write_string(origin_));
   }
 
   /// `wanted`, if a program can bind it without hiding anything.
@@ -246,6 +258,7 @@ class Writer {
   const ir::Graph& graph_;
   const CallFacts& call_;
   std::string text_;
+  std::string origin_;  ///< of the last comment
   std::unordered_set<std::string> taken_;
   int generated_ = 0;
   // How each thing that has been declared is spelled.

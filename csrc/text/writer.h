@@ -20,6 +20,7 @@ struct CallFacts {
   SizeValues sizes;
   ScalarValues scalars;
   std::map<std::string, InputView, std::less<>> views;
+  bool with_origins = false;  ///< as comments
 };
 
 /// A program file that replays the call.

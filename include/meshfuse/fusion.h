@@ -85,7 +85,7 @@ class MESHFUSE_API Fusion {
   /// tensors of rank 0.
   Tensor rand(const std::vector<Size>& shape, const Operand& seed, const Operand& stream = 0);
 
-  /// Errors found later, in planning, cite `origin` ("FILE:LINE:COLUMN") for what is built from now on.
+  /// Errors, plans, dumps and profiler ranges cite `origin`, say "FILE:LINE", for what is built from now on.
   void set_origin(std::string origin);
 
   /// The highest rank of any mesh, plus one.

@@ -78,6 +78,9 @@ struct StepDescription {
   /// How often each block of a kernel waits for its peers. Such a kernel has `bytes_received` and `parts`
   /// too.
   std::int64_t exchanges = 0;
+
+  /// What `Fusion::set_origin` said of its ops, each once. A program file's steps have none.
+  std::vector<std::string> origins;
 };
 
 /// A tensor of the program as it is run: after rewrites, with the communication that it needs.
@@ -90,6 +93,7 @@ struct TensorDescription {
   std::vector<std::int64_t> shape;
   std::optional<std::vector<std::int64_t>> local_shape;  ///< nothing on a rank outside its mesh
   std::string sharding;
+  std::string origin;  ///< as for a step
 };
 
 /// What one rank does in one call.

@@ -35,6 +35,7 @@ void bind_external_ops(nb::module_& m);
 void bind_program_text(nb::module_& m);
 void bind_communicator(nb::module_& m);
 void bind_planner(nb::module_& m);
+void bind_profiling(nb::module_& m);
 void bind_executor(nb::module_& m);
 void bind_torch_calls(nb::module_& m);
 

@@ -18,4 +18,5 @@ NB_MODULE(_core, m) {
   bind_planner(m);
   bind_executor(m);
   bind_torch_calls(m);
+  bind_profiling(m);
 }

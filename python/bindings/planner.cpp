@@ -142,7 +142,8 @@ void bind_description(nb::module_& m) {
       .def_ro("predicted_end", &StepDescription::predicted_end)
       .def_ro("parts", &StepDescription::parts)
       .def_ro("exposed_seconds", &StepDescription::exposed_seconds)
-      .def_ro("exposed_reason", &StepDescription::exposed_reason);
+      .def_ro("exposed_reason", &StepDescription::exposed_reason)
+      .def_ro("origins", &StepDescription::origins);
   nb::class_<TensorDescription>(m, "TensorDescription")
       .def_ro("name", &TensorDescription::name)
       .def_ro("named", &TensorDescription::named)
@@ -151,7 +152,8 @@ void bind_description(nb::module_& m) {
       .def_ro("dtype", &TensorDescription::dtype)
       .def_ro("shape", &TensorDescription::shape)
       .def_ro("local_shape", &TensorDescription::local_shape)
-      .def_ro("sharding", &TensorDescription::sharding);
+      .def_ro("sharding", &TensorDescription::sharding)
+      .def_ro("origin", &TensorDescription::origin);
   nb::class_<PlanDescription>(m, "PlanDescription")
       .def_ro("rank", &PlanDescription::rank)
       .def_ro("world_size", &PlanDescription::world_size)
