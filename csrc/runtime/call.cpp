@@ -220,7 +220,8 @@ DeviceTensors Call::outputs() const {
 
 void Call::dump_repro() const {
   runtime_->dumps().write(report::Dump::Repro, [&] {
-    text::CallFacts facts{.sizes = program_.named_sizes(arguments_.signature.values)};
+    text::CallFacts facts{.sizes = program_.named_sizes(arguments_.signature.values),
+                          .with_origins = shows_origins(program_.fusion())};
     for (size_t i = 0; i < scalars_.size(); ++i)
       facts.scalars[program_.graph().scalars[i].name] = scalars_[i];
     for (size_t i = 0; i < program_.inputs().size(); ++i) {

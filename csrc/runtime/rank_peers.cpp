@@ -82,7 +82,7 @@ void RankPeers::attach(LoadedPlan& loaded) const {
 void RankPeers::name_steps(const LoadedPlan& loaded) const {
   for (host::StepId id = 0; id < std::ssize(loaded.steps); ++id) {
     if (const PeerArena* arena = loaded.steps[id].arena)
-      communicator_->peer_memory().name_step(*arena, id, loaded.call.reusable->step_labels[id]);
+      communicator_->peer_memory().name_step(*arena, id, loaded.call.reusable->step_origins[id].title);
   }
 }
 

@@ -96,19 +96,19 @@ void StepRunner::launch_steps(Stream stream, RunMeasurements* measurements, bool
   // The caller frees the workspace next, in the order of its stream, so that must wait after an error too.
   const CallStreams::Run run(streams_, stream);
   for (host::StepId id = 0; id < std::ssize(plan_->steps); ++id) {
-    const std::string& label = plan_->call.reusable->step_labels[id];
+    const std::string& title = plan_->call.reusable->step_origins[id].title;
     // A communication may wait for a rank that is itself waiting for its turn.
     if (turn && plan_->call.plan().steps[id].as<host::Collective>() != nullptr) turn.unlock();
     if (turn && plan_->steps[id].arena != nullptr) turn.unlock();
     if (are_queued) emulator::StreamQueues::current()->begin_step(id);
     try {
-      const ProfilerRange range(label.c_str());
+      const ProfilerRange range(title.c_str());
       Stream own = streams_.begin_step(id);
       reach(Moment::before(id), stream, are_queued);
       if (measurements != nullptr) measurements->timer.begin_step(id, own);
-      if (traces_steps_) trace("starts", label, own);
+      if (traces_steps_) trace("starts", title, own);
       run_step(id, own, measurements != nullptr ? &measurements->counts[id] : nullptr);
-      if (traces_steps_) trace("has ended", label, own);
+      if (traces_steps_) trace("has ended", title, own);
       if (measurements != nullptr) measurements->timer.end_step(id, own);
       reach(Moment::after(id), stream, are_queued);
       streams_.end_step(id);
@@ -129,7 +129,7 @@ void StepRunner::reach(Moment moment, Stream callers, bool are_queued) const {
 void StepRunner::blame(host::StepId id, const Error& error) const {
   const std::string& label = plan_->call.reusable->step_labels[id];
   if (std::string_view(error.what()).find(label) != std::string_view::npos) throw;
-  fail("{} on rank {}: {}", label, runtime_.rank(), error.what());
+  fail("{} on rank {}: {}", plan_->call.reusable->step_origins[id].title, runtime_.rank(), error.what());
 }
 
 std::string StepRunner::buffers_at(host::StepId id, std::uintptr_t address) const {
@@ -283,7 +283,8 @@ void StepRunner::communicate(host::StepId id, Stream stream) {
     append_messages(transfer.receives, target, receives_);
   }
   if (CommunicatorImpl* communicator = runtime_.communicator())
-    communicator->launch({collectives_, sends_, receives_}, {plan_->call.reusable->step_labels[id], stream});
+    communicator->launch({collectives_, sends_, receives_},
+                         {plan_->call.reusable->step_origins[id].title, stream});
 }
 
 }  // namespace meshfuse

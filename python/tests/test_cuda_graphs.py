@@ -5,7 +5,6 @@ import inspect
 import pytest
 import torch
 from compiling import DEVICE, randn
-from torch._guards import TracingContext, tracing
 from torch._inductor import cudagraph_trees
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -99,12 +98,11 @@ def test_the_trees_learn_the_static_and_the_mutated_inputs(handed):
         torch.ops.aten.copy_(total.view(2, 2), (x * weight).view(2, 2))
         return (x.sin(),)
 
-    context = TracingContext(None)
-    context.fw_metadata = type("Metadata", (), {"static_input_indices": [1, 2]})
+    updating, product = (traced(f, *["cuda:1"] * 3) for f in (update, lambda x, y, z: (x * y * z,)))
+    updating.meta["static_inputs"] = product.meta["static_inputs"] = [1, 2]
     forward, backward, inference = compilers()
-    with tracing(context):
-        assert inference(traced(update, *["cuda:1"] * 3), [])([]) == "replayed"
-        forward(traced(lambda x, y, z: (x * y * z,), *["cuda:1"] * 3), [])
+    assert inference(updating, [])([]) == "replayed"
+    forward(product, [])
     backward(traced(lambda x, y: (x * y,), "cuda:1", "cuda:1", names=["saved", "tangents_1"]), [])
     names = "static_input_idxs", "mutated_input_idxs", "device_index", "is_inference", "is_backward"
     assert [[call[name] for name in names] for call in handed] == [

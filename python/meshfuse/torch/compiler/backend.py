@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from meshfuse.torch.compiler.attention import drop_unused_seeds
+from meshfuse.torch.compiler.boxed_call import boxed_call
+from meshfuse.torch.compiler.cache import cached_aot_autograd
 from meshfuse.torch.compiler.cliffs import warn_of_unfused, warn_once
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
 from meshfuse.torch.compiler.cuda_graphs import compilers_for
@@ -20,6 +21,8 @@ from meshfuse.torch.compiler.grouping import group_nodes
 from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
 from meshfuse.torch.compiler.index_adds import merge_index_adds
 from meshfuse.torch.compiler.mutations import write_inputs_early
+from meshfuse.torch.compiler.nan_check import NanCheck
+from meshfuse.torch.compiler.output_code import log_output_code
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles
 from meshfuse.torch.compiler.running_totals import keep_running_totals
@@ -49,14 +52,17 @@ def backend(
     forward, backward, inference = compilers_for(
         functools.partial(compile_graph, settings=settings), settings
     )
-    return aot_autograd(
+    return cached_aot_autograd(
+        module,
+        example_inputs,
+        settings.cache_key(),
         fw_compiler=forward,
         bw_compiler=backward,
         inference_compiler=inference,
         decompositions=decompositions(settings.fuse_dropout),
         partition_fn=partition,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
 
 
 def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
@@ -71,13 +77,9 @@ def compile_graph(
     module: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings
 ) -> Callable[[list[Any]], Any]:
     """Compiles one forward or backward graph of ATen ops. The result empties its list of arguments."""
+    nan_check = NanCheck(module) if settings.check_nans else None
     run = compile_with_collectives(module, settings, functools.partial(to_fusions, settings=settings))
-
-    def boxed(arguments: list[Any]) -> Any:
-        return run(arguments)
-
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+    return boxed_call(nan_check.around(run) if nan_check else run)
 
 
 def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
@@ -98,4 +100,5 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     if report is not None:
         report.add(steps, reasons, compiled)
         report.higher_order.update(fates)
+    log_output_code(compiled)
     return compiled

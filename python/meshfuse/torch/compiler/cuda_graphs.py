@@ -7,20 +7,16 @@ left to do here is to say which inputs stay at their addresses, and which graphs
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args
+from collections.abc import Sequence
+from typing import Any, get_args
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves
 
+from meshfuse.torch.compiler.cache import Boxed, Compiler, Kind, static_inputs_of
 from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.translation import results_of
-
-Boxed = Callable[[list[Any]], Any]
-Compiler = Callable[[fx.GraphModule, Sequence[Any]], Boxed]
-Kind = Literal["forward", "backward", "inference"]
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +36,13 @@ class _Recorder:
     def __init__(self, compiler: Compiler, settings: Settings) -> None:
         self._compiler = compiler
         self._report = settings.report
+        self._checks_nans = settings.check_nans
         self._recorded_on: torch.device | None = None  # by the forward graph
 
     def compile(self, kind: Kind, module: fx.GraphModule, example_inputs: Sequence[Any]) -> Boxed:
         mutated = _mutated_inputs(module.graph)
         run = self._compiler(module, example_inputs)
-        reason = why_not_recordable(module)
+        reason = "check_nans waits for the GPU" if self._checks_nans else why_not_recordable(module)
         if reason is None and kind == "backward" and self._recorded_on is None:
             reason = "its forward graph is not recorded"
         if reason is None:
@@ -66,7 +63,7 @@ class _Recorder:
             run,
             [0 if isinstance(x, torch.SymInt) else x for x in values],
             # What the forward graph saves lies in the trees' own memory.
-            list(range(utils.count_tangents(module))) if kind == "backward" else _static_inputs(),
+            list(range(utils.count_tangents(module))) if kind == "backward" else static_inputs_of(module),
             device_index=self._recorded_on.index,
             is_backward=kind == "backward",
             is_inference=kind == "inference",
@@ -107,12 +104,6 @@ def _devices_of(graph: fx.Graph) -> dict[torch.device, fx.Node]:
         if isinstance(value := node.meta.get("val"), torch.Tensor) and not value.is_meta:
             devices.setdefault(value.device, node)
     return devices
-
-
-def _static_inputs() -> list[int]:
-    """Parameters, buffers and what `mark_static_address` was given. The trees copy the others at each call."""
-    context = TracingContext.try_get()
-    return list(context.fw_metadata.static_input_indices) if context and context.fw_metadata else []
 
 
 def _mutated_inputs(graph: fx.Graph) -> tuple[int, ...]:

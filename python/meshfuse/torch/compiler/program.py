@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping
 import torch
 
 import meshfuse as mf
+from meshfuse.torch.compiler.origin import origin_of
 from meshfuse.torch.compiler.region import Region
 from meshfuse.torch.compiler.translation import Translation, results_of
 from meshfuse.torch.tensors import open_device
@@ -18,11 +19,13 @@ class Program:
         self.signs = translation.signs
         self.ranks = translation.ranks
         self._external_steps = tuple(translation.external_steps)
+        self._origins = tuple(map(origin_of, [*translation.inputs.values(), *region.nodes]))
         self.outputs = {}
         for i, node in enumerate(region.outputs):
             (like,) = results_of(node)
             shape, strides = translation.sizes(like.shape), translation.sizes(like.stride())
             order = sorted(range(like.ndim), key=[-n.evaluate() for n in strides].__getitem__)
+            self.fusion.set_origin(origin_of(node))
             # An external step's result has been given its order already.
             self.fusion.output(
                 f"y{i}", translation.value(node), order=[] if node in region.external else order
@@ -32,11 +35,17 @@ class Program:
         self.overwritten = [names[node.all_input_nodes[0]] for node in region.writes]
         for i, node in enumerate(region.writes, len(region.outputs)):
             target = translation.value(node.all_input_nodes[0])
+            self.fusion.set_origin(origin_of(node))
             self.fusion.output(f"y{i}", translation.value(node), into=target)
         self.scalars = list(translation.scalars)
 
     def key(self) -> Hashable:
-        """Equal for programs that can stand in for each other, as those of a model's layers do."""
+        """Equal for programs that can stand in for each other. Another layer's would name that layer."""
+        return self.work, self._origins
+
+    @functools.cached_property
+    def work(self) -> Hashable:
+        """Equal for programs that do the same, as those of a model's layers do. They share their kernels."""
         text = mf.write_program(self.fusion)
         return self.device, text, self._external_steps, repr(self.outputs), repr(self.signs)
 

@@ -39,7 +39,7 @@ class Report:
 
     def add(self, steps: list[Step], reasons: dict[fx.Node, str], compiled: fx.GraphModule) -> None:
         programs = [group.programs[0] for group in compiled.children() if isinstance(group, FusedGroup)]
-        self.fusions += [program.fusion for program in dict.fromkeys(programs)]
+        self.fusions += {program.work: program.fusion for program in programs}.values()
         for step in steps:
             for node in step.members if isinstance(step, Group) else [step]:
                 refusal = reasons.get(node, step.refusal if isinstance(step, Group) else None)

@@ -1,6 +1,7 @@
 """The options of `torch.compile(..., backend="meshfuse")`."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +29,7 @@ class Settings:
     peer_memory: bool = False
     links: mf.LinkModel | None = None
     overlap_budget: int | None = None
+    check_nans: bool = dataclasses.field(default_factory=lambda: os.environ.get("MESHFUSE_CHECK_NANS") == "1")
 
     def __post_init__(self) -> None:
         if self.collectives not in ("auto", "lockstep", "pytorch"):
@@ -36,6 +38,10 @@ class Settings:
             )
         if not (isinstance(self.meeting_timeout, int | float) and 0.001 <= self.meeting_timeout <= 1e6):
             raise mf.Error(f"meeting_timeout must be 0.001 to 1e6 seconds, and is {self.meeting_timeout!r}")
+
+    def cache_key(self) -> str:
+        """Without those that matter only to a graph that has been traced."""
+        return repr(dataclasses.replace(self, report=None, links=None, check_nans=False))
 
     @staticmethod
     def read(options: Mapping[str, Any], mode: str | None) -> "Settings":

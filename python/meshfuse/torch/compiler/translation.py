@@ -11,6 +11,7 @@ from torch import fx
 import meshfuse as mf
 from meshfuse.torch.compiler.collectives.ranks import Ranks
 from meshfuse.torch.compiler.external_step import ExternalStep
+from meshfuse.torch.compiler.origin import origin_of
 from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
 from meshfuse.torch.compiler.rules.rounding import cast_as_pytorch
 from meshfuse.torch.compiler.sizes import UNKNOWN_SIZE, Symbols, check_64_bits, compute, expression_of
@@ -76,6 +77,7 @@ class Translation:
         self._external = external
         self.ranks: Ranks | None = None  # set where it has collectives
         self._axis: mf.MeshAxis | None = None
+        self._origin = ""  # of the node that is being built
         self._computed: set[fx.Node] = set()
         for node in nodes:
             self.add(node)
@@ -86,7 +88,9 @@ class Translation:
 
     def value(self, node: fx.Node) -> Any:
         if node not in self._values:
+            self.fusion.set_origin(origin_of(node))
             self._values[node] = self._declare(node)
+            self.fusion.set_origin(self._origin)
         return self._values[node]
 
     def base_of(self, node: fx.Node) -> fx.Node:
@@ -169,7 +173,8 @@ class Translation:
     def _apply(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
             return self.value(node.all_input_nodes[0])[node.args[1]]
-        self.fusion.set_origin(str(node.target))
+        self._origin = origin_of(node)
+        self.fusion.set_origin(self._origin)
         if node in self._external:
             step = ExternalStep(node, self)
             self.external_steps.append(step.key())
