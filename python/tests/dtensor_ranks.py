@@ -100,6 +100,9 @@ def update_in_place(grid):
     step = fusion(into=["w"])(lambda w, grad, rate: w - rate * grad)
     assert step(held, spread(grad, grid, Shard(1), Replicate()), 0.5) is held
     check(held, w - 0.5 * grad)
+    compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
+    compiled(held, spread(grad, grid, Shard(1), Replicate()), 0.5)
+    check(held, w - grad)
 
 
 def update_an_average_in_place(line):
@@ -134,6 +137,10 @@ def strided_shards_that_views_make(grid, line):
         piece = spread(whole, mesh, *before).to_local().flatten(0, -2)
         x = DTensor.from_local(piece.clone(), mesh, after, shape=flat.shape, stride=flat.stride())
         check(double(x), flat * 2)
+        if shape == (3, 5):  # which is folded
+            leaf = x.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(double(leaf), leaf, spread(flat, mesh, Replicate()))
+            assert gradient.placements == tuple(after) and torch.equal(gradient.to_local(), piece * 2)
         if torch.__version__ >= "2.16":
             viewed = spread(whole, mesh, *before).view(flat.shape)
             assert viewed.placements == tuple(after)
@@ -178,7 +185,7 @@ def gradients_lie_as_their_inputs(grid):
     expected = torch.autograd.grad(F.linear(x.sin() * scale, w).square().sum(), wholes)
     placed = [(Shard(0), Replicate()), (Shard(0), Shard(1))]
     inputs = [*(spread(x, grid, *how) for x, how in zip(wholes, placed, strict=False)), scale]
-    for function in (loss, torch.compile(loss, backend="aot_eager", fullgraph=True)):
+    for function in (loss, torch.compile(loss, backend="meshfuse", fullgraph=True)):
         of_x, of_w, of_scale = torch.autograd.grad(function(*inputs), inputs)
         check(of_x, expected[0], *placed[0])
         check(of_w, expected[1], *placed[1])

@@ -51,6 +51,16 @@ def writes_in_place(x):
     return y.add_(1).relu_()
 
 
+def clipped_behind_autograds_back(x):
+    y = x * 2
+    y.detach().clamp_(0, 1)
+    return y
+
+
+def group_norm(x):
+    return F.group_norm(x, 1, x[0], x[1])
+
+
 def at_corners(x):
     x = x * tensor([[0.0], [1.0], [200.0]])  # ties, a norm of 0, and values whose exp overflows
     return F.softplus(x) + F.elu(x) + x.norm(dim=1, keepdim=True) + x.max(1, keepdim=True).values
@@ -65,7 +75,16 @@ def ignored_class(x):
 
 
 @pytest.mark.parametrize(
-    "function", [stopped_gradients, writes_in_place, at_corners, padded_lookup, ignored_class]
+    "function",
+    [
+        stopped_gradients,
+        writes_in_place,
+        clipped_behind_autograds_back,
+        group_norm,
+        at_corners,
+        padded_lookup,
+        ignored_class,
+    ],
 )
 def test_gradients_are_eagers(function):
     assert_as_eager(function, randn(3, 4, requires_grad=True))
@@ -191,12 +210,6 @@ class Reversed(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: -gradient)
 
 
-def clipped_behind_autograds_back(x):
-    y = x * 2
-    y.detach().clamp_(0, 1)
-    return y
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -207,7 +220,7 @@ def clipped_behind_autograds_back(x):
         (lambda x: x if x.sum() > 0 else -x, r"test_distribute\.py:\d+: a shape or Python's control flow"),
         (lambda x: x[x > 0], "would depend on a tensor's values"),
         (lambda x: Reversed.apply(x) + 1, r"autograd\.Function Reversed at .*test_distribute\.py"),
-        (clipped_behind_autograds_back, r"aten\.clamp_ at .* unseen by autograd"),
+        (lambda x: x.to_sparse(), "not a dense tensor"),
         (lambda x: (x * 2).register_hook(print), "register_hook"),
         (nn.Sequential(nn.Identity(), nn.Conv1d(3, 1, 1)).to(DEVICE), r"aten\.convolution in 1 at"),
     ],

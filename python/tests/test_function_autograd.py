@@ -52,6 +52,7 @@ def test_a_gradient_that_is_the_cotangent_and_a_result_that_is_detached():
     cotangent = randn(3)
     assert_close(torch.autograd.grad(fusion(lambda x: x + 1)(x), x, cotangent), (cotangent,))
     assert not fusion(lambda x: mf.detach(x) + 1)(x).requires_grad
+    assert not fusion(lambda x: full(x.dtype, x.shape, 0))(x).requires_grad
 
 
 @pytest.mark.parametrize("changed", ["argument", "result"])

@@ -44,6 +44,19 @@ def _add_product(
     return product if beta == 0 else product + x * beta
 
 
+@_decomposes(aten.native_group_norm.default)
+def _group_norm(
+    x: torch.Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[torch.Tensor, ...]:
+    """PyTorch's own decomposition needs `as_strided`."""
+    rows = x.reshape(batch, groups, channels // groups * area).to(torch.promote_types(x.dtype, torch.float32))
+    y = whole_ops.norm(rows, None, None, eps, True).reshape(batch, channels, area)
+    y = y if weight is None else y * weight.unsqueeze(1)
+    y = y if bias is None else y + bias.unsqueeze(1)
+    variance, mean = torch.var_mean(rows, 2, correction=0)
+    return tuple(result.to(x.dtype) for result in (y.reshape(x.shape), mean, (variance + eps).rsqrt()))
+
+
 # PyTorch's decompositions of the next few have the right values, but not the right derivatives.
 
 

@@ -39,6 +39,10 @@ _AUTOGRAD_CALLS = (
 )
 
 
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
 def _saved_tensor_hooks() -> object:
     """What `torch.utils.checkpoint` installs, and offloading too."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -152,22 +156,26 @@ class Recorder:
             raise self.refuse(
                 name_of(op), "a shape or Python's control flow would depend on a tensor's values"
             ) from None
-        if not op._schema.is_mutable and not pytree.tree_any(torch.is_tensor, result):
+        if not op._schema.is_mutable and not _tensors(result):
             return result
 
+        if any(x.layout != torch.strided for x in _tensors(result)):
+            raise self.refuse(name_of(op), "its result is not a dense tensor")
+
         given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=False)) | kwargs
-        for parameter in op._schema.arguments:
-            written = given.get(parameter.name) if parameter.is_write else None
-            for x in filter(torch.is_tensor, pytree.tree_leaves(written)):
-                self._node_of(x)
-                if self._hides_gradient(x):
-                    raise self.refuse(
-                        name_of(op), "it changes a tensor that requires grad, unseen by autograd"
-                    )
-        # A view stays an alias, so it is its reader that stops the gradient.
-        operand = self._node_of if op.is_view else self.read
+        written = _tensors([given.get(x.name) for x in op._schema.arguments if x.is_write])
+        # Autograd does not see such a write, so the gradient goes on to the values that were there before.
+        unseen = [node for x in written if (node := self._node_of(x)) and self._hides_gradient(x)]
+        before = [self._add(aten.clone.default, node) for node in unseen]
+
+        def operand(x: torch.Tensor) -> fx.Node:
+            """A view stays an alias, so it is its reader that stops the gradient."""
+            return self._node_of(x) if op.is_view or any(x is y for y in written) else self.read(x)
+
         node_args, node_kwargs = pytree.tree_map_only(torch.Tensor, operand, (args, kwargs))
         node = self._add(op, *node_args, **node_kwargs)
+        for target, old in zip(unseen, before, strict=True):
+            self._add(aten.copy_.default, target, self._add(whole_ops.straight_through, target, old))
         if isinstance(result, torch.Tensor):
             self._nodes[id(result)] = result, node
         for i, x in enumerate(result if isinstance(result, list | tuple) else ()):

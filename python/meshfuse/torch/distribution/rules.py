@@ -15,6 +15,12 @@ rule(whole_ops.stop_gradient)(lambda result, x: mf.detach(x))
 rule(whole_ops.rand)(lambda result, shape, device: rand(result.shape))
 
 
+@rule(whole_ops.straight_through)
+def straight_through(result: Result, x: mf.Tensor, old: mf.Tensor) -> mf.Tensor:
+    zeros = old - mf.detach(old)  # but NaN where `old` is not finite
+    return mf.detach(x) + mf.where(mf.isnan(zeros), 0, zeros)
+
+
 @rule(whole_ops.norm)
 def norm(
     result: Result, x: mf.Tensor, weight: mf.Tensor | None, bias: mf.Tensor | None, eps: float, centred: bool

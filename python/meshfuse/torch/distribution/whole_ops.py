@@ -42,6 +42,9 @@ norm = _define(
 stop_gradient = _define(
     "stop_gradient(Tensor x) -> Tensor", lambda x: x.new_empty_strided(x.shape, x.stride())
 )
+straight_through = _define(  # the values of x, whose gradient goes to `old`
+    "straight_through(Tensor x, Tensor old) -> Tensor", lambda x, old: x.new_empty(x.shape)
+)
 rand = _define(
     "rand(int[] shape, Device device) -> Tensor",
     lambda shape, device: torch.empty(shape, dtype=torch.float32, device=device),

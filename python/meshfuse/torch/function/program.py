@@ -34,26 +34,26 @@ class Program:
                     f"'{target}' requires grad, so `into` cannot overwrite it: make the call under "
                     "torch.no_grad()"
                 )
-        trace.add_gradients(arguments)
-        passes = mf.split_passes(trace.fusion, saved_bytes=saved_bytes, links=place.options["links"])
-        if not trace.results.keys() <= {output.name for output in passes.forward.outputs}:
-            raise mf.Error(
-                f"the body calls mf.grad and '{arguments[0]}' requires grad, which asks for a second "
-                "derivative: detach the argument, or make the call under torch.no_grad()"
-            )
-        taken = [x.name for x in passes.backward.inputs]
-        self.differentiable = [name for name in trace.results if cotangent_of(name) in taken]
+        cotangents = trace.add_gradients(arguments)
+        reached = {x.name for x in mf.restrict_backward(trace.fusion, cotangents, []).inputs}
+        self.differentiable = [name for name in trace.results if cotangent_of(name) in reached]
+        if not self.differentiable:
+            return
         for name in self.differentiable:
             if name in trace.overwrites:
                 raise mf.Error(
                     f"{name} depends on what requires grad, so it cannot overwrite "
                     f"'{trace.overwrites[name]}': return mf.detach of it"
                 )
-        if self.differentiable:
-            self.forward = Pass(passes.forward, place)
-            self._whole_backward = passes.backward
-            cotangents = set(map(cotangent_of, self.differentiable))
-            self._kept = [name for name in taken if name not in cotangents]
+        passes = mf.split_passes(trace.fusion, saved_bytes=saved_bytes, links=place.options["links"])
+        if not trace.results.keys() <= {output.name for output in passes.forward.outputs}:
+            raise mf.Error(
+                f"the body calls mf.grad and '{arguments[0]}' requires grad, which asks for a second "
+                "derivative: detach the argument, or make the call under torch.no_grad()"
+            )
+        self.forward = Pass(passes.forward, place)
+        self._whole_backward = passes.backward
+        self._kept = [x.name for x in passes.backward.inputs if x.name not in cotangents]
 
     def __call__(self, call: Call) -> Any:
         if self.differentiable:

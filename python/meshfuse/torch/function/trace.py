@@ -167,15 +167,16 @@ class Trace:
         self.ports[name] = port
         self._add_output(name, result, into)
 
-    def add_gradients(self, arguments: Sequence[str]) -> None:
-        """Adds an input for the cotangent of each floating result, and an output for each gradient."""
-        pairs = []
+    def add_gradients(self, arguments: Sequence[str]) -> list[str]:
+        """Adds an output for each gradient. Returns the new inputs, a cotangent for each floating result."""
+        cotangents, pairs = [], []
         for name, result in self.results.items():
             if not mf.is_floating(result.dtype) or result.is_number:
                 continue
             if name in self.ports:
                 self.ports[cotangent_of(name)] = self.ports[name].for_gradient()
                 result = self.ports[name].folded(result)
+            cotangents.append(cotangent_of(name))
             pairs.append((result, self._add_input(cotangent_of(name), result.dtype, result.shape)))
 
         variables = [self._values[name] for name in arguments]
@@ -194,3 +195,4 @@ class Trace:
             else:
                 whole = [] if self._mesh is None else [None] * gradient.rank
                 self.fusion.output(gradient_of(name), gradient, shard=whole, order=range(gradient.rank))
+        return cotangents
