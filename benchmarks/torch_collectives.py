@@ -100,9 +100,15 @@ def plans_of(fusions: list[mf.Fusion], **options: Any) -> list[mf.PlanDescriptio
     return [mf.Planner(fusion, strict_communication=True, **options).describe() for fusion in fusions]
 
 
-def row(name: str, plans: list[mf.PlanDescription], outside: int = 0) -> str:
-    steps = [step for plan in plans for step in plan.steps]
-    launches = [step for step in steps if step.parts and step.kind not in ("kernel", "copy")]
+def launches_of(plans: list[mf.PlanDescription]) -> list[mf.StepDescription]:
+    return [
+        step for plan in plans for step in plan.steps if step.parts and step.kind not in ("kernel", "copy")
+    ]
+
+
+def row(name: str, plans: list[mf.PlanDescription], outside: int = 0, seconds_outside: float = 0) -> str:
+    """`outside` collectives stand between the fusions, and the traced graph waits for each at once."""
+    steps, launches = [step for plan in plans for step in plan.steps], launches_of(plans)
     cells = [
         name,
         f"{len(plans)} ({sum(plan.world_size > 1 for plan in plans)})",
@@ -110,8 +116,8 @@ def row(name: str, plans: list[mf.PlanDescription], outside: int = 0) -> str:
         f"{outside + sum(len(step.parts) for step in launches)} in {outside + len(launches)}",
         sum(len(step.parts) for step in steps if step.kind == "kernel"),
         sum(tensor.op.startswith("ring_") for plan in plans for tensor in plan.tensors),
-        "" if outside else f"{sum(plan.exposed_seconds for plan in plans) * 1e3:.2f}",
-        "" if outside else f"{sum(plan.estimated_seconds for plan in plans) * 1e3:.2f}",
+        f"{(seconds_outside + sum(plan.exposed_seconds for plan in plans)) * 1e3:.2f}",
+        f"{(seconds_outside + sum(plan.estimated_seconds for plan in plans)) * 1e3:.2f}",
     ]
     return f"| {' | '.join(map(str, cells))} |"
 
@@ -130,8 +136,10 @@ def main() -> None:
     headings = ["Fusions (with a mesh)", "Kernels", "Collectives in launches", "In kernels", "Rings"]
     print("| |", " | ".join(headings), "| Exposed ms | All ms |")
     print("|---" * 8 + "|")
-    print(row('`collectives="pytorch"`', plans_of(traced.alone), traced.pytorchs_collectives))
-    print(row("Default", plans_of(traced.taken)))
+    taken = plans_of(traced.taken)
+    seconds = sum(step.estimated_seconds for step in launches_of(taken))
+    print(row('`collectives="pytorch"`', plans_of(traced.alone), traced.pytorchs_collectives, seconds))
+    print(row("Default", taken))
     print(row("`peer_memory=True`", plans_of(traced.taken, peer_memory=True)))
 
 

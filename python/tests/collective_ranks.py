@@ -10,6 +10,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.multiprocessing
 from compiling import compiled
 from torch.distributed.device_mesh import init_device_mesh
@@ -125,11 +126,12 @@ def each_collective(world):
     name = world.group_name
 
     def function(x, y):
-        gathered = functional.all_gather_into_tensor_coalesced([x, y], RANKS, name)
+        gathered = funcol.all_gather_into_tensor_coalesced([x, y], world)  # which has its own way to wait
         scattered = functional.reduce_scatter_tensor_coalesced([x, y], "avg", RANKS, name)
         summed = functional.all_reduce_coalesced([x.long(), y.long()], "sum", name)
         return (
-            *(wait(started) for started in (*gathered, *scattered, *summed)),
+            *(whole + 1 for whole in gathered),
+            *(wait(started) for started in (*scattered, *summed)),
             all_reduce(x, world, "max"),
             all_reduce(x.sum(), world, "min"),
             wait(functional.reduce_scatter_tensor(y, "max", RANKS, name)),
@@ -145,6 +147,22 @@ def each_collective(world):
     assert report.collectives["all_reduce"] == 4 and report.collectives["all_to_all"] == 1, str(report)
     assert [count for reason, count in report.collectives_left.items() if "reduces by" in reason] == [1]
     assert not report.handed_back
+
+
+def ops_mean_the_same_in_a_fusion_and_when_handed_back(world):
+    ops, group = torch.ops.meshfuse, (RANKS, world.group_name)
+    x = own_values(4, 8)
+    pieces = wait(functional.all_gather_into_tensor(x, *group)).chunk(RANKS)
+    gathered, columns = torch.cat(pieces, 1), slice(2 * world.rank(), 2 * world.rank() + 2)
+    swapped = torch.cat(pieces)[:, columns]
+    torch.testing.assert_close(ops.all_gather(x, 1, *group), gathered)
+    torch.testing.assert_close(ops.reduce_scatter(x, "sum", 1, *group), sum(pieces)[:, columns])
+    torch.testing.assert_close(ops.all_reduce(x, "sum", *group), sum(pieces))
+    torch.testing.assert_close(ops.all_to_all(x, 0, 1, *group), swapped)
+    torch.testing.assert_close(ops.own_chunk(x, 1, *group), x[:, columns])
+    fast = compiled(lambda x: torch.ops._dtensor.shard_dim_alltoall(x, 0, 1, group[1]), report := Report())
+    torch.testing.assert_close(fast(x), swapped)
+    assert report.collectives == {"all_to_all": 1} and not report.handed_back
 
 
 def chunks_and_numbers_of_each_rank(line):
@@ -187,6 +205,8 @@ def ranks_that_differ(grid):
     check(lambda x: all_reduce(x.view(2, 2).sum(second), pair), x, "fusions differ")
     check(lambda x: all_reduce(all_reduce(all_reduce(x, pair), other), pair), x, "another group", taken=2)
     check(lambda x: all_reduce(-x, pair), x, '"pytorch"', collectives="pytorch")
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        check(lambda x: all_reduce(x[x > 0].sum(), pair), x, "depends on data")
 
     report = Report()
     started = compiled(lambda x: functional.all_reduce(-x, "sum", pair.group_name), report)(x)
@@ -260,6 +280,7 @@ def run_rank(rank, listener):
     grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     cases = {
         each_collective: dist.group.WORLD,
+        ops_mean_the_same_in_a_fusion_and_when_handed_back: dist.group.WORLD,
         chunks_and_numbers_of_each_rank: init_device_mesh("cpu", (RANKS,)),
         through_peer_memory: dist.group.WORLD,
         ranks_that_differ: grid,

@@ -35,7 +35,7 @@ class Meetings:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = weakref.proxy(group)
-        self._store = dist.PrefixStore("meshfuse", group.get_group_store())
+        self._store = dist.PrefixStore("meshfuse", dist.distributed_c10d._get_process_group_store(group))
         self._keys = [f"message {rank}" for rank in range(group.size())]
         self._own_key = self._keys[group.rank()]
         self._why_over: str | None = None

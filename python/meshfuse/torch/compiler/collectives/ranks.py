@@ -12,6 +12,15 @@ from torch import fx
 import meshfuse as mf
 from meshfuse.torch.process_group import connect
 
+# All ranks of a group take part in these, as they do not in a send or a receive.
+_KINDS = (
+    "all_gather_into_tensor",
+    "reduce_scatter_tensor",
+    "all_reduce",
+    "all_to_all_single",
+    "shard_dim_alltoall",
+)
+
 
 @dataclass(frozen=True, eq=False)
 class Ranks:
@@ -40,12 +49,18 @@ def arguments_of(node: fx.Node) -> dict[str, Any]:
     return dict(zip((x.name for x in op._schema.arguments), node.args, strict=False)) | dict(node.kwargs)
 
 
-def group_name_of(node: fx.Node) -> str | None:
-    """None unless the node starts one of PyTorch's collectives, in a group that the graph names."""
+def kind_of(node: fx.Node) -> str | None:
+    """None unless the node starts one of the collectives of PyTorch's that a fusion can do."""
     op = node.target
     if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("_c10d_functional", "_dtensor"):
         return None
-    name = arguments_of(node).get("group_name")
+    kind = str(op).split(".")[1].removesuffix("_coalesced")
+    return kind if kind in _KINDS else None
+
+
+def group_name_of(node: fx.Node) -> str | None:
+    """Of such a collective, unless its group is an argument of the graph."""
+    name = arguments_of(node)["group_name"] if kind_of(node) else None
     return name if isinstance(name, str) else None
 
 

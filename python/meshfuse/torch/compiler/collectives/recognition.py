@@ -10,6 +10,7 @@ the op, so that the planner can choose layouts that need none:
 
 import operator
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from meshfuse.torch.compiler.collectives import ops
 from meshfuse.torch.compiler.collectives.matmul_rows import unflatten_matmul_rows
-from meshfuse.torch.compiler.collectives.ranks import Ranks, arguments_of, group_name_of
+from meshfuse.torch.compiler.collectives.ranks import Ranks, arguments_of, group_name_of, kind_of
 from meshfuse.torch.compiler.rules import UnsupportedError
 
 aten = torch.ops.aten
@@ -98,20 +99,33 @@ def _restate(node: fx.Node, ranks: Ranks) -> None:
     if arguments["group_name"] != ranks.group_name:
         raise UnsupportedError("another group has more of the graph's collectives")
     op, attributes = _op_for(node, arguments, ranks.size)
-    if str(node.target).startswith("_dtensor."):  # which waits by itself
+    if kind_of(node) == "shard_dim_alltoall":  # which waits by itself
         replace(node, op, (arguments["input"], *attributes), ranks, node)
         return
     if "inputs" in arguments:
-        started = {item: arguments["inputs"][item.args[1]] for item in node.users if _is_item(item)}
+        operands = {item: arguments["inputs"][item.args[1]] for item in node.users if _is_item(item)}
     else:
-        started = {node: arguments["input"]}
-    is_only_awaited = node in started or len(started) == len(node.users)
-    if not is_only_awaited or any([x.target for x in item.users] != [_wait()] for item in started):
+        operands = {node: arguments["input"]}
+    waits = list(dict.fromkeys(user for started in operands for user in started.users))
+    is_handed_on = "inputs" in arguments and len(operands) < len(node.users)
+    if is_handed_on or not waits or not all(_waits_only_for(wait, operands) for wait in waits):
         raise UnsupportedError("the graph does not wait for it")
-    for item, operand in started.items():
-        replace(next(iter(item.users)), op, (operand, *attributes), ranks, node)
-    for unused in dict.fromkeys([*started, node]):
+    for wait in waits:
+        started: Any = wait.args[0]
+        if isinstance(started, fx.Node):
+            replace(wait, op, (operands[started], *attributes), ranks, node)
+            continue
+        for item in list(wait.users):
+            replace(item, op, (operands[started[item.args[1]]], *attributes), ranks, node)
+        node.graph.erase_node(wait)
+    for unused in dict.fromkeys([*operands, node]):
         node.graph.erase_node(unused)
+
+
+def _waits_only_for(node: fx.Node, started: Collection[fx.Node]) -> bool:
+    if str(node.target) == "_c10d_functional.wait_tensors.default":
+        return all(x in started for x in node.all_input_nodes) and all(map(_is_item, node.users))
+    return node.target is ops.functional.wait_tensor.default
 
 
 def _op_for(node: fx.Node, arguments: dict[str, Any], size: int) -> tuple[Any, tuple[Any, ...]]:
@@ -119,24 +133,25 @@ def _op_for(node: fx.Node, arguments: dict[str, Any], size: int) -> tuple[Any, t
     if arguments.get("config") or arguments.get("reduce_op", "sum") not in ops.REDUCTIONS:
         raise UnsupportedError(f"it has a config, or reduces by none of {', '.join(ops.REDUCTIONS)}")
     tensors = [x.meta["val"] for x in arguments.get("inputs") or node.all_input_nodes[:1]]
-    name = str(node.target).split(".")[1].removesuffix("_coalesced")
-    if name == "all_reduce":
-        return ops.ALL_REDUCE, (arguments["reduce_op"],)
-    if name == "all_gather_into_tensor" and all(x.ndim > 0 for x in tensors):
-        return ops.ALL_GATHER, (0,)
-    if name == "reduce_scatter_tensor":
-        return ops.REDUCE_SCATTER, (arguments["reduce_op"], 0)
-    if name == "all_to_all_single":
-        splits = [*arguments["output_split_sizes"], *arguments["input_split_sizes"]]
-        if not all(_equal(_size(rows) * size, tensors[0].shape[0]) for rows in splits):
-            raise UnsupportedError("its parts are uneven")
-        return ops.ALL_TO_ALL, (0, 0)
-    if name == "shard_dim_alltoall":
-        joined_dim, cut_dim = (arguments[dim] % tensors[0].ndim for dim in ("gather_dim", "shard_dim"))
-        if joined_dim == cut_dim or not _equal(tensors[0].shape[cut_dim] % size, 0):
-            raise UnsupportedError("its parts are uneven")
-        return ops.ALL_TO_ALL, (joined_dim, cut_dim)
-    raise UnsupportedError("meshfuse has no such collective")
+    match kind_of(node):
+        case "all_reduce":
+            return ops.ALL_REDUCE, (arguments["reduce_op"],)
+        case "reduce_scatter_tensor":
+            return ops.REDUCE_SCATTER, (arguments["reduce_op"], 0)
+        case "all_gather_into_tensor":
+            if any(x.ndim == 0 for x in tensors):
+                raise UnsupportedError("it gathers a tensor without dims")
+            return ops.ALL_GATHER, (0,)
+        case "all_to_all_single":
+            splits = [*arguments["output_split_sizes"], *arguments["input_split_sizes"]]
+            joined_dim = cut_dim = 0
+            is_even = all(_equal(_size(rows) * size, tensors[0].shape[0]) for rows in splits)
+        case _:
+            joined_dim, cut_dim = (arguments[dim] % tensors[0].ndim for dim in ("gather_dim", "shard_dim"))
+            is_even = _equal(tensors[0].shape[cut_dim] % size, 0)
+    if not is_even:
+        raise UnsupportedError("its parts are uneven")
+    return ops.ALL_TO_ALL, (joined_dim, cut_dim)
 
 
 def _take_in_shuffle(node: fx.Node, ranks: Ranks) -> None:
@@ -164,10 +179,6 @@ def _shuffle_of(node: fx.Node, count: int) -> tuple[fx.Node, int, int] | None:
     if first is None or chunks != [Chunk(first.whole, first.dim, i) for i in range(count)]:
         return None
     return first.whole, first.dim, arguments.get("dim", 0) % node.meta["val"].ndim
-
-
-def _wait() -> Any:
-    return ops.functional.wait_tensor.default
 
 
 def _is_item(node: fx.Node) -> bool:

@@ -20,7 +20,6 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 import meshfuse as mf
 from meshfuse.torch.compiler.collectives import ops
@@ -80,7 +79,7 @@ def _check_that_ranks_can_share(graph: fx.Graph, ranks: Ranks, settings: Setting
     backend = ranks.group._get_backend(ranks.device).name() if ranks.device.type in _BACKEND_OF_DEVICE else ""
     if not backend.startswith(_BACKEND_OF_DEVICE.get(ranks.device.type, "nccl")):
         raise UnsupportedError("the group uses neither NCCL on GPUs nor gloo on CPUs")
-    if any(has_free_unbacked_symbols(x) for node in graph.nodes for x in results_of(node)):
+    if any(source.node.op != "placeholder" for source in Symbols(graph).sources.values()):
         raise UnsupportedError("a size depends on data, so ranks cannot compare it beforehand")
     if settings.collectives == "auto" and dist.get_world_size() > _LARGEST_WORLD_THAT_MEETS:
         raise UnsupportedError(f'past {_LARGEST_WORLD_THAT_MEETS} ranks, collectives must be "lockstep"')
@@ -101,9 +100,7 @@ class SharedGraph:
         self._recognized, self._unrecognized = recognize(module, ranks)
         self._count = groups_of(module.graph).total()
         positions = {node: i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
-        self._size_sources = [
-            (positions[x.node], x.dim) for x in Symbols(module.graph).sources.values() if x.node in positions
-        ]
+        self._size_sources = [(positions[x.node], x.dim) for x in Symbols(module.graph).sources.values()]
         # By the numbers of the ranks' graphs. A string is why they have no fusions in common.
         self._compiled: dict[tuple[Meetings, tuple[int, ...]], Run | str] = {}
         self._in_lockstep: dict[tuple[Meetings, tuple[int, ...]], Run] = {}  # by sizes
