@@ -134,6 +134,7 @@ def each_collective(world):
             *(wait(started) for started in (*scattered, *summed)),
             all_reduce(x, world, "max"),
             all_reduce(x.sum(), world, "min"),
+            all_reduce(y.repeat(2**13 + 1), world, "min"),  # too large to gather
             wait(functional.reduce_scatter_tensor(y, "max", RANKS, name)),
             wait(functional.all_to_all_single(y, [2] * RANKS, [2] * RANKS, name)),
             all_reduce(x, world, "product"),
@@ -144,7 +145,7 @@ def each_collective(world):
         compiled(function, report)(*arguments), function(*arguments), check_stride=True
     )
     assert report.collectives["all_gather"] == 2 and report.collectives["reduce_scatter"] == 3, str(report)
-    assert report.collectives["all_reduce"] == 4 and report.collectives["all_to_all"] == 1, str(report)
+    assert report.collectives["all_reduce"] == 5 and report.collectives["all_to_all"] == 1, str(report)
     assert [count for reason, count in report.collectives_left.items() if "reduces by" in reason] == [1]
     assert not report.handed_back
 

@@ -51,6 +51,25 @@ def test_each_collective_of_values_that_differ_by_rank():
         np.testing.assert_array_equal(got["own"][rank], xs[rank][own])
 
 
+@pytest.mark.parametrize(("forced", "kind"), [("chunked_matmuls", "copy"), ("fused_collectives", "kernel")])
+def test_local_matmuls_through_peer_memory(monkeypatch, forced, kind):
+    monkeypatch.setenv("MESHFUSE_FORCE", forced)
+    f = mf.Fusion()
+    a = f.mesh({"a": RANKS})["a"]
+    inputs = {"x": small_integers(2, 3, 8), "up": small_integers(4, 8), "down": small_integers(8, 4)}
+    x, up, down = (f.input(name, mf.DType.F32, value.shape[1:]) for name, value in inputs.items())
+    rows = mf.reshard(mf.from_local(x * 2, [None, a, None]), [])
+    addend = mf.linear(mf.relu(mf.linear(rows, up)), down)
+    f.output("y", mf.to_local(mf.from_local(addend, [], partial=[a]), [None, a, None]) + x)
+    steps = mf.Planner(f, peer_memory=True).describe().steps
+    assert {step.kind for step in steps if step.bytes_received} == {kind}
+
+    whole = np.concatenate(inputs["x"] * 2, 1)
+    total = sum(np.maximum(whole @ u.T, 0) @ d.T for u, d in zip(inputs["up"], inputs["down"], strict=True))
+    got = run_on_each(f, inputs, peer_memory=True)["y"]
+    np.testing.assert_array_equal(got, np.stack(np.split(total, RANKS, 1)) + inputs["x"])
+
+
 def test_ranks_never_share_the_work_of_a_local_tensor():
     """For tensors that are equal on all ranks, a third of the matmul and a gather would be faster."""
     f = mf.Fusion()

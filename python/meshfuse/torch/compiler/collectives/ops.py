@@ -4,6 +4,8 @@ A rule sees one rank's tensors, as all rules do. It says which whole tensor thos
 that should lie afterwards. The planner then finds the collective between the two.
 """
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +14,10 @@ import torch.distributed as dist
 
 import meshfuse as mf
 from meshfuse.torch.compiler.rules.registry import Kind, Result, UnsupportedError, rule
+
+# A reduction over the ranks takes a kernel on each side of its collective. Small tensors, such as the maxima of
+# a softmax's rows, are gathered instead, and whichever kernel reads the result compares them.
+_MOST_UNROLLED_RANKS, _MOST_GATHERED_ELEMENTS = 16, 2**18
 
 functional = torch.ops._c10d_functional
 Function = TypeVar("Function", bound=Callable[..., torch.Tensor])
@@ -71,6 +77,16 @@ def _cut(result: Result, x: mf.Tensor, dim: int) -> list[mf.MeshAxis | None]:
     return [result.ranks if d == dim else None for d in range(x.rank)]
 
 
+def _extremum(result: Result, x: mf.Tensor, op: str, size: int) -> mf.Tensor:
+    slot = mf.unsqueeze(x, 0)
+    slots = mf.from_local(slot, _cut(result, slot, 0))
+    if size > _MOST_UNROLLED_RANKS or math.prod(n.evaluate() for n in slots.shape) > _MOST_GATHERED_ELEMENTS:
+        return (mf.amax if op == "max" else mf.amin)(slots, 0)
+    gathered = mf.reshard(slots, [])
+    each = [mf.squeeze(mf.slice(gathered, 0, rank, rank + 1), 0) for rank in range(size)]
+    return functools.reduce(mf.maximum if op == "max" else mf.minimum, each)
+
+
 def _reduced(
     result: Result, x: mf.Tensor, op: str, size: int, place: Callable[[mf.Tensor], mf.Tensor]
 ) -> mf.Tensor:
@@ -78,8 +94,7 @@ def _reduced(
     if x.dtype == mf.DType.Bool or (mf.is_floating(x.dtype) and mf.size_of(x.dtype) == 1):
         raise UnsupportedError("it reduces bools or fp8")
     if op in ("max", "min"):
-        slot = mf.unsqueeze(x, 0)
-        return place((mf.amax if op == "max" else mf.amin)(mf.from_local(slot, _cut(result, slot, 0)), 0))
+        return place(_extremum(result, x, op, size))
     if op == "avg" and (x.dtype == mf.DType.F16 or not mf.is_floating(x.dtype)):
         raise UnsupportedError("it averages integers, or f16 whose sum could overflow")
     assert result.ranks is not None
