@@ -250,7 +250,7 @@ def refusals(grid, line):
         add(x, DTensor.from_local(torch.ones(4), line, [Partial("max")]))
 
 
-def torch_compile_leaves_collectives_to_pytorch(line):
+def torch_compile_leaves_uneven_shards_to_pytorch(line):
     def function(x):
         return x.sin().redistribute(placements=[Replicate()]) * 2
 
@@ -259,6 +259,7 @@ def torch_compile_leaves_collectives_to_pytorch(line):
     fast = torch.compile(function, backend="meshfuse", fullgraph=True, options={"report": report})
     check(fast(spread(x, line, Shard(0))), x.sin() * 2)
     assert report.fused["aten.sin.default"] == 1
+    assert report.collectives_left and not report.collectives
 
 
 def main():
@@ -280,7 +281,7 @@ def main():
     ranks_agree_on_random_numbers(line)
     a_plain_model_with_uneven_shards(grid)
     refusals(grid, line)
-    torch_compile_leaves_collectives_to_pytorch(line)
+    torch_compile_leaves_uneven_shards_to_pytorch(line)
     dist.barrier()
     dist.destroy_process_group()
     print("all checks passed")

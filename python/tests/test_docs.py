@@ -48,7 +48,8 @@ def test_the_sharding_blocks_for_one_process(root, tmp_path):
 def test_the_blocks_for_torchrun(root, torchrun, tmp_path, monkeypatch):
     if torch.cuda.device_count() < 2:  # NCCL takes a GPU for each rank
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    blocks = [x for x in blocks_of(root / "docs/torch_sharding.md") if x.startswith("# torchrun")]
+    pages = [root / "docs" / name for name in ("torch_sharding.md", "torch_collectives.md")]
+    blocks = [x for page in pages for x in blocks_of(page) if x.startswith("# torchrun")]
     assert blocks
     for block in blocks:
         script = tmp_path / "page.py"
