@@ -1,10 +1,12 @@
 """`mode="reduce-overhead"`. Without a GPU, graphs of fake CUDA tensors show what PyTorch's trees are told."""
 
 import inspect
+import runpy
 
 import pytest
 import torch
 from compiling import DEVICE, randn
+from test_docs import blocks_of
 from torch._inductor import cudagraph_trees
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -146,3 +148,10 @@ def test_training_steps_are_replayed(report):
                 parameter -= 0.1 * gradient
     manager = cudagraph_trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False)
     assert not report.not_recorded and manager.new_graph_id().id == 2  # one of each pass, recorded once
+
+
+def test_the_block_of_the_page(root, report, tmp_path):
+    (block,) = blocks_of(root / "docs/torch_calls.md")
+    script = tmp_path / "page.py"
+    script.write_text(block)
+    assert runpy.run_path(str(script), run_name="calls_page")["report"].not_recorded.total() == 1
