@@ -59,6 +59,12 @@ def test_a_backward_graph_is_stored_before_it_runs_and_compiled_when_it_does(rep
     torch.testing.assert_close(*(torch.autograd.grad(y, x, retain_graph=True) for _ in range(2)))
 
 
+def test_a_backward_graph_is_compiled_at_once_if_pytorch_is_told_so(report):
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        compiled(square, report)(randn(4, requires_grad=True))
+    assert len(report.fusions) == 2
+
+
 def test_a_graph_that_saves_a_tensor_of_its_own_may_be_retained():
     def f(x):
         return (x @ x).sin()

@@ -10,6 +10,7 @@ own cache.
 import contextvars
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -34,8 +35,15 @@ Boxed = Callable[[list[Any]], Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Boxed]
 Kind = Literal["forward", "backward", "inference"]
 
-# PyTorch unpickles an entry by itself, so this is how one finds the compilers of the call that wants it.
-_compilers: contextvars.ContextVar[Mapping[str, Compiler]] = contextvars.ContextVar("compilers")
+
+@dataclass(frozen=True)
+class _Request:
+    compilers: Mapping[Kind, Compiler]
+    backward_may_wait: bool
+
+
+# PyTorch unpickles an entry by itself, so this is how one finds the call that wants it.
+_request: contextvars.ContextVar[_Request] = contextvars.ContextVar("request")
 
 
 def cached_aot_autograd(
@@ -49,7 +57,10 @@ def cached_aot_autograd(
     **options: Any,
 ) -> Callable[..., Any]:
     """Does what `aot_autograd` does. `key` has whatever of the caller's may change the traced graphs."""
-    compilers = {"forward": fw_compiler, "backward": bw_compiler, "inference": inference_compiler}
+    request = _Request(
+        {"forward": fw_compiler, "backward": bw_compiler, "inference": inference_compiler},
+        backward_may_wait=not aot_config.force_non_lazy_backward_lowering,
+    )
     is_on = should_use_local_autograd_cache() or should_use_remote_autograd_cache()
     is_on = is_on and not calls_unseen_code(captured)
     arguments = argument_names(captured)
@@ -64,7 +75,7 @@ def cached_aot_autograd(
                 (context.fw_metadata.bw_donated_idxs or []).clear()
             record_origins(module, arguments)
             traced = TracedGraph(kind, module if is_on else None)
-            traced.compile_with(compilers[kind], module, inputs, context)
+            traced.compile(request, module, inputs, context)
             return traced
 
         # AOTAutograd asks its cache only for a compiler of this class.
@@ -72,7 +83,7 @@ def cached_aot_autograd(
 
     tag = key + key_beyond_pytorchs(captured, options["decompositions"]) if is_on else ""
     forget_hashes_of_meshes(example_inputs)
-    token = _compilers.set(compilers)
+    token = _request.set(request)
     try:
         # An entry is saved once both graphs have been handed over, which must be while these settings hold.
         with (
@@ -86,7 +97,7 @@ def cached_aot_autograd(
                 **options,
             )(captured, example_inputs)
     finally:
-        _compilers.reset(token)
+        _request.reset(token)
 
 
 def static_inputs_of(module: fx.GraphModule) -> list[int]:
@@ -107,9 +118,9 @@ class TracedGraph(OutputCode):
         except Exception as error:  # a graph may hold any object at all
             self._pickled = f"meshfuse cannot pickle its {kind} graph: {error}"
 
-    def compile_with(
+    def compile(
         self,
-        compiler: Compiler,
+        request: _Request,
         module: fx.GraphModule,
         inputs: Sequence[Any],
         context: TracingContext | None,
@@ -119,11 +130,11 @@ class TracedGraph(OutputCode):
 
         def compile_now() -> Boxed:
             with tracing(context), compile_context(compilation):
-                self._run = compiler(module, inputs)
+                self._run = request.compilers[self._kind](module, inputs)
             return self._run
 
         self._run: Boxed = lambda arguments: compile_now()(arguments)
-        if self._kind != "backward" or Symbols(module.graph).sources:
+        if self._kind != "backward" or not request.backward_may_wait or Symbols(module.graph).sources:
             compile_now()
 
     def __call__(self, inputs: Any) -> Any:
@@ -148,4 +159,4 @@ class TracedGraph(OutputCode):
         assert isinstance(self._pickled, bytes)
         module, fake_mode = unpickle_graph(self._pickled)
         inputs = [x.meta.get("val") for x in module.graph.find_nodes(op="placeholder")]
-        self.compile_with(_compilers.get()[self._kind], module, inputs, TracingContext(fake_mode))
+        self.compile(_request.get(), module, inputs, TracingContext(fake_mode))
