@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import operator
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -104,7 +105,11 @@ class Watch:
 
     def is_unchanged(self) -> bool:
         def same(now: Mapping[Any, Any], before: Mapping[Any, Any]) -> bool:
-            return len(now) == len(before) and all(map(_is_same, now.values(), before.values()))
+            # This runs for each table at each call, and the first test takes no Python for an entry.
+            return len(now) == len(before) and (
+                all(map(operator.is_, now.values(), before.values()))
+                or all(map(_is_same, now.values(), before.values()))
+            )
 
         return all(same(now, before) for _, now, before in self._tables) and all(
             same(_variables_of(function), before) for function, before in self._functions
