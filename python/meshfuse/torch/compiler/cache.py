@@ -25,11 +25,11 @@ from torch._functorch._aot_autograd.autograd_cache import (
 from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._inductor.output_code import OutputCode
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from meshfuse.torch.compiler.cache_key import calls_unseen_code, forget_hashes_of_meshes, key_beyond_pytorchs
 from meshfuse.torch.compiler.origin import argument_names, record_origins
 from meshfuse.torch.compiler.pickled_graph import pickle_graph, unpickle_graph
-from meshfuse.torch.compiler.sizes import Symbols
 
 Boxed = Callable[[list[Any]], Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Boxed]
@@ -134,7 +134,7 @@ class TracedGraph(OutputCode):
             return self._run
 
         self._run: Boxed = lambda arguments: compile_now()(arguments)
-        if self._kind != "backward" or not request.backward_may_wait or Symbols(module.graph).sources:
+        if self._kind != "backward" or not request.backward_may_wait or _is_dynamic(inputs):
             compile_now()
 
     def __call__(self, inputs: Any) -> Any:
@@ -160,3 +160,7 @@ class TracedGraph(OutputCode):
         module, fake_mode = unpickle_graph(self._pickled)
         inputs = [x.meta.get("val") for x in module.graph.find_nodes(op="placeholder")]
         self.compile(_request.get(), module, inputs, TracingContext(fake_mode))
+
+
+def _is_dynamic(inputs: Sequence[Any]) -> bool:
+    return has_free_symbols([x for x in inputs if isinstance(x, torch.Tensor | torch.SymInt)])

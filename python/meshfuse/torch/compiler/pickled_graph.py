@@ -44,7 +44,7 @@ def unpickle_graph(pickled: bytes) -> tuple[fx.GraphModule, FakeTensorMode]:
     with unset_fake_temporarily():
         module = GraphPickler.loads(pickled, fake_mode)
     assert isinstance(module, fx.GraphModule)
-    for graph_module in module.modules():
-        if isinstance(graph_module, fx.GraphModule):
-            graph_module.recompile()
+    for nested in module.modules():  # PyTorch may call these, and they come without their code
+        if isinstance(nested, fx.GraphModule) and nested is not module:
+            nested.recompile()
     return module, fake_mode

@@ -35,6 +35,7 @@ def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role]
     on_gpu = any(x.is_cuda for node in graph.nodes for x in results_of(node))
     roles: dict[fx.Node, Role] = {}
     reasons = {}
+    accepted: set[str] = set()
     for node in graph.nodes:
         value = node.meta.get("val")
         if node.op != "call_function":
@@ -48,7 +49,7 @@ def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role]
             reasons[node] = "the size of its result depends on data"
         else:
             try:
-                roles[node] = _try_alone(node, symbols, on_gpu)
+                roles[node] = _try_alone(node, symbols, on_gpu, accepted)
             except (UnsupportedError, mf.Error) as refusal:
                 roles[node] = Role.EXTERNAL if _can_be_a_step(node, symbols, on_gpu) else Role.EAGER
                 reasons[node] = str(refusal)
@@ -63,22 +64,41 @@ def _is_arithmetic(node: fx.Node, roles: dict[fx.Node, Role], symbols: Symbols) 
     return not from_data and symbols.can_compute(expression_of(node.meta["val"]))
 
 
-def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool) -> Role:
-    """Builds the node in a fusion of its own, so that the rules are the only statement of what works."""
+def _try_alone(node: fx.Node, symbols: Symbols, on_gpu: bool, accepted: set[str]) -> Role:
+    """Builds the node in a fusion of its own, so that the rules are the only statement of what works.
+
+    `accepted` has the signatures of those that have been built, which a model's layers repeat.
+    """
     results = results_of(node)
     if node.target not in RULES or not results:
         raise UnsupportedError("meshfuse has no such op")
     if is_write(node) and node.all_input_nodes[0].op != "placeholder" and not is_running_total(node):
         raise UnsupportedError("it writes to a tensor that is no input of the graph")
-    translation = Translation([node], _device_of(results, on_gpu), symbols, symbols.examples)
-    role = _ROLE_OF_KIND[RULES[node.target].kind]
-    for x in results if role is not Role.VIEW and not is_write(node) else []:
-        translation.sizes(x.stride())
+    device, role = _device_of(results, on_gpu), _ROLE_OF_KIND[RULES[node.target].kind]
+    stored = results if role is not Role.VIEW and not is_write(node) else []
+    if (signature := _signature_of(node)) not in accepted:
+        translation = Translation([node], device, symbols, symbols.examples)
+        translation.sizes(n for x in stored for n in x.stride())
+        accepted.add(signature)
+    for x in stored:
         is_dense = is_non_overlapping_and_dense_or_false(x) and statically_known_true(x.storage_offset() == 0)
         # What AOTAutograd makes of a write to a view has the view's gaps, which few readers could notice.
         if not is_dense and any(x.op == "output" or "as_strided" in str(x.target) for x in readers_of(node)):
             raise UnsupportedError("the result must keep the gaps of a larger tensor")
     return role
+
+
+def _signature_of(node: fx.Node) -> str:
+    """All that a rule sees of the node. As text, since `1 == 1.0` and symbolic sizes compare by guards."""
+
+    def describe(x: object) -> object:
+        if not isinstance(x, torch.Tensor):
+            return type(x), x
+        is_dense = x.layout == torch.strided and not x.is_nested
+        return (x.dtype, x.device, x.shape, x.stride()) if is_dense else None
+
+    arguments = fx.map_arg((node.args, node.kwargs), lambda x: repr(describe(x.meta.get("val"))))
+    return repr((node.target, arguments, [describe(x) for x in results_of(node)], "ranks" in node.meta))
 
 
 def _can_be_a_step(node: fx.Node, symbols: Symbols, on_gpu: bool) -> bool:

@@ -104,6 +104,8 @@ class Translation:
         return [mf.Size(1) * self._size(size) for size in sizes]
 
     def _size(self, size: int | torch.SymInt) -> mf.Size | int:
+        if type(size) is int and abs(size) < 2**63:  # as most are, and sympy is slow
+            return size
         expression = expression_of(size)
         if not self._symbols.can_compute(expression):
             raise UnsupportedError(UNKNOWN_SIZE)
