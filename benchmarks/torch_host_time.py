@@ -5,8 +5,8 @@
 A call's host time is its wall time less the time of what a GPU would run, on both sides. For meshfuse that is
 the emulator's kernels, matmuls and copies. For Inductor's CPU back end it is each generated kernel and each
 matmul, from the call in its wrapper to the return, so PyTorch's dispatch of a matmul is taken out too. The
-cost of those timers is measured and subtracted. Neither figure has a driver's or cuBLAS's time in it, and both
-have all of the ops that PyTorch runs, such as attention.
+cost of those timers is measured and subtracted. Neither figure has a driver's or cuBLAS's time in it, and
+both have all of the ops that PyTorch runs, such as attention.
 """
 
 import argparse
@@ -25,6 +25,7 @@ import meshfuse as mf
 
 LINKS = 16
 WIDTH = 8
+NEW_SIZES = 100
 _MATMULS = ("mm", "addmm", "bmm", "baddbmm")
 
 
@@ -122,6 +123,21 @@ def chain(backend: str, trains: bool) -> Callable[[], object]:
     return (lambda: torch.autograd.grad(forward(x), weights, upstream)) if trains else (lambda: forward(x))
 
 
+def on_new_sizes(backend: str) -> Callable[[], object]:
+    """A forward call of the chain, with a number of rows that no earlier call has had."""
+    weights = [torch.randn(WIDTH, WIDTH) for _ in range(LINKS)]
+
+    def forward(x: torch.Tensor) -> torch.Tensor:
+        for w in weights:
+            x = torch.tanh(x @ w)
+        return x
+
+    fast = torch.compile(forward, backend=backend, fullgraph=True)
+    inputs = [torch.randn(rows, WIDTH) for rows in range(NEW_SIZES + 20, 17, -1)]
+    torch._dynamo.mark_dynamic(inputs[0], 0)
+    return map(fast, inputs).__next__
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=50)
@@ -133,6 +149,9 @@ def main() -> None:
         times = list(host_seconds(calls, rounds).values())
         times.append(min(_wall_seconds(calls["inductor"]) for _ in range(10 * rounds)))
         print(f"| {title} | {' | '.join(f'{1e6 * seconds:.0f} µs' for seconds in times)} |")
+    calls = {backend: on_new_sizes(backend) for backend in ("meshfuse", "inductor")}
+    ours, theirs = host_seconds(calls, rounds=NEW_SIZES // 10).values()
+    print(f"| Forward, at a new dynamic size | {1e6 * ours:.0f} µs | {1e6 * theirs:.0f} µs | |")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def native_calls(device: mf.Device) -> mf.TorchCalls:
 
 
 class BoundCalls:
-    """Runs an executor on this rank's pieces, and remembers a bound call for each layout and size it meets."""
+    """Runs an executor on this rank's pieces, and keeps a bound call for each layout and size."""
 
     def __init__(self, executor: mf.Executor) -> None:
         self._executor = executor

@@ -107,17 +107,20 @@ def _devices_of(graph: fx.Graph) -> dict[torch.device, fx.Node]:
 
 
 def _mutated_inputs(graph: fx.Graph) -> tuple[int, ...]:
-    written = set()
+    written: set[torch.UntypedStorage] = set()
     for node in graph.nodes:
         if isinstance(node.target, torch._ops.OpOverload):
             for i, parameter in enumerate(node.target._schema.arguments):
                 if parameter.alias_info and parameter.alias_info.is_write:
-                    given = node.args[i] if i < len(node.args) else node.kwargs.get(parameter.name)
-                    written |= {x.untyped_storage() for y in tree_leaves(given) if y for x in results_of(y)}
-    inputs = graph.find_nodes(op="placeholder")
-    return tuple(
-        i for i, x in enumerate(inputs) if any(y.untyped_storage() in written for y in results_of(x))
-    )
+                    written |= _storages(
+                        node.args[i] if i < len(node.args) else node.kwargs.get(parameter.name)
+                    )
+    return tuple(i for i, x in enumerate(graph.find_nodes(op="placeholder")) if written & _storages(x))
+
+
+def _storages(argument: Any) -> set[torch.UntypedStorage]:
+    nodes = [x for x in tree_leaves(argument) if isinstance(x, fx.Node)]
+    return {x.untyped_storage() for node in nodes for x in results_of(node) if x.layout == torch.strided}
 
 
 def _constants_of(module: fx.GraphModule) -> list[torch.Tensor]:

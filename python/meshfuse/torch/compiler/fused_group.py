@@ -31,7 +31,7 @@ _Plan = tuple[mf.Executor, mf.TorchRequest]
 
 
 class FusedGroup(torch.nn.Module):
-    """Takes values for its `dims`, `scalars` and `inputs`, and returns tensors with the strides PyTorch expects.
+    """Takes values for its `dims`, `scalars` and `inputs`, and returns tensors with the traced strides.
 
     It empties the list of inputs, so that each can be freed after the last step that reads it.
     """

@@ -71,7 +71,7 @@ class Region:
 
 
 def _with_strides(x: torch.Tensor, strides: list[int]) -> torch.Tensor:
-    """The graph views a group's outputs by their traced strides. A batch, which has no storage, may hide others."""
+    """The graph views a group's outputs by their traced strides. A batch may hide others, so it is copied."""
     if torch._C._has_storage(x) and list(x.stride()) == strides:
         return x
     return x.new_empty_strided(x.shape, strides).copy_(x)

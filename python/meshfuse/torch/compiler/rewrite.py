@@ -97,7 +97,7 @@ class _Writer:
         return size.node if isinstance(size, fx.Proxy) else size
 
     def strided_base(self, node: fx.Node) -> fx.Node | None:
-        """The tensor of which one `as_strided` makes this view, in far less time than its chain of ops takes."""
+        """The tensor of which one `as_strided` makes this view, in less time than its chain of ops takes."""
         base, view = self.bases.get(node), node.meta.get("val")
         if base not in self.as_traced or not isinstance(view, torch.Tensor):
             return None

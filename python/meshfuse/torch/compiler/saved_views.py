@@ -11,11 +11,12 @@ from torch import fx
 def save_inputs_unpermuted(forward: fx.GraphModule, backward: fx.GraphModule, user_outputs: int) -> None:
     """What `forward` returns after `user_outputs` others is saved, and has the same name in `backward`."""
     (output,) = forward.graph.find_nodes(op="output")
-    returned = list(output.args[0])  # type: ignore[arg-type]
+    returned = list(output.args[0])
     taken = {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
     body = next(x for x in backward.graph.nodes if x.op != "placeholder")
     for i, saved in enumerate(returned[user_outputs:], user_outputs):
-        base, permutes = saved, []
+        base = saved
+        permutes: list[fx.Node] = []
         while isinstance(base, fx.Node) and base.target is torch.ops.aten.permute.default:
             permutes.insert(0, base)
             base = base.all_input_nodes[0]

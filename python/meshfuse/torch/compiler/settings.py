@@ -10,7 +10,7 @@ import meshfuse as mf
 if TYPE_CHECKING:
     from meshfuse.torch.compiler.report import Report
 
-# Inductor's modes. Those that tune its kernels differ here only in whether they use CUDA graphs, as they do there.
+# Inductor's modes. Of all that they ask for, only CUDA graphs apply here.
 _OPTIONS_OF_MODES: dict[str, dict[str, Any]] = {
     "default": {},
     "reduce-overhead": {"cuda_graphs": True},
