@@ -15,8 +15,8 @@ import torch.distributed as dist
 import meshfuse as mf
 from meshfuse.torch.compiler.rules.registry import Kind, Result, UnsupportedError, rule
 
-# A reduction over the ranks takes a kernel on each side of its collective. Small tensors, such as the maxima of
-# a softmax's rows, are gathered instead, and whichever kernel reads the result compares them.
+# A reduction over the ranks takes a kernel on each side of its collective. Small tensors, such as the maxima
+# of a softmax's rows, are gathered instead, and whichever kernel reads the result compares them.
 _MOST_UNROLLED_RANKS, _MOST_GATHERED_ELEMENTS = 16, 2**18
 
 functional = torch.ops._c10d_functional
