@@ -1,5 +1,6 @@
 """The native call: memory that comes and goes with the steps, and PyTorch's ops as steps without copies."""
 
+import signal
 import sys
 import threading
 import weakref
@@ -41,7 +42,9 @@ def allocations(call):
     return [event.nbytes() / (4 * N * N) for event in sorted(events, key=lambda event: event.start_ns())]
 
 
-on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's matmuls also take scratch memory")
+on_cpu = pytest.mark.skipif(
+    DEVICE != "cpu", reason="a GPU runs in the background, and its matmuls take scratch"
+)
 
 
 @on_cpu
@@ -307,3 +310,20 @@ def test_a_batch_of_gradients_is_viewed_as_traced(report):
         )
     )
     assert report.handed_back
+
+
+@on_cpu
+def test_a_signal_ends_a_long_call_and_the_next_one_runs():
+    f = mf.Fusion()
+    x = f.input("x", mf.DType.F32, [f.dim("n")] * 2)
+    f.output("y", mf.matmul(x, x))
+    calls, large = BoundCalls(mf.Executor(f, open_device(DEVICE))), torch.ones(6000, 6000)
+    usual = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            calls({"x": large}, {}, {})
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
+    assert calls({"x": torch.ones(2, 2)}, {}, {})["y"].tolist() == [[2, 2], [2, 2]]
