@@ -34,6 +34,9 @@ struct PlanBuffer {
   ir::TensorId tensor = 0;
   std::string name;
   int first_use = 0, last_use = -1;  ///< steps, between which workspace must be kept
+  /// A buffer that dies in the kernel that first writes this one. The kernel is right if the two start at one
+  /// address.
+  std::optional<BufferId> may_replace;
 };
 
 }  // namespace meshfuse::dataflow

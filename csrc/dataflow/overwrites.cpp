@@ -51,12 +51,9 @@ bool is_one_for_its_row(const KernelProblem& problem, const Access& load, const 
 }
 
 /// Among peers, rows are sent and tiles delivered in stages of their own, so only the plain case is safe.
-bool only_loads_what_it_replaces(const KernelProblem& problem, ir::TensorId result,
-                                 std::span<const Access> stores) {
+bool only_loads_what_it_replaces(const KernelProblem& problem, BufferId old, std::span<const Access> stores) {
   return std::ranges::all_of(problem.accesses, [&](const Access& load) {
-    if (load.is_store || stores.empty() ||
-        problem.memory[load.tensor].buffer != problem.memory[result].overwrites)
-      return true;
+    if (load.is_store || stores.empty() || problem.memory[load.tensor].buffer != old) return true;
     const bool is_of_a_row = problem.reduced != 0 && (problem.roots_of(load.load) & problem.reduced) == 0;
     return problem.stores[stores.front().store].role == Member::Role::Elements && !is_of_a_row &&
            load.offset == stores.front().offset;
@@ -66,17 +63,17 @@ bool only_loads_what_it_replaces(const KernelProblem& problem, ir::TensorId resu
 }  // namespace
 
 std::optional<std::vector<ValueId>> loads_before_overwriting(const KernelProblem& problem,
-                                                             ir::TensorId result) {
+                                                             ir::TensorId result, BufferId old) {
   std::vector<Access> stores = problem.accesses;
   std::erase_if(stores, [&](const Access& access) { return !access.is_store || access.tensor != result; });
   std::vector<ValueId> early;
   if (problem.segment.peers)
-    return only_loads_what_it_replaces(problem, result, stores) ? std::optional(early) : std::nullopt;
+    return only_loads_what_it_replaces(problem, old, stores) ? std::optional(early) : std::nullopt;
   // Where another window stores, this one may not read.
   if (stores.empty() && problem.segment.windows.empty()) return early;
   for (const ValueId id : problem.loads_behind(problem.all_stores())) {
     const Access& load = problem.load_access(id);
-    if (problem.memory[load.tensor].buffer != problem.memory[result].overwrites) continue;
+    if (problem.memory[load.tensor].buffer != old) continue;
     if (stores.size() == 1 && updates_own_row(problem, load, stores.front())) continue;
     if (stores.empty() || problem.stores[stores.front().store].role != Member::Role::Elements)
       return std::nullopt;
@@ -94,8 +91,10 @@ std::optional<std::vector<ValueId>> loads_before_overwriting(const KernelProblem
 std::vector<ValueId> loads_before_overwriting(const KernelProblem& problem) {
   std::vector<ValueId> early;
   for (const Member& member : problem.segment.members) {
-    if (problem.reductions.empty() || !problem.memory[member.tensor].overwrites) continue;
-    const std::vector<ValueId> loads = loads_before_overwriting(problem, member.tensor).value();
+    if (problem.reductions.empty()) continue;
+    const std::optional<BufferId> old = problem.memory[member.tensor].overwrites;
+    if (!old) continue;
+    const std::vector<ValueId> loads = loads_before_overwriting(problem, member.tensor, *old).value();
     early.insert(early.end(), loads.begin(), loads.end());
   }
   return early;

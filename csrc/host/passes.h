@@ -36,6 +36,10 @@ Program batch_kernels(Program program, const KernelOptions& options, Guards& gua
 /// by those.
 Program plan_memory(Program program);
 
+/// Finds the buffers that a kernel could write over one that it is the last to read. It changes no kernel, so
+/// each run may decide whether it does.
+Program find_replacements(Program program, const Guards& guards);
+
 /// Throws InternalError, naming the pass, unless regions lie in their buffers and cover what kernels touch,
 /// nothing is read before it is written or after it is released, no input is written, every output is, and
 /// steps that conflict are ordered. Sizes are those of the call at hand.

@@ -40,7 +40,8 @@ std::set<int> premature_overwrites(const Program& program) {
       if (!touches(step.writes, output)) continue;
       if (const auto* launch = step.as<Launch>(); launch != nullptr && !problem)
         problem.emplace(program.graph, program.memory, launch->segment);
-      if (!problem || !dataflow::loads_before_overwriting(*problem, result)) premature.insert(found->second);
+      if (!problem || !dataflow::loads_before_overwriting(*problem, result, read.buffer))
+        premature.insert(found->second);
     }
     for (const Region& write : step.writes) writers[write.buffer] = &step;
   }

@@ -10,6 +10,7 @@
 #include "runtime/block_schedule.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <set>
 #include <utility>
@@ -64,6 +65,7 @@ class BlockScheduler {
     place_temporaries();
     place_scratch();
     find_lives();
+    find_dying_blocks();
     for (host::StepId id = 0; delegates && id < std::ssize(host_.steps); ++id)
       delegate(id, device, delegates);
     list_changes();
@@ -141,6 +143,24 @@ class BlockScheduler {
     }
   }
 
+  /// The plan knows what a kernel allows. The sizes, and the lives of whole blocks, are known only here.
+  void find_dying_blocks() {
+    const auto fills_its_block = [&](dataflow::BufferId id) {
+      const compile::CallPlan::Buffer& buffer = call_.buffers[id];
+      return buffer.span.begin == 0 && buffer.span.end == buffer.tensor_bytes &&
+             schedule_.blocks[schedule_.places[id].block].bytes == static_cast<size_t>(buffer.tensor_bytes);
+    };
+    for (dataflow::BufferId id = 0; id < std::ssize(call_.buffers); ++id) {
+      const dataflow::PlanBuffer& buffer = host_.buffers()[id];
+      if (!buffer.may_replace || !fills_its_block(id) || !fills_its_block(*buffer.may_replace)) continue;
+      const int block = schedule_.places[id].block, dying = schedule_.places[*buffer.may_replace].block;
+      if (schedule_.blocks[block].bytes == schedule_.blocks[dying].bytes &&
+          lives_[block].first == Moment::before(buffer.first_use) &&
+          lives_[dying].last == Moment::after(buffer.first_use))
+        dying_for_[block] = dying;
+    }
+  }
+
   /// Of a step's read number `region`, or of a write, which follow the reads. Nothing unless its block has
   /// its dtype.
   std::optional<BlockView> view_of(host::StepId id, size_t region, const ExternalTensor& piece) const {
@@ -194,7 +214,8 @@ class BlockScheduler {
         comes = comes && call_.outputs[block.position] && !program_.outputs()[block.position].into;
         goes = false;
       }
-      if (comes) schedule_.changes.push_back({lives_[id].first, true, id});
+      const int dying = dying_for_.contains(id) ? dying_for_.at(id) : BlockSchedule::kNone;
+      if (comes) schedule_.changes.push_back({lives_[id].first, true, id, dying});
       if (goes) schedule_.changes.push_back({lives_[id].last, false, id});
     }
     std::ranges::sort(schedule_.changes);
@@ -208,6 +229,8 @@ class BlockScheduler {
     std::vector<int> stand_in(schedule_.blocks.size());
     std::iota(stand_in.begin(), stand_in.end(), 0);
     std::vector<Change> dead;
+    std::set<int> offered;  // whose memory may live on in another block
+    for (const auto& [block, dying] : dying_for_) offered.insert(dying);
     const auto release_dead = [&] {
       std::ranges::move(std::exchange(dead, {}), back_inserter(schedule_.changes));
     };
@@ -220,7 +243,7 @@ class BlockScheduler {
         const Block& other = schedule_.blocks[death.block];
         return other.bytes == block.bytes && other.dtype == block.dtype;
       });
-      if (!is_own_temporary(id) || found == dead.end()) return false;
+      if (!is_own_temporary(id) || dying_for_.contains(id) || found == dead.end()) return false;
       stand_in[id] = found->block;
       dead.erase(found);
       return true;
@@ -235,7 +258,7 @@ class BlockScheduler {
       bool allocates = false;
       for (; change != wanted.end() && change->moment == now; ++change) {
         if (!change->acquires) {
-          (is_own_temporary(change->block) ? dead : schedule_.changes)
+          (is_own_temporary(change->block) && !offered.contains(change->block) ? dead : schedule_.changes)
               .push_back({now, false, stand_in[change->block]});
         } else if (!reuses(change->block)) {
           schedule_.changes.push_back(*change);
@@ -261,7 +284,10 @@ class BlockScheduler {
     const auto renumber = [&](int& id) { id = id == BlockSchedule::kNone ? id : new_ids[stand_in[id]]; };
     renumber(schedule_.scratch);
     for (BlockSchedule::Place& place : schedule_.places) renumber(place.block);
-    for (BlockSchedule::Change& change : schedule_.changes) renumber(change.block);
+    for (BlockSchedule::Change& change : schedule_.changes) {
+      renumber(change.block);
+      renumber(change.dying);
+    }
     for (DelegatedStep& step : schedule_.delegated_steps) {
       for (BlockView& result : step.results) renumber(result.block);
       for (std::optional<BlockView>& operand : step.operands) {
@@ -277,6 +303,7 @@ class BlockScheduler {
   BlockSchedule schedule_;
   std::vector<Life> lives_;  ///< by block
   std::set<int> made_by_steps_;
+  std::map<int, int> dying_for_;  ///< by block: the one whose memory it may take
 };
 
 }  // namespace

@@ -34,6 +34,7 @@ struct BlockSchedule {
     Moment moment;
     bool acquires = false;  ///< or releases, which comes first
     int block = 0;
+    int dying = kNone;  ///< whose memory the block may take
 
     auto operator<=>(const Change&) const = default;
   };

@@ -5,6 +5,13 @@
 #include "support/check.h"
 
 namespace meshfuse {
+namespace {
+
+bool is_aligned(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % compile::kWidestAccess == 0;
+}
+
+}  // namespace
 
 void HeldBlocks::begin(std::span<std::byte* const> inputs, BlockSource& source) {
   std::fill(std::ranges::copy(inputs, addresses_.begin()).out, addresses_.end(), nullptr);
@@ -16,7 +23,10 @@ void HeldBlocks::reach(Moment moment) {
   while (has_changes_by(moment)) {
     const BlockSchedule::Change& change = schedule_.changes[next_change_++];
     if (change.acquires) {
-      hold(change.block, source_->acquire(change.block));
+      // An input may have any alignment.
+      const bool offers = change.dying != BlockSchedule::kNone && is_aligned(addresses_[change.dying]);
+      hold(change.block,
+           offers ? source_->acquire_in_place(change.block, change.dying) : source_->acquire(change.block));
     } else {
       addresses_[change.block] = nullptr;
       source_->release(change.block);
@@ -38,7 +48,7 @@ void HeldBlocks::delegate(host::StepId id, std::span<const StridedTensor> operan
 void HeldBlocks::hold(int block, void* address) {
   const size_t bytes = schedule_.blocks[block].bytes;
   if (bytes > 0 && address == nullptr) fail("the block source has no memory for {} bytes", bytes);
-  if (bytes > 0 && reinterpret_cast<std::uintptr_t>(address) % compile::kWidestAccess != 0) {
+  if (bytes > 0 && !is_aligned(address)) {
     fail("the block source gave the address {}, which is not aligned to {} bytes", address,
          compile::kWidestAccess);
   }

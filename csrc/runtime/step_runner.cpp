@@ -169,8 +169,9 @@ std::byte* StepRunner::address_of_region(host::StepId id, size_t region) const {
 
 void StepRunner::run_step(host::StepId id, Stream stream, KernelCounts* counts) {
   for (const dataflow::BufferId buffer : plan_->steps[id].fresh_buffers) {
-    // The results of a delegated step have no memory yet.
-    if (std::byte* address = address_of(buffer))
+    // The results of a delegated step have no memory yet, and one that is written in place has a past.
+    const std::optional<dataflow::BufferId>& old = plan_->call.plan().buffers()[buffer].may_replace;
+    if (std::byte* address = address_of(buffer); address != nullptr && !(old && address_of(*old) == address))
       device_.discard(address, plan_->call.buffers[buffer].span.size(), stream);
   }
   std::visit(Overloaded{[&](const host::Launch&) { launch_kernel(id, stream, counts); },

@@ -27,6 +27,7 @@ constexpr auto kFeatures =
                                           {"prefetch", &Features::prefetch},
                                           {"tiles", &Features::tiles},
                                           {"folding", &Features::folding},
+                                          {"in_place", &Features::in_place},
                                           {"fp8_matmuls", &Features::fp8_matmuls},
                                           {"row_scales", &Features::row_scales},
                                           {"fused_collectives", &Features::fused_collectives},

@@ -14,8 +14,9 @@ struct Features {
   bool batching = true;    ///< independent kernels share a launch
   bool clusters = true;    ///< the blocks of a cluster share a long row
   bool prefetch = true;    ///< a kernel copies its next rows to shared memory while it computes
-  bool tiles = true;    ///< accesses in different orders, and reductions beside them, meet in shared memory
-  bool folding = true;  ///< a merge of states, or a pick from each row, runs inside a neighbouring kernel
+  bool tiles = true;     ///< accesses in different orders, and reductions beside them, meet in shared memory
+  bool folding = true;   ///< a merge of states, or a pick from each row, runs inside a neighbouring kernel
+  bool in_place = true;  ///< in a call with memory on demand, a kernel writes over what it reads last
   bool fp8_matmuls = true;        ///< the library multiplies fp8 operands as they are, and not cast to f16
   bool row_scales = true;         ///< it also applies a scale to each row and column of such a product
   bool fused_collectives = true;  ///< with peer memory, kernels do small collectives themselves

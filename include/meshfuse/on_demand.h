@@ -49,6 +49,10 @@ class MESHFUSE_API BlockSource {
   virtual ~BlockSource() = default;
   /// The first element of an output or a temporary, aligned to 32 bytes.
   virtual void* acquire(int block) = 0;
+  /// Like `acquire`, where the next kernel is the last to read the block `dying`, of the same dtype and size,
+  /// and could write over it. If nothing else needs that memory, this may return its address. `dying` is
+  /// released as ever, and its memory must then stay.
+  virtual void* acquire_in_place(int block, [[maybe_unused]] int dying) { return acquire(block); }
   /// An input or a temporary has had its last use. An input that an output overwrites is never released.
   virtual void release(int block) noexcept = 0;
   /// Enqueues one of `OnDemandCall::delegated_steps`, and sets the addresses of its results, whose blocks are

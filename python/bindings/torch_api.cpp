@@ -37,7 +37,9 @@ TorchApi::TorchApi(const Device& device, nb::dict dtypes)
   const bool is_gpu = device_.device_type == kDLCUDA;
   allocate_ = guards.attr(is_gpu ? "_empty_strided_cuda" : "_empty_strided_cpu");
   view_ = guards.attr("_reinterpret_tensor");
+  storage_users_ = torch.attr("_C").attr("_storage_Use_Count");
   if (!is_gpu) return;
+  is_capturing_ = torch.attr("cuda").attr("is_current_stream_capturing");
   enter_device_ = torch.attr("cuda").attr("_exchange_device");
   leave_device_ = torch.attr("cuda").attr("_maybe_exchange_device");
 }
@@ -83,6 +85,19 @@ void* TorchApi::address_of(nb::handle tensor) const {
   if (exchange_->view_of_object(tensor.ptr(), &view) != 0) throw nb::python_error();
   return view.data;
 }
+
+bool TorchApi::owns_its_memory_alone(nb::handle tensor, size_t bytes) const {
+  if (Py_REFCNT(tensor.ptr()) != 1 || nb::cast<int>(tensor.attr("_use_count")()) != 1) return false;
+  // The tensor holds the storage and so does this Python object, which the storage keeps alive in turn.
+  // Memory that came from elsewhere, such as NumPy's or a mapped file, cannot be resized.
+  const nb::object storage = tensor.attr("untyped_storage")();
+  const bool is_of_other_processes = device_.device_type == kDLCPU && storage.attr("is_shared")().is(Py_True);
+  return !is_of_other_processes && nb::cast<int>(storage_users_(storage.attr("_cdata"))) == 2 &&
+         Py_REFCNT(storage.ptr()) <= 2 && storage.attr("resizable")().is(Py_True) &&
+         nb::cast<size_t>(storage.attr("nbytes")()) == bytes;
+}
+
+bool TorchApi::is_capturing() const { return is_capturing_ && is_capturing_().is(Py_True); }
 
 Stream TorchApi::current_stream() const {
   void* stream = nullptr;

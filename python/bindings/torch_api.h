@@ -33,7 +33,10 @@ class TorchApi {
   std::optional<DLTensor> read(nb::handle tensor) const;
   /// Of a tensor that `allocate` has made.
   void* address_of(nb::handle tensor) const;
+  /// Whether the caller's reference is the only way to the tensor's storage, which has just these bytes.
+  bool owns_its_memory_alone(nb::handle tensor, size_t bytes) const;
   Stream current_stream() const;
+  bool is_capturing() const;
 
   /// What `allocate` takes. Making it is as slow as allocating, so keep it.
   nb::tuple layout(DType dtype, std::span<const std::int64_t> shape,
@@ -52,7 +55,7 @@ class TorchApi {
   nb::dict dtypes_;
   const ExchangeApi* exchange_;
   nb::object tensor_type_, parameter_type_, is_negated_;
-  nb::object allocate_, view_, enter_device_, leave_device_;
+  nb::object allocate_, view_, storage_users_, enter_device_, leave_device_, is_capturing_;
 };
 
 }  // namespace meshfuse::python

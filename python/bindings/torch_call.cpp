@@ -204,6 +204,19 @@ void* TorchCall::acquire(int block) {
   return address;
 }
 
+void* TorchCall::acquire_in_place(int block, int dying) {
+  const nb::gil_scoped_acquire gil;
+  // A CUDA graph would write over its input at each replay, whoever then holds it.
+  const bool is_input = call_.blocks()[dying].role == Block::Role::Input;
+  if ((is_input && torch_.is_capturing()) ||
+      !torch_.owns_its_memory_alone(tensors_[dying], call_.blocks()[dying].bytes))
+    return acquire(block);
+  tensors_[block] = torch_.view(tensors_[dying], layouts_[block], nb::int_(0));
+  void* address = torch_.address_of(tensors_[block]);
+  addresses_[block] = address;
+  return address;
+}
+
 void TorchCall::release(int block) noexcept {
   const nb::gil_scoped_acquire gil;
   tensors_[block].reset();

@@ -52,6 +52,7 @@ class TorchCall final : private BlockSource {
   nb::list take_outputs();
 
   void* acquire(int block) override;
+  void* acquire_in_place(int block, int dying) override;
   void release(int block) noexcept override;
   void run_step(int position, std::span<const Number> numbers, std::span<void*> results) override;
   nb::tuple call_function(int position, std::span<const Number> numbers) const;
