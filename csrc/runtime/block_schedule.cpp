@@ -184,7 +184,7 @@ class BlockScheduler {
     if (has_no_work(function)) return;
 
     const ExternalCall pieces = lend_pieces(function, device, nullptr);
-    DelegatedStep step{external->function->definition, call_.reusable->step_labels[id]};
+    DelegatedStep step{external->function->definition, call_.reusable->step_origins[id].title};
     size_t region = 0;
     for (size_t i = 0; i < pieces.operands.size(); ++i) {
       std::optional<BlockView>& view = step.operands.emplace_back();

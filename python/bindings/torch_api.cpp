@@ -1,6 +1,9 @@
 #include "torch_api.h"
 
 #include <algorithm>
+#include <utility>
+
+#include "meshfuse/error.h"
 
 namespace meshfuse::python {
 

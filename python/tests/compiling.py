@@ -1,5 +1,6 @@
 """What the tests of `meshfuse.torch` share. MESHFUSE_TEST_DEVICE=cuda puts their tensors on a GPU."""
 
+import itertools
 import os
 
 import torch
@@ -38,3 +39,18 @@ def assert_all_fused(report):
 
 def steps_of(fusion):
     return [step.kind for step in mf.Planner(fusion).describe().steps]
+
+
+def allocated_bytes(call):
+    """The signed sizes of what PyTorch's CPU allocator gives and takes back."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as trace:
+        call()
+    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+
+
+def peak_bytes(call):
+    """Of a warm call."""
+    call()
+    return max(itertools.accumulate(allocated_bytes(call)))

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from compiling import DEVICE, assert_all_fused, check, compiled, randn, steps_of, tensor
+from compiling import DEVICE, assert_all_fused, check, compiled, peak_bytes, randn, steps_of, tensor
 from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
@@ -177,3 +177,32 @@ def test_index_adds_in_a_row_copy_their_table_once(count, fills, report):
     table, indices = randn(2, 1024), [torch.randint(4, (1 + i % 3,), device=DEVICE) for i in range(count)]
     check(function, compiled(function, report), table, randn(2, 3), indices)
     assert bytes_moved(report) // table.nbytes == 2 * fills
+
+
+@torch.library.custom_op("meshfuse_tests::store_row", mutates_args=["cache"])
+def store_row(cache: torch.Tensor, row: torch.Tensor, position: int) -> None:
+    cache[position] = row
+
+
+def test_a_custom_op_writes_to_an_input_without_a_copy(report):
+    def function(cache, row):
+        before = cache[0].sum()
+        store_row(cache, row * 2, 0)
+        between = cache[:2].sum()
+        store_row(cache[1:], row.sin(), 0)
+        return before, between, cache[:2].sum()
+
+    fast, cache, row = compiled(function, report), randn(512, 8), randn(8)
+    check_writes(function, fast, cache, row)
+    assert not report.higher_order
+    if DEVICE == "cpu":
+        assert peak_bytes(lambda: fast(cache, row)) < cache.nbytes / 10
+
+
+@pytest.mark.filterwarnings("ignore::meshfuse.torch.SlowPathWarning")
+def test_a_custom_op_gets_a_copy_of_an_input_that_it_also_reads(report):
+    def function(cache):
+        store_row(cache, cache[1], 0)
+
+    check_writes(function, compiled(function, report), randn(4, 8))
+    assert report.higher_order

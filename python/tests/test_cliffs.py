@@ -103,16 +103,22 @@ def test_the_backward_pass_of_flex_attention_goes_to_inductor(report, monkeypatc
     assert handed == ["flex_attention", "flex_attention_backward"]
 
 
-def test_a_custom_op_that_writes_is_named_once(report):
+def test_a_custom_op_that_writes_to_a_copy_is_named_once(report):
     @torch.library.custom_op("cliffs::double", mutates_args=["x"])
     def double(x: torch.Tensor) -> None:
         x *= 2
 
+    def twice(x):
+        y = x + 1
+        double(y)
+        double(y)
+        return y
+
     x = tensor([1.0, 2.0])
     with pytest.warns(SlowPathWarning, match="cliffs.double.*copied") as caught:
-        compiled(lambda x: (double(x), double(x)), report)(x)
+        y = compiled(twice, report)(x)
     assert [w.category for w in caught].count(SlowPathWarning) == 1
-    assert x.tolist() == [4, 8] and "cliffs.double" in str(report)
+    assert y.tolist() == [8, 12] and "cliffs.double" in str(report)
 
 
 def test_a_graph_with_streams_is_warned_of(report):

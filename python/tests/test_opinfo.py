@@ -26,16 +26,17 @@ NAMES = """
     native_layer_norm ne neg nn.functional.embedding nn.functional.gelu nn.functional.relu nn.functional.silu
     permute pow reciprocal remainder repeat roll round rsqrt scalar_tensor scatter scatter_add select sigmoid
     sign sin slice slice_scatter softmax sort split_with_sizes sqrt squeeze sub sum tanh topk trunc unsqueeze
-    var var_mean view where __getitem__
+    var var_mean view where __getitem__ addmm bmm mm
 """.split()  # noqa: SIM905
 QUICK = {"add", "argmin", "cat", "index_put", "log_softmax", "nn.functional.gelu", "slice", "var_mean"}
-QUICK |= {"cumsum", "scatter", "topk"}
+QUICK |= {"cumsum", "mm", "scatter", "topk"}
 QUICK_SAMPLES = 4
 
 OPS = {op.full_name: op for op in op_db if op.full_name in NAMES}
 
 # Some samples of these are left to PyTorch, for the reasons given. Their results are still compared.
 LEFT_TO_PYTORCH = {
+    "addmm": {"it adds more than a bias, which PyTorch does within the matmul"},
     "index_put": {"the index is a mask"},
     "nn.functional.embedding": {"meshfuse has no such op"},  # embedding_renorm, for max_norm
     "scatter": {"it multiplies elements, and meshfuse only adds to them or replaces them"},

@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 import torch
-from compiling import DEVICE, assert_all_fused, compiled, randn
+from compiling import DEVICE, allocated_bytes, assert_all_fused, compiled, randn
 
 import meshfuse as mf
 from meshfuse.torch import open_device
@@ -34,12 +34,7 @@ def step(function, *operands, results=1):
 
 def allocations(call):
     """The signed sizes of what PyTorch's allocator gives and takes back, in units of a matrix."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as trace:
-        call()
-    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return [event.nbytes() / (4 * N * N) for event in sorted(events, key=lambda event: event.start_ns())]
+    return [size / (4 * N * N) for size in allocated_bytes(call)]
 
 
 on_cpu = pytest.mark.skipif(

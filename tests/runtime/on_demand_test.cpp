@@ -60,6 +60,12 @@ class ScribbledCall : public BlockSource {
     scribble('+', block);
     return address;
   }
+  void* acquire_in_place(int block, int dying) override {
+    owners_[block] = owners_[dying];
+    addresses[block] = std::exchange(addresses[dying], nullptr);
+    scribble('=', dying);
+    return addresses[block];
+  }
   void release(int block) noexcept override { scribble('-', block); }
 
  private:
@@ -121,6 +127,34 @@ y = matmul(matmul(matmul(matmul(matmul(x, x), v), w), u), x)
 output(y)
 )"),
       ElementsAre("+64", "+128", "-v", "-64", "+256", "-w", "-128", "+64", "-u", "-256", "+y", "-x", "-64"));
+}
+
+/// The blocks that kernels wrote over, in a program of the inputs x, u and w.
+std::vector<std::string> replaced_in(std::string_view body) {
+  std::vector<std::string> events = events_of(fmt::format(
+      "x = input(f32, [96, 96])\nu = input(f32, [96, 96])\nw = input(f32, [96, 96])\n{}\noutput(y)", body));
+  std::erase_if(events, [](const std::string& event) { return event[0] != '='; });
+  return events;
+}
+
+TEST(OnDemand, AKernelWritesOverWhatItIsTheLastToRead) {
+  EXPECT_THAT(replaced_in("y = softmax(x, 1)"), ElementsAre("=x"));
+  EXPECT_THAT(replaced_in("y = reshape(exp(x), [48, 192])"), ElementsAre("=x"));
+  EXPECT_THAT(replaced_in("y = matmul(tanh(matmul(tanh(matmul(x, w)), w)), x)"),
+              ElementsAre("=36864", "=36864"));
+  EXPECT_THAT(replaced_in("z = x + u\noutput(z)\ny = x * u"), ::testing::UnorderedElementsAre("=x", "=u"));
+  EXPECT_THAT(replaced_in("y = transpose(x, 0, 1) + u\nz = x * 2\noutput(z, order=[0, 1])"),
+              ::testing::Not(::testing::Contains("=x")));
+
+  const ScopedVariable disabled("MESHFUSE_DISABLE", "in_place");
+  EXPECT_THAT(replaced_in("y = softmax(x, 1)"), ElementsAre());
+}
+
+TEST(OnDemand, WhatOtherThreadsOrLaterStepsReadIsNotWrittenOver) {
+  for (const char* body :
+       {"y = x + transpose(x, 0, 1)", "y = flip(x, [1])", "y = x - x[0:1, :]", "y = matmul(exp(x), x)",
+        "y = cast(x, f16)", "y = x - gather(x, 1, cast(u[:, 0:1] > 0, i64)) - sum(x, 1, keepdim=True)"})
+    EXPECT_THAT(replaced_in(body), ElementsAre()) << body;
 }
 
 TEST(OnDemand, AnOverwrittenInputStays) {

@@ -20,7 +20,7 @@ from meshfuse.torch.compiler.gather_makers import gather_makers
 from meshfuse.torch.compiler.grouping import group_nodes
 from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
 from meshfuse.torch.compiler.index_adds import merge_index_adds
-from meshfuse.torch.compiler.mutations import write_inputs_early
+from meshfuse.torch.compiler.mutations import let_custom_ops_write_inputs, write_inputs_early
 from meshfuse.torch.compiler.nan_check import NanCheck
 from meshfuse.torch.compiler.output_code import log_output_code
 from meshfuse.torch.compiler.rewrite import rewrite
@@ -85,6 +85,7 @@ def compile_graph(
 def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     """For a graph with collectives, this waits for the first call, and may be called on several versions."""
     report = settings.report
+    let_custom_ops_write_inputs(module.graph)
     fates = compile_higher_order_ops(module, functools.partial(to_fusions, settings=settings))
     drop_unused_seeds(module.graph)
     draw_seeds_together(module.graph)

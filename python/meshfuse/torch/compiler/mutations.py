@@ -5,10 +5,13 @@ fusion takes that `copy_` as an output that overwrites the input, and then store
 """
 
 import operator
+from typing import Any
 
 import torch
 from torch import fx
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 
@@ -18,6 +21,8 @@ def is_write(node: fx.Node) -> bool:
 
 
 def mutates(node: fx.Node) -> bool:
+    if node.target is auto_functionalized_v2_dense:
+        return True
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
@@ -51,8 +56,42 @@ def write_inputs_early(graph: fx.Graph) -> None:
                 reader.replace_input_with(value, write)
 
 
+def let_custom_ops_write_inputs(graph: fx.Graph) -> None:
+    """A custom op that writes to its arguments is traced as working on copies. An input can do without one.
+
+    That takes an input that the graph overwrites anyway, whose old value is not read again, and whose new one
+    is neither returned nor stored in another.
+    """
+    writes = {
+        x.all_input_nodes[0]: x for x in graph.find_nodes(op="call_function", target=aten.copy_.default)
+    }
+    for node in graph.find_nodes(op="call_function", target=auto_functionalized_v2):
+        bases: Any = node.kwargs.get("_all_bases", [])
+        first = len(node.meta["val"]) - len(bases)  # the copies follow the op's own results
+        items: list[Any] = list(node.users)
+        copies = {x: bases[x.args[1] - first] for x in items if x.args[1] >= first}
+        others = fx.node.map_arg([x for name, x in node.kwargs.items() if name != "_all_bases"], _base_of)
+        if not bases or any(x not in writes or x in tree_leaves(others) for x in bases):
+            continue
+        if any(x > node and x is not writes[base] for base in bases for x in readers_of(base)):
+            continue
+        late = [x for copy, base in copies.items() for x in readers_of(copy) if x is not writes[base]]
+        if any(x.op == "output" or is_write(x) for x in late):
+            continue
+        node.target, node.args = auto_functionalized_v2_dense, (node.args[0], ())
+        for copy, base in copies.items():
+            copy.replace_all_uses_with(base)
+            graph.erase_node(copy)
+    for target, write in writes.items():
+        if write.args[1] is target:
+            write.replace_all_uses_with(target)
+            graph.erase_node(write)
+
+
 def _may_alias(node: fx.Node) -> bool:
     """Whether the node's result may share memory with one of its operands."""
+    if node.target in (auto_functionalized_v2, auto_functionalized_v2_dense):
+        return False
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.op == "call_function"
     return node.target.is_view or node.target.namespace not in ("aten", "prims")

@@ -29,7 +29,9 @@ def plausible_values(
     ranges = {symbol: shape_env.var_to_range[symbol] for symbol in unknown}
     valid = []
     for start in _STARTS:
-        values = {x: min(max(sympy.Integer(start), bounds.lower), bounds.upper) for x, bounds in ranges.items()}
+        values = {
+            x: min(max(sympy.Integer(start), bounds.lower), bounds.upper) for x, bounds in ranges.items()
+        }
         _settle_equations(conditions, values)
         in_range = all(x.is_Integer and x in ranges[symbol] for symbol, x in values.items())
         if in_range and all(x.xreplace(values) == sympy.true for x in conditions):

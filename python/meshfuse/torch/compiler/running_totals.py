@@ -61,7 +61,11 @@ def _adds_rows(node: fx.Node) -> bool:
 def _add_before_squeezing(add: fx.Node) -> fx.Node:
     """The gradient of `weights[token, slot, None]` has a dim of 1, which is dropped before each sum."""
     views = add.all_input_nodes
-    if add.kwargs or [x.target for x in views] != [aten.squeeze.dims] * 2 or views[0].args[1] != views[1].args[1]:
+    if (
+        add.kwargs
+        or [x.target for x in views] != [aten.squeeze.dims] * 2
+        or views[0].args[1] != views[1].args[1]
+    ):
         return add
     a, b = (x.all_input_nodes[0] for x in views)
     if not (_lies_like(a, b) and _adds_rows(max(a, b)) and all(len(x.users) == 1 for x in views)):
@@ -76,7 +80,11 @@ def _add_before_squeezing(add: fx.Node) -> fx.Node:
 
 def _add_rows_directly(add: fx.Node) -> None:
     """`x + zeros.index_add(...)` becomes `x.index_add(...)`."""
-    if add.kwargs or len(add.all_input_nodes) != 2 or not all(_lies_like(x, add) for x in add.all_input_nodes):
+    if (
+        add.kwargs
+        or len(add.all_input_nodes) != 2
+        or not all(_lies_like(x, add) for x in add.all_input_nodes)
+    ):
         return
     x, rows = sorted(add.all_input_nodes)  # by their place in the graph
     if not (_adds_rows(rows) and len(rows.users) == 1 and _is_zeros(rows.all_input_nodes[0])):
