@@ -40,7 +40,9 @@ def in_new_process(*call: str, caches: str | None = None) -> dict[str, Any]:
             "TMPDIR": caches,  # Inductor keeps its precompiled headers there
         }
     command = [sys.executable, __file__, "--child", *call]
-    done = subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(
+        command, env=os.environ | environment, check=True, stdout=subprocess.PIPE, text=True
+    )
     figures: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
     return figures
 

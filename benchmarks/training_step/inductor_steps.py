@@ -31,7 +31,10 @@ def compile_to_steps(module: fx.GraphModule, inputs: Sequence[Any], sizes: Sizes
         with on_fake_gpu(graph, examples):
             return compile_fx_inner(graph, examples, **options)
 
-    with mock.patch.object(GraphLowering, "compile_to_module", schedule), config.patch(force_disable_caches=True):
+    with (
+        mock.patch.object(GraphLowering, "compile_to_module", schedule),
+        config.patch(force_disable_caches=True),
+    ):
         compile_fx(module, inputs, inner_compile=compile_for_gpu)
     return graphs
 
@@ -56,7 +59,9 @@ def _kernel(node: Any, graph: GraphLowering, sizes: Sizes) -> Step:
         elements: Counter[str] = Counter()
         for access in accesses:
             known = isinstance(access, MemoryDep)
-            elements[access.name] += sizes(sympy_product(access.size) if known else graph.get_numel(access.name))
+            elements[access.name] += sizes(
+                sympy_product(access.size) if known else graph.get_numel(access.name)
+            )
         return sum(
             min(count, sizes(graph.get_numel(name))) * graph.get_dtype(name).itemsize
             for name, count in elements.items()
@@ -81,5 +86,9 @@ def _call(node: Any, sizes: Sizes) -> Iterator[Step]:
         dense = [x for x in tensors if isinstance(x, ir.IRNode) and x.has_tensor_output()]
         return sum(sizes.bytes_of(x.get_size(), x.get_stride(), x.get_dtype()) for x in dense)
 
-    results = [call, *getattr(call, "outputs", []), *(y for x in call.mutation_outputs for y in x.get_mutation_buffers())]
+    results = [
+        call,
+        *getattr(call, "outputs", []),
+        *(y for x in call.mutation_outputs for y in x.get_mutation_buffers()),
+    ]
     yield Step(kind, name, total(call.inputs), total(results))

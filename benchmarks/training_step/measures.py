@@ -60,7 +60,9 @@ def _cpu_seconds() -> float:
 
 def peak_bytes(call: Callable[[], object]) -> int:
     """The most that the call holds at once of PyTorch's allocator."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as trace:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as trace:
         call()
     profile: Any = trace.profiler
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]

@@ -65,7 +65,11 @@ def _by_kind(results: Mapping[str, Figures], measure: str, kinds: Mapping[str, s
 
 
 def blocks(results: Mapping[str, Figures]) -> dict[str, str]:
-    kinds = {"kernel": "Generated kernels", "library": "Matmuls and attention", "eager": "Other ops and copies"}
+    kinds = {
+        "kernel": "Generated kernels",
+        "library": "Matmuls and attention",
+        "eager": "Other ops and copies",
+    }
     return {
         "summary": _summary(results),
         "steps": _by_kind(results, "steps", kinds),

@@ -81,6 +81,14 @@ class ViewFinder {
     step.reads.push_back(view.region(program_));
   }
 
+  /// The library reads a matrix by rows or by columns, so the copy of a transposed one need not transpose it.
+  layout::Allocation layout_of_copy(TensorId operand, std::vector<int> order) const {
+    if (graph_[operand].rank() == 2 && graph_[operand].as<ir::Permute>() != nullptr &&
+        !program_.memory.contains(operand))
+      order = Node::of(graph_, program_.memory, guards_, operand, false).read_order;
+    return {.order = std::move(order)};
+  }
+
   /// The left operand of a matmul that stacks rows. Where the result's rows are in tiles, the operand's must
   /// be in the same ones, and both are then read as if they had none.
   StridedView rows_for(TensorId id) {
@@ -88,9 +96,9 @@ class ViewFinder {
     const layout::Allocation result = program_.memory[id].allocation;
     const std::vector<int> order = row_order_of(result, graph_[id]);
     if (!result.tiled_by) {
-      return view_or_copy(left, graph_[left].dtype, {.order = order}, [&](const StridedView& view) {
-        return pair_rows(view, all_of(id), order, guards_);
-      });
+      return view_or_copy(
+          left, graph_[left].dtype, layout_of_copy(left, order),
+          [&](const StridedView& view) { return pair_rows(view, all_of(id), order, guards_); });
     }
     const bool is_ready = program_.memory.contains(left) &&
                           keeps_rows_whole(graph_[left], program_.memory[left].allocation) &&
@@ -188,7 +196,7 @@ class ViewFinder {
                  .result = matrices(result).value()};
     }
     add_read(step, left);
-    const StridedView right = view_or_copy(b, graph_[b].dtype, {}, matrices);
+    const StridedView right = view_or_copy(b, graph_[b].dtype, layout_of_copy(b, {}), matrices);
     product.b = matrices(right).value();
     add_read(step, right);
   }

@@ -175,3 +175,13 @@ def test_an_embeddings_gradient_sums_in_f32_without_an_f32_table(padding, report
     assert gradient.float().sum(1)[[2, 7]].tolist() == [0 if padding else 4800, 4800]
     assert gradient.count_nonzero() == (16 if padding else 32)
     assert mf.Planner(report.fusions[-1]).describe().workspace_bytes < table.nbytes
+
+
+@pytest.mark.parametrize("dim", [0, -1])
+def test_a_cat_of_one_tensor_with_itself_is_a_repeat(dim, report):
+    def function(x):
+        y = x.t().cos()
+        return torch.cat([y, y, y], dim)
+
+    check(function, compiled(function, report), randn(3, 4, requires_grad=True))
+    assert "aten.cat.default" not in report.fused

@@ -1,7 +1,7 @@
 """Which of PyTorch's decompositions run before the backend sees a graph."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,11 +64,22 @@ def _embedding_backward(
     return gradient.new_zeros(rows, gradient.shape[-1]).index_add(0, index, gradient)
 
 
+def _cat(tensors: Sequence[torch.Tensor], dim: int = 0) -> Any:
+    """PyTorch's partitioner saves a `cat`, but computes a repeat again. Rotary embeddings repeat by `cat`."""
+    x = tensors[0]
+    if len(tensors) == 1 or any(other is not x for other in tensors) or x.ndim > 3:
+        return NotImplemented  # from 4 dims on, a result may have its channels last
+    dim %= x.ndim
+    copies = x.unsqueeze(dim).expand(*x.shape[:dim], len(tensors), *x.shape[dim:])
+    return copies.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+
+
 @functools.cache
 def decompositions(fuse_dropout: bool = False) -> dict[Any, Callable[..., Any]]:
     table = {**core_aten_decompositions(), **get_decompositions(_ALSO), **foreach_decompositions()}
     table[aten.select_scatter.default] = _select_scatter
     table[aten.embedding_dense_backward.default] = _embedding_backward
+    table[aten.cat.default] = _cat
     if fuse_dropout:
         table[aten.native_dropout.default] = philox_dropout
     return {op: rule for op, rule in table.items() if getattr(op, "overloadpacket", op) not in _KEPT_WHOLE}
