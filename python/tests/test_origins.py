@@ -11,6 +11,7 @@ from torch import nn
 from torch._inductor.codecache import output_code_log
 
 import meshfuse as mf
+from meshfuse.torch.compiler.rules.registry import RULES, Kind, Rule
 
 
 class Block(nn.Module):
@@ -159,12 +160,37 @@ def test_an_index_error_lists_the_lookups_of_its_kernel(report):
 
 
 def test_an_error_of_pytorchs_between_fusions_names_its_line(report):
-    def f(x):
-        return torch.linalg.cholesky(x * 2) * 2
+    @torch.library.custom_op("origins_test::refuse", mutates_args=())
+    def refuse(x: torch.Tensor) -> torch.Tensor:
+        raise KeyError
 
-    with pytest.raises(RuntimeError, match="positive-definite") as error:
-        compiled(f, report)(-torch.eye(2, device=DEVICE))
-    assert line_of(f, "cholesky") in "".join([str(error.value), *getattr(error.value, "__notes__", [])])
+    refuse.register_fake(torch.empty_like)
+
+    def f(x):
+        return refuse(x * 2) * 2
+
+    with pytest.raises(KeyError) as error:
+        compiled(f, report)(randn(2))
+    assert error.value.__notes__ == [f"The op is origins_test.refuse at {line_of(f, 'refuse')}"]
+
+
+def test_a_refusal_in_planning_names_the_line(report):
+    def f(x):
+        return torch.nn.functional.pad(x, (0, -x.shape[0] % 4))[: x.shape[0] + 1] * 2
+
+    compiled(f, report, dynamic=True)(randn(6))
+    with pytest.raises(mf.Error) as error:
+        mf.Planner(report.fusions[0]).describe(sizes={"n0": 8})
+    assert f" at {line_of(f, 'pad')}: error:" in str(error.value)
+
+
+def test_a_bug_in_a_rule_names_the_line(report, monkeypatch):
+    monkeypatch.setitem(
+        RULES, torch.ops.aten.tanh.default, Rule(lambda result, x: x.no_such_thing, Kind.COMPUTE)
+    )
+    with pytest.raises(torch._dynamo.exc.BackendCompilerFailed) as error:
+        train(report)
+    assert error.value.inner_exception.__notes__ == [f"The op is aten.tanh in layers.0 at {TANH}"]
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="there PyTorch's kernel stops the GPU")

@@ -83,7 +83,11 @@ class Translation:
             self.add(node)
 
     def add(self, node: fx.Node) -> None:
-        self._values[node] = self._apply(node)
+        try:
+            self._values[node] = self._apply(node)
+        except Exception as error:
+            error.add_note(f"The op is {origin_of(node)}")
+            raise
         self._computed.add(node)
 
     def value(self, node: fx.Node) -> Any:
