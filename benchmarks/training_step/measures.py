@@ -25,19 +25,25 @@ class _Counted(BaseException):
     """Ends a call between compiling and running. Dynamo would wrap an Exception."""
 
 
-def _listing(side: str, model: str, mesh: DeviceMesh | None) -> dict[str, Any]:
-    shape = models.FULL[model]
+def steps_of(function: Callable[[], object], side: str, from_data: int) -> list[list[Step]]:
+    """By graph. The function is compiled and not run, and each size that depends on data is `from_data`."""
     compiler = meshfuse_steps if side == "meshfuse" else inductor_steps
     graphs: list[list[Step]] = []
 
     def count(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        graphs.extend(compiler.compile_to_steps(module, inputs, Sizes(shape.tokens_per_expert)))
+        graphs.extend(compiler.compile_to_steps(module, inputs, Sizes(from_data)))
         raise _Counted
 
-    loss = torch.compile(models.loss_of(models.full_size(model, mesh)), backend=count, fullgraph=True)
-    eagerly = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
-    with eagerly, with_gpu_attention(), contextlib.suppress(_Counted):
-        loss(torch.zeros(shape.batch, shape.length, dtype=torch.int64))
+    both_passes = torch._functorch.config.patch(force_non_lazy_backward_lowering=True)
+    with both_passes, with_gpu_attention(), contextlib.suppress(_Counted):
+        torch.compile(function, backend=count, fullgraph=True)()
+    return graphs
+
+
+def _listing(side: str, model: str, mesh: DeviceMesh | None) -> dict[str, Any]:
+    shape = models.FULL[model]
+    loss, tokens = models.loss_of(models.full_size(model, mesh)), _batch(shape)
+    graphs = steps_of(lambda: loss(tokens), side, shape.tokens_per_expert)
     return {
         name: [dataclasses.astuple(step) for step in steps]
         for name, steps in zip(("forward", "backward"), graphs, strict=True)
