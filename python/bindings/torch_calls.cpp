@@ -140,6 +140,8 @@ class TorchCalls {
 
 void bind_torch_calls(nb::module_& m) {
   m.def("emulator_seconds", &emulator_seconds, "The time that this thread has spent emulating a GPU's work.");
+  m.def("skip_emulation", &skip_emulation, nb::arg("on"),
+        "Leaves that work out on this thread, to measure host time. Results are then garbage.");
   using Request = TorchCall::Request;
   nb::class_<Request>(m, "TorchRequest",
                       "Sizes, the names of scalars, and the shapes and strides of outputs.")

@@ -50,3 +50,18 @@ def test_ranks_that_share_the_device_match_the_reference(device, root):
     mf.run_in_process(4, rank, device)
     (comparison,) = mf.compare_with_reference(fusion, whole, gathered[0][0])
     assert comparison.elements > 0 and comparison.mismatches == 0
+
+
+def test_skipped_emulation_writes_nothing():
+    f = mf.Fusion()
+    f.output("y", f.input("x", mf.DType.F32, [4]) + 1)
+    executor = mf.Executor(f, mf.Device.open(mf.DeviceKind.Emulator))
+    x, y = np.ones(4, np.float32), np.zeros(4, np.float32)
+    mf.skip_emulation(True)
+    try:
+        executor.run_into({"x": x}, {"y": y})
+    finally:
+        mf.skip_emulation(False)
+    assert y.tolist() == [0] * 4
+    executor.run_into({"x": x}, {"y": y})
+    assert y.tolist() == [2] * 4

@@ -26,9 +26,11 @@ using emulator::StreamQueues;
 using emulator::WorkKind;
 
 thread_local std::chrono::duration<double> time_emulating{};
+thread_local bool skips_emulation = false;
 
 template <typename Action>
 void count_as_emulation(const Action& action) {
+  if (skips_emulation) return;
   const auto start = std::chrono::steady_clock::now();
   action();
   time_emulating += std::chrono::steady_clock::now() - start;
@@ -214,6 +216,8 @@ class EmulatorDevice final : public DeviceImpl {
 }  // namespace
 
 double emulator_seconds() { return time_emulating.count(); }
+
+void skip_emulation(bool on) { skips_emulation = on; }
 
 std::shared_ptr<DeviceImpl> open_emulator(const Target& target) {
   return std::make_shared<EmulatorDevice>(target);
