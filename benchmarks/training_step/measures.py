@@ -3,8 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+import meshfuse as mf
 from torch_host_time import host_seconds
 from training_step import inductor_steps, meshfuse_steps, models
 from training_step.fake_gpu import with_gpu_attention
@@ -103,12 +105,19 @@ def run(side: str, model: str) -> dict[str, Any]:
 
 
 def host(model: str) -> dict[str, float]:
-    """By side. The two take turns, and each call has a new batch, so that the experts' sizes keep changing."""
-    rounds, calls_in_round = 20, 5
-    torch.manual_seed(0)
-    batches = [_batch(models.TINY) for _ in range(rounds * calls_in_round + 2)]
+    """By side. The emulator does nothing, so that it leaves the CPU's caches as a GPU would."""
+    mf.skip_emulation(True)
+    batch = _batch(models.TINY)
+    calls = {side: functools.partial(_training_step(side, model, models.TINY), batch) for side in models.OPTIONS}
+    with _random_routing(models.TINY):
+        return host_seconds(calls)
 
-    def on_new_batches(side: str) -> Callable[[], object]:
-        return map(_training_step(side, model, models.TINY), batches).__next__
 
-    return host_seconds({side: on_new_batches(side) for side in models.OPTIONS}, rounds, calls_in_round)
+@contextlib.contextmanager
+def _random_routing(shape: models.Shape) -> Iterator[None]:
+    """With no kernels there are no masks. So for both sides, `nonzero` gives each expert some random tokens."""
+    choices = torch.randint(models.EXPERTS, (97, shape.batch * shape.length, models.EXPERTS_PER_TOKEN))
+    routings = itertools.cycle([(chosen == 0).nonzero() for chosen in choices])
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("nonzero", lambda mask: next(routings), "CPU")
+        yield

@@ -45,6 +45,12 @@ def test_the_sharding_blocks_for_one_process(root, tmp_path):
     runpy.run_path(str(script), run_name="sharding_page")
 
 
+def test_the_blocks_on_slow_paths(root, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks_of(root / "docs/torch_slow_paths.md")))
+    assert runpy.run_path(str(script), run_name="slow_paths_page")["report"].fused
+
+
 def test_the_blocks_for_torchrun(root, torchrun, tmp_path, monkeypatch):
     if torch.cuda.device_count() < 2:  # NCCL takes a GPU for each rank
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
