@@ -43,7 +43,7 @@ class _InductorKernels:
 
     @contextlib.contextmanager
     def timed(self) -> Iterator[None]:
-        kernels = [(extern_kernels, name) for name in _MATMULS]
+        kernels: list[tuple[object, str]] = [(extern_kernels, name) for name in _MATMULS]
         kernels += [
             (m, name) for m in PyCodeCache.modules for name in vars(m) if name.startswith("cpp_fused")
         ]

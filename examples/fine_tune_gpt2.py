@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained GPT-2 under meshfuse, with gradient checkpointing and a compiled optimizer.
 
 It trains the same model in eager PyTorch first, and fails if the two losses part. Without a GPU the kernels
-run on the emulator, which takes minutes.
+run on the emulator, which takes a minute or two.
 
     pip install "transformers>=5.27"
     python examples/fine_tune_gpt2.py --steps 4
@@ -16,7 +16,8 @@ import transformers
 
 from meshfuse.torch import Report
 
-TEXT = """A fusion is a few tensor operations that one kernel computes, so that their intermediate results never
+TEXT = """\
+A fusion is a few tensor operations that one kernel computes, so that their intermediate results never
 reach memory. A mesh is a grid of devices, and a sharding says which piece of a tensor each device holds."""
 
 

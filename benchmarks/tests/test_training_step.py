@@ -41,4 +41,9 @@ def test_a_target_is_judged(launches, verdict):
         "steps inductor gpt2": {"forward": [step], "backward": [step, ["collective", "not a launch", 1, 1]]},
     }
     row = page.blocks(results)["summary"].splitlines()[2]
-    assert [cell.strip() for cell in row.split("|")[3:7]] == [str(launches), "2", f"{launches / 2:.3f}", verdict]
+    assert [cell.strip() for cell in row.split("|")[3:7]] == [
+        str(launches),
+        "2",
+        f"{launches / 2:.3f}",
+        verdict,
+    ]

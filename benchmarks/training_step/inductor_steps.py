@@ -9,7 +9,7 @@ from unittest import mock
 from torch import fx
 from torch._inductor import config, ir, scheduler
 from torch._inductor.compile_fx import compile_fx, compile_fx_inner
-from torch._inductor.dependencies import MemoryDep, WeakDep
+from torch._inductor.dependencies import MemoryDep
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import get_fused_kernel_name, sympy_product
 
@@ -79,7 +79,7 @@ def _call(node: Any, sizes: Sizes) -> Iterator[Step]:
     call = node.node
     name = str(call.op_overload or call.python_kernel_name)
     kind = kind_of_op(name)
-    if kind is None or isinstance(call, ir.MultiOutput) or not call.inputs and not call.has_tensor_output():
+    if kind is None or isinstance(call, ir.MultiOutput) or (not call.inputs and not call.has_tensor_output()):
         return
 
     def total(tensors: list[Any]) -> int:

@@ -94,7 +94,7 @@ def _batch(shape: models.Shape) -> torch.Tensor:
 
 
 def run(side: str, model: str) -> dict[str, Any]:
-    """The caches are as the environment has them. Every call has the same batch, so only the first compiles."""
+    """With the caches that the environment names. All calls have one batch, so only the first compiles."""
     step = functools.partial(_training_step(side, model, models.SMALL), _batch(models.SMALL))
     start = _cpu_seconds()
     step()
@@ -108,14 +108,16 @@ def host(model: str) -> dict[str, float]:
     """By side. The emulator does nothing, so that it leaves the CPU's caches as a GPU would."""
     mf.skip_emulation(True)
     batch = _batch(models.TINY)
-    calls = {side: functools.partial(_training_step(side, model, models.TINY), batch) for side in models.OPTIONS}
+    calls = {
+        side: functools.partial(_training_step(side, model, models.TINY), batch) for side in models.OPTIONS
+    }
     with _random_routing(models.TINY):
         return host_seconds(calls)
 
 
 @contextlib.contextmanager
 def _random_routing(shape: models.Shape) -> Iterator[None]:
-    """With no kernels there are no masks. So for both sides, `nonzero` gives each expert some random tokens."""
+    """With no kernels there are no masks. So on both sides, `nonzero` gives each expert random tokens."""
     choices = torch.randint(models.EXPERTS, (97, shape.batch * shape.length, models.EXPERTS_PER_TOKEN))
     routings = itertools.cycle([(chosen == 0).nonzero() for chosen in choices])
     with torch.library._scoped_library("aten", "IMPL") as library:

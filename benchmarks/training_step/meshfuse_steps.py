@@ -15,9 +15,9 @@ from meshfuse.torch import backend
 from meshfuse.torch.compiler.collectives.ranks import groups_of
 from meshfuse.torch.compiler.collectives.recognition import recognize
 from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
+from meshfuse.torch.compiler.fused_group import FusedGroup
 from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.translation import results_of
-from meshfuse.torch.compiler.fused_group import FusedGroup
 from training_step.models import OPTIONS
 from training_step.steps import Kind, Sizes, Step, kind_of_op
 
@@ -29,7 +29,7 @@ def compile_to_steps(module: fx.GraphModule, inputs: Sequence[Any], sizes: Sizes
     graphs = []
 
     def plan(graph: fx.GraphModule, settings: Settings, to_fusions: Compile) -> Run:
-        """Ranks agree on a graph's collectives at its first call. This takes them as ranks that agree would."""
+        """Takes the graph's collectives now, as ranks that agree would at its first call."""
         from_data = any(has_free_unbacked_symbols(x) for node in graph.graph.nodes for x in results_of(node))
         if groups_of(graph.graph) and not from_data:
             graph, _ = recognize(graph, ranks_for(graph.graph, settings))

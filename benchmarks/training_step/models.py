@@ -52,7 +52,8 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, config: transformers.LlamaConfig) -> None:
         super().__init__()
         self.router = nn.Linear(config.hidden_size, EXPERTS, bias=False)
-        self.experts = nn.ModuleList(LlamaMLP(config) for _ in range(EXPERTS))
+        experts = [LlamaMLP(config) for _ in range(EXPERTS)]  # type: ignore[no-untyped-call]
+        self.experts = nn.ModuleList(experts)
 
     def forward(self, hidden: Tensor) -> Tensor:
         x = hidden.flatten(0, 1)

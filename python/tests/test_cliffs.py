@@ -1,6 +1,7 @@
 """What would be slow is compiled, handed to Inductor, or warned of by name."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.attention import flex_attention as flex
 
 from meshfuse.torch import SlowPathWarning
 from meshfuse.torch.compiler import cliffs
+from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
 
 COMPILED = "meshfuse compiles its graphs"
 
@@ -141,3 +143,15 @@ def test_a_size_that_cannot_be_computed_is_warned_of(report):
     fast = compiled(lambda x: x[: int(x.shape[0] ** 0.5)].sin(), report, dynamic=True)
     with pytest.warns(SlowPathWarning, match="integer arithmetic"):
         assert fast(randn(9)).shape == (3,)
+
+
+def test_a_triton_kernel_is_named():
+    """No such kernel runs without a GPU, so the graph is written here."""
+    from torch._higher_order_ops import triton_kernel_wrap as wrap
+
+    graph = torch.fx.Graph()
+    kernel = mock.Mock(fn=attend)
+    index = wrap.kernel_side_table.add_kernel(kernel)
+    graph.output(graph.call_function(wrap.triton_kernel_wrapper_functional, (), {"kernel_idx": index}))
+    with pytest.warns(SlowPathWarning, match="the Triton kernel attend"):
+        compile_higher_order_ops(torch.fx.GraphModule({}, graph), lambda body: body)

@@ -27,7 +27,7 @@ def gather_makers(graph: fx.Graph, makers: Collection[fx.Node]) -> None:
         if mutates(node):
             run, since = [], set()
         elif node in makers:
-            *operands, _ = after_operands([node], lambda x: [y for y in x.all_input_nodes if y in since])
+            operands = _operands_among(node, since)
             if run and _can_move(node, operands, makers):
                 for operand in operands:
                     run[0].prepend(operand)
@@ -38,6 +38,11 @@ def gather_makers(graph: fx.Graph, makers: Collection[fx.Node]) -> None:
                 run, since = [node], set()
         if run:
             since.add(node)
+
+
+def _operands_among(node: fx.Node, others: set[fx.Node]) -> list[fx.Node]:
+    """Those that the node is computed from, in order."""
+    return after_operands([node], lambda x: [y for y in x.all_input_nodes if y in others])[:-1]
 
 
 def _can_move(maker: fx.Node, operands: list[fx.Node], makers: Collection[fx.Node]) -> bool:

@@ -1,7 +1,7 @@
 """Example values for sizes that depend on data.
 
-A fusion is built for example sizes, and then serves others too. Tracing gives no example of a size that depends
-on data, only conditions on it. `a, b = x.split(counts.tolist())`, for 6 rows, gives
+A fusion is built for example sizes, and then serves others too. Tracing gives no example of a size that
+depends on data, only conditions on it. `a, b = x.split(counts.tolist())`, for 6 rows, gives
 
     0 <= u0 <= 6,  0 <= u1 <= 6,  u0 + u1 == 6
 
@@ -21,7 +21,7 @@ _STARTS = (96, 1024, 48, 24, 16, 12, 8, 6, 4, 3, 2, 1, 0)
 def plausible_values(
     symbols: Iterable[sympy.Symbol], known: Mapping[sympy.Symbol, int], shape_env: ShapeEnv
 ) -> dict[sympy.Symbol, int] | None:
-    """Values that meet all the conditions, given the `known` values of the other symbols, if any are found."""
+    """Values that meet all the conditions beside the `known` ones of other symbols, if any are found."""
     asserted = [x.expr for group in shape_env.deferred_runtime_asserts.values() for x in group]
     given = {symbol: sympy.Integer(value) for symbol, value in known.items()}
     conditions = [shape_env.replace(x).xreplace(given) for x in asserted]

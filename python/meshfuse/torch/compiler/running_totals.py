@@ -7,7 +7,7 @@ it adds to it, and in bf16 widen and round it too. So the total stays in f32 unt
     y2 = y1.index_add(0, j, b)      ->      total.copy_(total.index_add(0, j, b.float()))
                                             y2 = total.to(y0.dtype)
 
-In the backward pass each expert adds its rows to zeros, and those tensors are summed. That becomes such a chain.
+In the backward pass each expert adds its rows to zeros, and the results are summed. That becomes a chain too.
 """
 
 from typing import Any

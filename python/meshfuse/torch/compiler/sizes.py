@@ -38,7 +38,7 @@ def check_64_bits(*numbers: object) -> None:
 
 
 class Symbols:
-    """Where a graph holds each of its symbols: in an argument, or in the result of an op such as `nonzero`."""
+    """Where a graph holds each symbol: in an argument, or in the result of an op such as `nonzero`."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.sources: dict[sympy.Symbol, Source] = {}
@@ -65,7 +65,7 @@ class Symbols:
             self.examples |= examples
 
     def _is_known_at_once(self, node: fx.Node) -> bool:
-        """Whether the node is an argument or one of a maker's results, which no reader of its symbols precedes."""
+        """Whether it is an argument or one of a maker's results, which no reader of its symbols precedes."""
         is_item = node.target is operator.getitem and node.args[0] in self.makers
         return is_item or node.op == "placeholder"
 
