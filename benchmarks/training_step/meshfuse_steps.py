@@ -7,7 +7,6 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
@@ -17,7 +16,7 @@ from meshfuse.torch.compiler.collectives.recognition import recognize
 from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
 from meshfuse.torch.compiler.fused_group import FusedGroup
 from meshfuse.torch.compiler.settings import Settings
-from meshfuse.torch.compiler.translation import results_of
+from meshfuse.torch.compiler.sizes import Symbols
 from training_step.models import OPTIONS
 from training_step.steps import Kind, Sizes, Step, kind_of_op
 
@@ -30,8 +29,8 @@ def compile_to_steps(module: fx.GraphModule, inputs: Sequence[Any], sizes: Sizes
 
     def plan(graph: fx.GraphModule, settings: Settings, to_fusions: Compile) -> Run:
         """Takes the graph's collectives now, as ranks that agree would at its first call."""
-        from_data = any(has_free_unbacked_symbols(x) for node in graph.graph.nodes for x in results_of(node))
-        if groups_of(graph.graph) and not from_data:
+        finds_sizes = any(x.node.op != "placeholder" for x in Symbols(graph.graph).sources.values())
+        if groups_of(graph.graph) and not finds_sizes:
             graph, _ = recognize(graph, ranks_for(graph.graph, settings))
         compiled = to_fusions(graph)
         graphs.append(list(_steps_of(compiled, graph, sizes)))
