@@ -4,12 +4,14 @@ import pytest
 import torch
 from compiling import DEVICE, check, compiled, randn
 from torch._dynamo.utils import counters
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import meshfuse as mf
 from meshfuse.torch import Report
 from meshfuse.torch.compiler import cache_key
 from meshfuse.torch.compiler.cache import static_inputs_of
 from meshfuse.torch.compiler.decompositions import decompositions
+from meshfuse.torch.compiler.pickled_graph import pickle_graph, unpickle_graph
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +49,20 @@ def test_a_hit_gives_the_same_fusions_and_report():
     assert [str(mf.Planner(x).describe()) for x in second.fusions] == [
         str(mf.Planner(x).describe()) for x in first.fusions
     ]
+
+
+@pytest.mark.parametrize("mode", ["fake", "symbolic"])
+def test_a_pickled_graph_keeps_its_layouts_and_what_shares_memory(mode):
+    def layouts(module):
+        tensors = [x for node in module.graph.nodes if isinstance(x := node.meta.get("val"), torch.Tensor)]
+        memories = [id(x.untyped_storage()) for x in tensors]
+        return [
+            str((x.dtype, x.device, x.shape, x.stride(), x.storage_offset(), memories.index(memory)))
+            for x, memory in zip(tensors, memories, strict=True)
+        ]
+
+    module = make_fx(lambda x: (x[1:, ::2].t() > 0)[None], tracing_mode=mode)(randn(3, 6))
+    assert layouts(unpickle_graph(pickle_graph(module))[0]) == layouts(module)
 
 
 def test_a_backward_graph_is_stored_before_it_runs_and_compiled_when_it_does(report):

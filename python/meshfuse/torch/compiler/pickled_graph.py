@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.fx._graph_pickler import GraphPickler, Options
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+
+from meshfuse.torch.compiler.traversal import nodes_of
 
 # These hold the model's classes and the graphs of earlier stages, or repeat what `val` says.
 _LEFT_OUT = {
@@ -33,9 +36,40 @@ class _Pickler(GraphPickler):
         return super().reducer_override(obj)
 
 
+class _StaticPickler(_Pickler):
+    """For a graph of plain tensors of fixed sizes. It loads twice as fast, since no view is replayed."""
+
+    def reducer_override(self, obj: object) -> Any:
+        if isinstance(obj, FakeTensor):
+            layout = obj.untyped_storage(), obj.storage_offset(), tuple(obj.shape), obj.stride()
+            return _fake_tensor, (self._unpickle_state, obj.dtype, obj.device, obj.requires_grad, layout)
+        if isinstance(obj, torch.UntypedStorage) and obj.device.type == "meta":
+            return _meta_storage, (obj.nbytes(),)  # once for all its views, as with any object
+        return super().reducer_override(obj)
+
+
+def _meta_storage(size: int) -> torch.UntypedStorage:
+    return torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage()
+
+
+def _fake_tensor(
+    state: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool, layout: Any
+) -> Any:
+    meta = torch.empty(0, dtype=dtype, device="meta").set_(*layout)
+    return FakeTensor(state.fake_mode, meta, device).requires_grad_(requires_grad)
+
+
+def _is_plain_and_static(x: torch.Tensor) -> bool:
+    is_dense = type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
+    return is_dense and not (x._has_symbolic_sizes_strides or x.is_conj() or x.is_neg() or x.is_quantized)
+
+
 def pickle_graph(module: fx.GraphModule) -> bytes:
+    values = tree_leaves([node.meta.get("val") for node in nodes_of(module)])
+    is_static = all(_is_plain_and_static(x) for x in values if isinstance(x, torch.Tensor))
+    pickler = _StaticPickler if is_static else _Pickler
     with unset_fake_temporarily():  # its constants are real tensors
-        return _Pickler.dumps(module, Options(None, lambda key: key not in _LEFT_OUT))
+        return pickler.dumps(module, Options(None, lambda key: key not in _LEFT_OUT))
 
 
 def unpickle_graph(pickled: bytes) -> tuple[fx.GraphModule, FakeTensorMode]:
