@@ -88,7 +88,7 @@ def cached_aot_autograd(
         # An entry is saved once both graphs have been handed over, which must be while these settings hold.
         with (
             aot_config.patch(bundled_autograd_cache=True, force_non_lazy_backward_lowering=True),
-            torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + tag),
+            torch.compiler.config.patch(cache_key_tag=torch.compiler.config.cache_key_tag + tag),  # type: ignore[attr-defined]
         ):
             return aot_autograd(
                 fw_compiler=compiler_of("forward"),
@@ -107,6 +107,8 @@ def static_inputs_of(module: fx.GraphModule) -> list[int]:
 
 class TracedGraph(OutputCode):
     """A forward, backward or inference graph. Called, it runs; pickled, it is the graph before compiling."""
+
+    _run: Boxed
 
     def __init__(self, kind: Kind, stored: fx.GraphModule | None) -> None:
         self._boxed_call = True
@@ -133,7 +135,7 @@ class TracedGraph(OutputCode):
                 self._run = request.compilers[self._kind](module, inputs)
             return self._run
 
-        self._run: Boxed = lambda arguments: compile_now()(arguments)
+        self._run = lambda arguments: compile_now()(arguments)
         if self._kind != "backward" or not request.backward_may_wait or _is_dynamic(inputs):
             compile_now()
 

@@ -72,7 +72,7 @@ def calls_unseen_code(captured: fx.GraphModule) -> bool:
     That is the derivative of a custom op, or the `__torch_dispatch__` of a tensor subclass.
     """
     for node in nodes_of(captured):
-        op = getattr(node.target, "overloadpacket", node.target)
+        op: Any = getattr(node.target, "overloadpacket", node.target)
         is_op = isinstance(op, torch._ops.OpOverloadPacket)
         if is_op and op._qualified_op_name.partition("::")[0] not in _PYTORCHS_NAMESPACES:
             return True
