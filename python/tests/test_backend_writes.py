@@ -116,9 +116,10 @@ def test_running_statistics_are_updated_in_training(report):
     "build",
     [
         lambda x: torch.optim.AdamW(x, foreach=True, amsgrad=True),
+        lambda x: torch.optim.Adam(x, foreach=False, weight_decay=0.1),
         lambda x: torch.optim.SGD(x, momentum=0.9, nesterov=True, weight_decay=0.1, foreach=True),
     ],
-    ids=["adamw", "sgd"],
+    ids=["adamw", "adam without foreach", "sgd"],
 )
 def test_a_clipped_optimizer_step_takes_few_launches_and_no_copies(build, report):
     ours = [randn(40 + i, 64, requires_grad=True) for i in range(4)]
@@ -206,3 +207,97 @@ def test_a_custom_op_gets_a_copy_of_an_input_that_it_also_reads(report):
 
     check_writes(function, compiled(function, report), randn(4, 8))
     assert report.higher_order
+
+
+def attend(query, keys):
+    return F.scaled_dot_product_attention(query[None], keys[None], keys[None])
+
+
+def write_and_read_each_layer(cache, rows, i):
+    for layer in cache:
+        layer.index_copy_(1, i, rows)
+        rows = attend(rows, layer)[0]
+    return rows
+
+
+def write_and_read_each_slice(cache, rows, i):
+    for layer in cache:
+        layer[:, 5:6] = rows
+        rows = attend(rows, layer[:, :6])[0]
+    return rows
+
+
+def write_twice_and_keep_what_was_there(cache, rows, i):
+    before = cache[:, :, i]
+    cache[:, :, i] = rows
+    cache[:, :, i + 1] += rows
+    i += 1
+    return before
+
+
+def write_through_odd_views(cache, rows, i):
+    cache.transpose(1, 2)[1, i] = rows[:, 0]
+    cache[:, :, ::256] = rows
+    cache[0, 0].diagonal().add_(1)
+
+
+def write_with_ops_that_meshfuse_lacks(cache, rows, i):
+    cache.index_fill_(2, i, 3.0)
+    cache[0].scatter_reduce_(1, i.expand_as(rows), rows, "amax")
+
+
+def return_a_view_of_what_is_written(cache, rows, i):
+    cache[:, :, 5:6] += rows
+    return cache[:, :, :6]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        write_and_read_each_layer,
+        write_and_read_each_slice,
+        write_twice_and_keep_what_was_there,
+        write_through_odd_views,
+        write_with_ops_that_meshfuse_lacks,
+        return_a_view_of_what_is_written,
+    ],
+)
+def test_writes_to_parts_of_an_input_make_no_copy_of_it(function, report):
+    fast, cache, rows, i = compiled(function, report), randn(2, 4, 512, 8), randn(4, 1, 8), tensor([7])
+    check_writes(function, fast, cache, rows, i)
+    if DEVICE == "cpu":
+        assert peak_bytes(lambda: (fast(cache, rows, i), rows.clone())) < cache.nbytes / 10
+
+
+def test_a_part_is_not_written_early_where_the_old_value_is_saved(report):
+    def function(cache, w, i):
+        y = (cache[1] * 1) @ w
+        cache[1][:, i] = 2.0
+        return y
+
+    cache, w = randn(2, 4, 4), randn(4, 4, requires_grad=True)
+    runs = [f(cache.clone(), w, tensor([1])) for f in (compiled(function, report), function)]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), w)) for y in runs))
+
+
+def test_a_row_is_written_at_an_index_from_data(report):
+    def function(x, i):
+        y = x.clone()
+        y[i.item()] = 3
+        x[i.item()] += 1
+        return y
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        fast = compiled(function, report)
+        for i in 1, -1:
+            check_writes(function, fast, randn(4, 2), tensor(i))
+
+
+@pytest.mark.filterwarnings("ignore::meshfuse.torch.SlowPathWarning")
+def test_index_adds_are_not_merged_past_a_custom_ops_write(report):
+    def function(table, rows, others, i):
+        table = table.index_add(0, i, rows)
+        store_row(rows, others[0], 0)
+        return table.index_add(0, i, others)
+
+    check_writes(function, compiled(function, report), randn(4, 2), randn(2, 2), randn(2, 2), tensor([0, 1]))

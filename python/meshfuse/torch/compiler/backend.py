@@ -23,8 +23,9 @@ from meshfuse.torch.compiler.index_adds import merge_index_adds
 from meshfuse.torch.compiler.mutations import let_custom_ops_write_inputs, write_inputs_early
 from meshfuse.torch.compiler.nan_check import NanCheck
 from meshfuse.torch.compiler.output_code import log_output_code
+from meshfuse.torch.compiler.partial_writes import write_parts_in_place
 from meshfuse.torch.compiler.rewrite import rewrite
-from meshfuse.torch.compiler.roles import assign_roles
+from meshfuse.torch.compiler.roles import assign_roles, is_fused
 from meshfuse.torch.compiler.running_totals import keep_running_totals
 from meshfuse.torch.compiler.saved_views import save_inputs_unpermuted
 from meshfuse.torch.compiler.settings import Settings
@@ -85,13 +86,14 @@ def compile_graph(
 def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     """For a graph with collectives, this waits for the first call, and may be called on several versions."""
     report = settings.report
+    merge_index_adds(module.graph)  # it moves reads, so it comes while no op writes in place
     let_custom_ops_write_inputs(module.graph)
     fates = compile_higher_order_ops(module, functools.partial(to_fusions, settings=settings))
     drop_unused_seeds(module.graph)
     draw_seeds_together(module.graph)
-    merge_index_adds(module.graph)
     write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
+    write_parts_in_place(module.graph, functools.partial(is_fused, symbols=symbols))
     gather_makers(module.graph, symbols.makers)
     keep_running_totals(module.graph)
     roles, reasons = assign_roles(module.graph, symbols)

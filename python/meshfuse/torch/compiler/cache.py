@@ -22,12 +22,17 @@ from torch._functorch._aot_autograd.autograd_cache import (
     should_use_local_autograd_cache,
     should_use_remote_autograd_cache,
 )
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
+from torch._functorch._aot_autograd.schemas import (
+    OutputType,
+    SerializableAOTDispatchCompiler,
+    ViewAndMutationMeta,
+)
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
 from meshfuse.torch.compiler.cache_key import calls_unseen_code, forget_hashes_of_meshes, key_beyond_pytorchs
+from meshfuse.torch.compiler.mutations import return_views_of_inputs
 from meshfuse.torch.compiler.origin import argument_names, record_origins
 from meshfuse.torch.compiler.pickled_graph import pickle_graph, unpickle_graph
 
@@ -73,6 +78,8 @@ def cached_aot_autograd(
                 # No graph overwrites a saved tensor. Unless told so, AOTAutograd refuses `retain_graph`.
                 # The list is emptied in place, since with DTensors two records share it.
                 (context.fw_metadata.bw_donated_idxs or []).clear()
+                if kind != "backward":
+                    return_views_of_inputs(module.graph, _outputs_aliasing_inputs(context.fw_metadata))
             record_origins(module, arguments)
             traced = TracedGraph(kind, module if is_on else None)
             traced.compile(request, module, inputs, context)
@@ -98,6 +105,13 @@ def cached_aot_autograd(
             )(captured, example_inputs)
     finally:
         _request.reset(token)
+
+
+def _outputs_aliasing_inputs(metadata: ViewAndMutationMeta) -> list[int]:
+    first = len(metadata.tokens) + metadata.num_mutated_inp_runtime_indices
+    return [
+        i for i, x in enumerate(metadata.output_info, first) if x.output_type is OutputType.alias_of_input
+    ]
 
 
 def static_inputs_of(module: fx.GraphModule) -> list[int]:

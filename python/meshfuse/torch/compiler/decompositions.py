@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from meshfuse.torch.compiler.dropout import philox_dropout
 from meshfuse.torch.compiler.foreach import foreach_decompositions
@@ -46,8 +47,10 @@ _KEPT_WHOLE = [
 ]
 
 
-def _select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: int) -> torch.Tensor:
+def _select_scatter(x: torch.Tensor, source: torch.Tensor, dim: int, index: Any) -> Any:
     """PyTorch's own decomposition is a `where`, which would go over all of a tensor to write one row."""
+    if not (guard_or_false(index < 0) or guard_or_false(index >= 0)):
+        return NotImplemented  # the index comes from data
     start = index + x.shape[dim] if index < 0 else index
     return x.slice_scatter(source.unsqueeze(dim), dim, start, start + 1)
 

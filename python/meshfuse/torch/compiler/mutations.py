@@ -4,7 +4,9 @@ AOTAutograd turns `cache[:, i] = rows` into a new tensor, which a `copy_` at the
 fusion takes that `copy_` as an output that overwrites the input, and then stores only what changes.
 """
 
+import itertools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,15 +28,44 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def plain_writes(graph: fx.Graph) -> list[fx.Node]:
+    """Empty if there are also effects that no edge of the graph shows, such as a storage being resized."""
+    writes = [node for node in graph.nodes if mutates(node)]
+    return writes if all(is_write(x) and x.all_input_nodes[0].op == "placeholder" for x in writes) else []
+
+
+def return_views_of_inputs(graph: fx.Graph, positions: Iterable[int]) -> None:
+    """The outputs at `positions` alias an input, and AOTAutograd makes them again from that input.
+
+    One that is traced as a view of the input's new value would have that value stored a second time.
+    """
+    (output,) = graph.find_nodes(op="output")
+    returned = list(output.args[0])
+    writes = {x.args[1]: x for x in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    for i in positions:
+        chain = views_to(returned[i])
+        value = next((x for x in chain if x in writes), None)
+        if value is None or not _lie_alike(writes[value], value):
+            continue
+        returned[i] = writes[value]
+        with graph.inserting_before(output):
+            for operand, view in itertools.pairwise(chain[chain.index(value) :]):
+                copy = graph.node_copy(view)
+                copy.replace_input_with(operand, returned[i])
+                returned[i] = copy
+        output.args = (tuple(returned),)
+        for view in reversed(chain):
+            if not view.users:
+                graph.erase_node(view)
+
+
 def write_inputs_early(graph: fx.Graph) -> None:
     """Moves each write up to where its value is known and the old one has been read for the last time.
 
     Later readers of the value then read the input. Were they in another fusion than the one that computes it,
     the value would else be stored once for them, and once more into the input.
     """
-    writes = [node for node in graph.nodes if mutates(node)]
-    if not all(is_write(node) and node.all_input_nodes[0].op == "placeholder" for node in writes):
-        return  # there are effects that no edge of the graph shows, such as a storage being resized
+    writes = plain_writes(graph)
     position = {node: i for i, node in enumerate(graph.nodes)}
     targets = {node.all_input_nodes[0] for node in writes}
     for write in writes:
@@ -46,7 +77,7 @@ def write_inputs_early(graph: fx.Graph) -> None:
             x.op == "output" or is_write(x) for x in old_readers | new_readers
         ):
             continue
-        if not _lie_alike(target, value) or _base_of(value) in targets:
+        if not _lie_alike(target, value) or base_of(value) in targets:
             continue
         last = max([value, *old_readers], key=position.__getitem__)
         last.append(write)
@@ -70,7 +101,7 @@ def let_custom_ops_write_inputs(graph: fx.Graph) -> None:
         first = len(node.meta["val"]) - len(bases)  # the copies follow the op's own results
         items: list[Any] = list(node.users)
         copies = {x: bases[x.args[1] - first] for x in items if x.args[1] >= first}
-        others = fx.node.map_arg([x for name, x in node.kwargs.items() if name != "_all_bases"], _base_of)
+        others = fx.node.map_arg([x for name, x in node.kwargs.items() if name != "_all_bases"], base_of)
         if not bases or any(x not in writes or x in tree_leaves(others) for x in bases):
             continue
         if any(x > node and x is not writes[base] for base in bases for x in readers_of(base)):
@@ -108,10 +139,21 @@ def readers_of(node: fx.Node) -> set[fx.Node]:
     return found
 
 
-def _base_of(node: fx.Node) -> fx.Node:
-    while node.target is operator.getitem or getattr(node.target, "is_view", False):
-        node = node.all_input_nodes[0]
-    return node
+def is_view(node: fx.Node) -> bool:
+    """One of several results counts as a view of the node that has them all."""
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
+def views_to(node: fx.Node) -> list[fx.Node]:
+    """The node that holds its memory, and then each view on the way to it."""
+    chain = [node]
+    while is_view(chain[-1]):
+        chain.append(chain[-1].all_input_nodes[0])
+    return chain[::-1]
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    return views_to(node)[0]
 
 
 def _lie_alike(a: fx.Node, b: fx.Node) -> bool:

@@ -56,6 +56,13 @@ def assign_roles(graph: fx.Graph, symbols: Symbols) -> tuple[dict[fx.Node, Role]
     return roles, reasons
 
 
+def is_fused(node: fx.Node, symbols: Symbols) -> bool:
+    try:
+        return _try_alone(node, symbols, results_of(node)[0].is_cuda, set()) is Role.FUSED
+    except (UnsupportedError, mf.Error):
+        return False
+
+
 def _is_arithmetic(node: fx.Node, roles: dict[fx.Node, Role], symbols: Symbols) -> bool:
     """A number that comes from data is taken as it comes. What tracing assumed of it is yet to be asserted."""
     from_data = node.target is torch.ops.aten._local_scalar_dense.default or any(

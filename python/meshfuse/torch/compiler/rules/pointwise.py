@@ -3,6 +3,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 
 import meshfuse as mf
 from meshfuse.torch.compiler.rules.registry import AnyBuild, Operand, Result, is_float, rule
@@ -95,6 +96,11 @@ def add(result: Result, a: Operand, b: Operand, alpha: Operand = 1) -> mf.Tensor
 @_arithmetic(aten.sub.Tensor, aten.sub.Scalar)
 def sub(result: Result, a: Operand, b: Operand, alpha: Operand = 1) -> mf.Tensor:
     return mf.sub(a, b) if _is_one(alpha) else result.wide(a) - result.wide(b) * alpha
+
+
+@_arithmetic(inductor_prims.fma)  # Dynamo's form of `addcmul_` and the like, where the factor is a tensor
+def multiply_add(result: Result, a: Operand, b: Operand, c: Operand) -> mf.Tensor:
+    return result.wide(a) * result.wide(b) + result.wide(c)
 
 
 @_arithmetic(aten.div.Tensor_mode)
