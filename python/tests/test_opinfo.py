@@ -4,6 +4,8 @@ import pytest
 import torch
 from compiling import DEVICE
 from functorch.compile import aot_function
+from torch import fx
+from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshfuse.torch.compiler.backend import compile_graph
@@ -82,7 +84,9 @@ def run_compiled(function, tensors):
     def compiler(module, example_inputs):
         roles, reasons = assign_roles(module.graph, Symbols(module.graph))
         left.update({reason: node.target for node, reason in reasons.items()})
-        translated.update(node.target for node, role in roles.items() if role is not Role.EAGER)
+        translated.update(
+            node.target for node, role in roles.items() if role not in (Role.EAGER, Role.EXTERNAL)
+        )
         return compile_graph(module, example_inputs, Settings())
 
     return aot_function(function, compiler, decompositions=decompositions())(*tensors), left
@@ -158,8 +162,48 @@ def test_overloads_that_no_sample_reaches(dtype):
     assert not left
 
 
+def test_rules_that_tracing_a_sample_does_not_reach():
+    """Their ops are decomposed, lack a CPU kernel, or are put in a graph by Dynamo or by a pass."""
+    aten = torch.ops.aten
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 16, 16, device=DEVICE)
+    bias, scale = torch.randn(16, device=DEVICE), torch.tensor(0.5, device=DEVICE)
+    x16, w16, x8, w8 = (y.to(dtype) for dtype in (torch.bfloat16, torch.float8_e4m3fn) for y in (x, w))
+    product16, product8 = x16.float() @ w16.float(), x8.float() @ w8.float().t()
+    cases = [
+        (aten._softmax.default, (x, 1, False), x.softmax(1)),
+        (aten._log_softmax.default, (x, 1, False), x.log_softmax(1)),
+        (aten.addmm.default, (bias, x, w), x @ w + bias),
+        (aten.linear.default, (x, w, bias), x @ w.t() + bias),
+        (aten.mm.dtype, (x16, w16, torch.float32), product16),
+        (aten.bmm.dtype, (x16[None], w16[None], torch.float32), product16[None]),
+        (aten._scaled_mm.default, (x8, w8.t(), scale, scale, None, None, torch.float32), product8 / 4),
+        (torch.ops.prims.fma.default, (x, 0.25, w), x * 0.25 + w),
+        (aten.copy_.default, (torch.zeros_like(x), bias), bias.expand(16, 16)),
+    ]
+    graph, mode, tensors, results = fx.Graph(), FakeTensorMode(), [], []
+
+    def placeholder(tensor):
+        tensors.append(tensor)
+        node = graph.placeholder(f"x{len(tensors)}")
+        node.meta["val"] = mode.from_tensor(tensor)
+        return node
+
+    operands = [tree_map_only(torch.Tensor, placeholder, args) for _, args, _ in cases]
+    for (op, _, expected), args in zip(cases, operands, strict=True):
+        results.append(graph.call_function(op, args))
+        results[-1].meta["val"] = mode.from_tensor(expected.contiguous())
+    graph.output(results)
+
+    roles, reasons = assign_roles(graph, Symbols(graph))
+    assert not reasons
+    translated.update(node.target for node in roles)
+    actual = compile_graph(fx.GraphModule({}, graph), tensors, Settings())(tensors.copy())
+    torch.testing.assert_close(list(actual), [expected for _, _, expected in cases])
+
+
 def test_every_rule_was_sampled(request):
     if not request.config.getoption("all_opinfos"):
         pytest.skip("needs --all-opinfos")
-    missed = sorted(map(str, RULES.keys() - translated))
-    assert missed == ["meshfuse.rand.default"], missed  # which test_backend.py has
+    # meshfuse's own ops are for dropout, collectives and `distribute`, and are tested with those.
+    assert not [op for op in RULES.keys() - translated if op.namespace in ("aten", "prims")]
