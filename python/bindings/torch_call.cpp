@@ -83,6 +83,7 @@ TorchCall::TorchCall(const TorchApi& torch, Executor executor,
       call_(bind_on_demand(executor_, inputs, request, torch.current_stream())),
       tensors_(call_.blocks().size()),
       addresses_(call_.blocks().size()) {
+  released_.reserve(tensors_.size());
   lay_out_blocks();
   prepare_steps();
   for (const std::string& name : request.scalars) scalars_.emplace_back(name, std::nullopt);
@@ -167,6 +168,7 @@ nb::list TorchCall::run(nb::list& tensors, std::span<const std::optional<DLTenso
   set_scalars(scalars);
   const auto end_run = [](TorchCall* call) {
     for (nb::object& tensor : call->tensors_) tensor.reset();
+    call->released_.clear();
     call->is_running_ = false;
   };
   is_running_ = true;
@@ -198,6 +200,7 @@ nb::list TorchCall::take_outputs() {
 
 void* TorchCall::acquire(int block) {
   const nb::gil_scoped_acquire gil;
+  drop_released();
   tensors_[block] = torch_.allocate(layouts_[block]);
   void* address = torch_.address_of(tensors_[block]);
   addresses_[block] = address;
@@ -206,6 +209,7 @@ void* TorchCall::acquire(int block) {
 
 void* TorchCall::acquire_in_place(int block, int dying) {
   const nb::gil_scoped_acquire gil;
+  drop_released();
   // A CUDA graph would write over its input at each replay, whoever then holds it.
   const bool is_input = call_.blocks()[dying].role == Block::Role::Input;
   if ((is_input && torch_.is_capturing()) ||
@@ -217,9 +221,12 @@ void* TorchCall::acquire_in_place(int block, int dying) {
   return address;
 }
 
-void TorchCall::release(int block) noexcept {
-  const nb::gil_scoped_acquire gil;
-  tensors_[block].reset();
+// To take the GIL costs as much as to free a tensor. No peak is higher if that waits for the next allocation.
+void TorchCall::release(int block) noexcept { released_.push_back(block); }
+
+void TorchCall::drop_released() {
+  for (const int block : released_) tensors_[block].reset();
+  released_.clear();
 }
 
 nb::tuple TorchCall::call_function(int position, std::span<const Number> numbers) const {
@@ -244,6 +251,7 @@ nb::tuple TorchCall::call_function(int position, std::span<const Number> numbers
 
 void TorchCall::run_step(int position, std::span<const Number> numbers, std::span<void*> results) {
   const nb::gil_scoped_acquire gil;
+  drop_released();
   const DelegatedStep& step = call_.delegated_steps()[position];
   try {
     const nb::tuple returned = call_function(position, numbers);

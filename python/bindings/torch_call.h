@@ -54,6 +54,7 @@ class TorchCall final : private BlockSource {
   void* acquire(int block) override;
   void* acquire_in_place(int block, int dying) override;
   void release(int block) noexcept override;
+  void drop_released();
   void run_step(int position, std::span<const Number> numbers, std::span<void*> results) override;
   nb::tuple call_function(int position, std::span<const Number> numbers) const;
   /// The address of a tensor that can be the memory of this result as it is.
@@ -73,6 +74,7 @@ class TorchCall final : private BlockSource {
   bool is_running_ = false;
   std::vector<nb::object> tensors_;     ///< by block, while it is held
   std::vector<const void*> addresses_;  ///< the same
+  std::vector<int> released_;           ///< blocks that are held until the GIL is
 };
 
 }  // namespace meshfuse::python

@@ -228,7 +228,8 @@ def _memory_order(x: torch.Tensor) -> list[int]:
         return list(range(x.ndim))
     inner: list[int] = []
     # Where a dim may be empty, PyTorch's strides mostly count it as 1.
-    stride = padded = 1
+    stride: int | torch.SymInt = 1
+    padded = stride
     while len(order) + len(inner) < x.ndim:
         left = [dim for dim in range(x.ndim) if dim not in order + inner]
         fits = (dim for dim in left for n in (stride, padded) if statically_known_true(x.stride(dim) == n))

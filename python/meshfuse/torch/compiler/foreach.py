@@ -18,7 +18,8 @@ def _add_scaled(combine: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -
     def apply(x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, value: Any = 1) -> torch.Tensor:
         dtype = functools.reduce(torch.promote_types, [x.dtype, a.dtype, b.dtype])
         wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-        return (x.to(wide) + value * combine(a.to(wide), b.to(wide))).to(dtype)
+        total: torch.Tensor = x.to(wide) + value * combine(a.to(wide), b.to(wide))
+        return total.to(dtype)
 
     return apply
 

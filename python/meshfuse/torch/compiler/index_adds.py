@@ -50,7 +50,7 @@ def _is_plain_index_add(node: fx.Node) -> bool:
 
 def _are_alike(a: fx.Node, b: fx.Node) -> bool:
     index_types = {x.all_input_nodes[1].meta["val"].dtype for x in (a, b)}
-    return a.args[1] == b.args[1] and len(index_types) == 1
+    return bool(a.args[1] == b.args[1]) and len(index_types) == 1
 
 
 def _cat(graph: fx.Graph, parts: list[Any], dim: Any) -> fx.Node:
