@@ -81,6 +81,7 @@ TorchCall::TorchCall(const TorchApi& torch, Executor executor,
     : torch_(torch),
       executor_(std::move(executor)),
       call_(bind_on_demand(executor_, inputs, request, torch.current_stream())),
+      read_only_(request.read_only.begin(), request.read_only.end()),
       tensors_(call_.blocks().size()),
       addresses_(call_.blocks().size()) {
   released_.reserve(tensors_.size());
@@ -212,7 +213,7 @@ void* TorchCall::acquire_in_place(int block, int dying) {
   drop_released();
   // A CUDA graph would write over its input at each replay, whoever then holds it.
   const bool is_input = call_.blocks()[dying].role == Block::Role::Input;
-  if ((is_input && torch_.is_capturing()) ||
+  if ((is_input && (read_only_.contains(dying) || torch_.is_capturing())) ||
       !torch_.owns_its_memory_alone(tensors_[dying], call_.blocks()[dying].bytes))
     return acquire(block);
   tensors_[block] = torch_.view(tensors_[dying], layouts_[block], nb::int_(0));

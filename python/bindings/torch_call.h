@@ -17,6 +17,7 @@ class TorchCall final : private BlockSource {
     SizeValues sizes;
     std::vector<std::string> scalars;  ///< the names of those that each run gives
     std::map<std::string, Layout> outputs;
+    std::vector<int> read_only;  ///< the positions of inputs whose memory no other tensor may take over
   };
 
   /// `torch` must outlive it. `inputs` are by position, with nothing for one that this rank lacks.
@@ -68,6 +69,7 @@ class TorchCall final : private BlockSource {
   std::vector<nb::tuple> layouts_;                 ///< by block, for those that are allocated
   std::vector<std::optional<int>> output_blocks_;  ///< where each output is at the end
   std::unordered_set<int> overwritten_;            ///< positions of inputs
+  std::unordered_set<int> read_only_;              ///< the same
   std::vector<Step> steps_;
   std::vector<std::pair<std::string, std::optional<Number>>> scalars_;  ///< with their last values
 

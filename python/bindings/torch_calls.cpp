@@ -145,8 +145,9 @@ void bind_torch_calls(nb::module_& m) {
   using Request = TorchCall::Request;
   nb::class_<Request>(m, "TorchRequest",
                       "Sizes, the names of scalars, and the shapes and strides of outputs.")
-      .def(nb::init<SizeValues, std::vector<std::string>, std::map<std::string, Request::Layout>>(),
-           "sizes"_a, "scalars"_a, "layouts"_a);
+      .def(nb::init<SizeValues, std::vector<std::string>, std::map<std::string, Request::Layout>,
+                    std::vector<int>>(),
+           "sizes"_a, "scalars"_a, "layouts"_a, "read_only"_a = std::vector<int>());
   nb::class_<TorchCalls>(m, "TorchCalls",
                          "Bound calls on PyTorch's tensors, for `meshfuse.torch`. A run empties its list.")
       .def(nb::init<const Device&, nb::dict, size_t>(), "device"_a, "dtypes"_a, "capacity"_a)

@@ -74,3 +74,11 @@ def test_gradients_that_are_written_in_place_are_right(report):
 
     x, w = randn(96, 128, requires_grad=True), (randn(128, 128) / 11).requires_grad_()
     check(function, compiled(function, report), x, w)
+
+
+def test_an_incoming_gradient_is_not_written_over(report):
+    x, addresses = randn(128, 128, requires_grad=True), []
+    y = compiled(lambda x: x * 2, report)(x)
+    y.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+    (gradient,) = torch.autograd.grad(y.sin().sum(), x)
+    assert gradient.data_ptr() != addresses[0]

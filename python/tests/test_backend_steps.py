@@ -7,7 +7,7 @@ from compiling import assert_all_fused, check, compiled, randn, steps_of, tensor
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from meshfuse.torch.compiler.backend import compile_graph
+from meshfuse.torch.compiler.backend import compile_graph, to_fusions
 from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.settings import Settings
 
@@ -161,3 +161,19 @@ def test_the_gpus_attention_kernels_are_steps(kernels, report):
     compile_for_a_gpu(function, report, ((2, 32, 4, 16), torch.bfloat16))
     (fusion,) = report.fusions
     assert steps_of(fusion) == ["kernel", "external", "kernel", "external", "kernel"]
+
+
+def test_each_gpu_has_fusions_of_its_own(report):
+    def function(x, y):
+        return x.sin(), torch.full([4], 1.0, device="cuda:1").cos(), y.sin(), torch.ones_like(x)
+
+    with FakeTensorMode():
+        tensors = [torch.empty(4, device=f"cuda:{i}") for i in range(2)]
+    module = make_fx(function, decompositions(), tracing_mode="fake")(*tensors)
+    groups = to_fusions(module, Settings(report)).children()
+    assert [(x.programs[0].device.index, len(x.programs[0].outputs)) for x in groups] == [
+        (0, 1),
+        (1, 2),
+        (0, 1),
+    ]
+    assert_all_fused(report)

@@ -301,3 +301,12 @@ def test_index_adds_are_not_merged_past_a_custom_ops_write(report):
         return table.index_add(0, i, others)
 
     check_writes(function, compiled(function, report), randn(4, 2), randn(2, 2), randn(2, 2), tensor([0, 1]))
+
+
+def test_an_index_add_reads_its_rows_before_a_later_write(report):
+    def function(table, rows, index):
+        table = table.index_add(0, index, rows)
+        store_row(rows, table[0] + 100, 0)
+        return table.index_add(0, index, rows)
+
+    check_writes(function, compiled(function, report), randn(4, 3), randn(2, 3), tensor([1, 2]))

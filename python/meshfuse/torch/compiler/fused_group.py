@@ -48,7 +48,9 @@ class FusedGroup(torch.nn.Module):
         translation = region.translate(symbols, symbols.examples)
         self.dims, self.scalars, self.inputs = translation.dims, translation.scalars, translation.inputs
         self.programs = [self._share(translation)]
-        self._plans: dict[tuple[int, ...], _Plan | str] = {}  # by sizes; a string is why PyTorch runs them
+        self._plans: dict[
+            Hashable, _Plan | str
+        ] = {}  # by sizes and strides; a string is why PyTorch runs them
 
     @functools.cached_property
     def _calls(self) -> mf.TorchCalls:
@@ -78,11 +80,12 @@ class FusedGroup(torch.nn.Module):
         for i in overlapping(tensors).intersection(written) if written else ():
             tensors[i] = tensors[i].detach().clone()
 
-        plan = self._plans.get(sizes)
+        layout = sizes, *(x.stride() for x in tensors)
+        plan = self._plans.get(layout)
         if plan is None:
             if len(self._plans) >= _REMEMBERED_SIZES:
                 self._plans.clear()
-            plan = self._plans[sizes] = self._plan(sizes, tensors)
+            plan = self._plans[layout] = self._plan(sizes, tensors)
         if isinstance(plan, str):
             return self._hand_back(plan, sizes, scalars, inputs)
 
@@ -94,6 +97,8 @@ class FusedGroup(torch.nn.Module):
         return results
 
     def _plan(self, sizes: tuple[int, ...], inputs: list[torch.Tensor]) -> _Plan | str:
+        if (ranks := self.programs[0].ranks) is not None:
+            ranks.communicator()  # that it cannot be set up is an error, and no reason to hand back
         named = dict(zip(self.dims, sizes, strict=True))
         for program in self.programs:
             with contextlib.suppress(mf.Error):

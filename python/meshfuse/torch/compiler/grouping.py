@@ -69,6 +69,7 @@ class _Grouping:
 
     def add(self, node: fx.Node) -> None:
         if self.roles[node] is not Role.EAGER:
+            self.keep_devices_apart(node)
             self.keep_extents_apart(node)
         # With nothing waiting, to call PyTorch from a fusion would save no cut.
         is_step = self.roles[node] is Role.EXTERNAL and self.waiting and node.target is not operator.getitem
@@ -79,7 +80,10 @@ class _Grouping:
                 self.run_waiting()
             return
         sources = self.sources(node, fused=False)
-        self.wait([x for x in sources if self.roles[x] is Role.FACTORY and x not in self.grouped])
+        for x in sources:
+            if self.roles[x] is Role.FACTORY and x not in self.grouped:
+                self.keep_devices_apart(x)
+                self.wait([x])
         if (
             any(x in self.waiting for x in sources)
             or node.op == "output"
@@ -89,6 +93,11 @@ class _Grouping:
         ):
             self.run_waiting()
         self.steps.append(node)
+
+    def keep_devices_apart(self, node: fx.Node) -> None:
+        first = next(iter(self.waiting), None)
+        if first is not None and any(x.device != results_of(first)[0].device for x in results_of(node)[:1]):
+            self.run_waiting()
 
     def keep_extents_apart(self, node: fx.Node) -> None:
         """Gives each size that depends on data a group of its own, such as one expert's.

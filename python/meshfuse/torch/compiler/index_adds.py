@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from meshfuse.torch.compiler.mutations import mutates
 from meshfuse.torch.compiler.sizes import extents_from_data
 
 aten = torch.ops.aten
@@ -21,9 +22,15 @@ _MOST_MERGED = 8
 
 def merge_index_adds(graph: fx.Graph) -> None:
     chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
-    for node in filter(_is_plain_index_add, graph.nodes):
+    since_a_write: set[fx.Node] = set()  # the reads of an earlier one must not move past that write
+    for node in graph.nodes:
+        if mutates(node):
+            since_a_write.clear()
+        if not _is_plain_index_add(node):
+            continue
+        since_a_write.add(node)
         table: Any = node.args[0]
-        chain = chains.get(table, [])
+        chain = chains[table] if table in since_a_write and table in chains else []
         goes_on = 0 < len(chain) < _MOST_MERGED and len(table.users) == 1 and _are_alike(table, node)
         chains[node] = [*chains.pop(table), node] if goes_on else [node]
     for last, chain in chains.items():

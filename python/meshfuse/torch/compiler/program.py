@@ -38,6 +38,9 @@ class Program:
             self.fusion.set_origin(origin_of(node))
             self.fusion.output(f"y{i}", translation.value(node), into=target)
         self.scalars = list(translation.scalars)
+        # A hook may have left another stream reading a gradient, which only PyTorch's allocator would wait for.
+        gradients = [x.op == "placeholder" and "tangents" in x.name for x in translation.inputs.values()]
+        self._read_only = [i for i, is_gradient in enumerate(gradients) if is_gradient]
 
     def key(self) -> Hashable:
         """Equal for programs that can stand in for each other. Another layer's would name that layer."""
@@ -47,7 +50,13 @@ class Program:
     def work(self) -> Hashable:
         """Equal for programs that do the same, as those of a model's layers do. They share their kernels."""
         text = mf.write_program(self.fusion)
-        return self.device, text, self._external_steps, repr(self.outputs), repr(self.signs)
+        return (
+            self.device,
+            text,
+            self._external_steps,
+            repr(self.outputs),
+            repr((self.signs, self._read_only)),
+        )
 
     @functools.cached_property
     def executor(self) -> mf.Executor:
@@ -65,6 +74,6 @@ class Program:
             name: ([n.evaluate(dims) for n in shape], [n.evaluate(dims) for n in strides])
             for name, (_, shape, strides) in self.outputs.items()
         }
-        request = mf.TorchRequest(dims, self.scalars, layouts)
+        request = mf.TorchRequest(dims, self.scalars, layouts, self._read_only)
         calls.plan(inputs, self.executor, request)
         return request

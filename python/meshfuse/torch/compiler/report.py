@@ -15,7 +15,7 @@ class Report:
     """Counts the ATen ops of every graph that is compiled with `options={"report": report}`.
 
     Views, size arithmetic and factories that no kernel stores are free either way, and are not counted.
-    A backward graph is added when it first runs.
+    A backward graph is added when it is compiled: at its first run, or at once if its sizes are dynamic.
     """
 
     def __init__(self) -> None:

@@ -93,6 +93,7 @@ class Trace:
             returned = body(call.leaves.arguments_with(self._values))
         finally:
             _current.reset(token)
+        returned = tuple(returned) if type(returned) is list else returned
         leaves, self._spec = pytree.tree_flatten_with_path(returned)
         self.results: dict[str, mf.Tensor] = {}
         self.paths: dict[str, pytree.KeyPath] = {}  # by result, where it lies in what the body returned
