@@ -64,7 +64,7 @@ def is_fused(node: fx.Node, symbols: Symbols) -> bool:
 
 
 def _is_arithmetic(node: fx.Node, roles: dict[fx.Node, Role], symbols: Symbols) -> bool:
-    """A number that comes from data is taken as it comes. What tracing assumed of it is yet to be asserted."""
+    """A number from data is taken as it comes. What tracing assumed of it is yet to be asserted."""
     from_data = node.target is torch.ops.aten._local_scalar_dense.default or any(
         x.op == "call_function" and roles[x] is Role.EAGER for x in node.all_input_nodes
     )
