@@ -36,8 +36,8 @@ class _Pickler(GraphPickler):
         return super().reducer_override(obj)
 
 
-class _StaticPickler(_Pickler):
-    """For a graph of plain tensors of fixed sizes. It loads twice as fast, since no view is replayed."""
+class _PlainPickler(_Pickler):
+    """For a graph of plain dense tensors. It loads faster, since no view is replayed."""
 
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, FakeTensor):
@@ -48,26 +48,27 @@ class _StaticPickler(_Pickler):
         return super().reducer_override(obj)
 
 
-def _meta_storage(size: int) -> torch.UntypedStorage:
+def _meta_storage(size: Any) -> torch.UntypedStorage:
     return torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage()
 
 
 def _fake_tensor(
     state: Any, dtype: torch.dtype, device: torch.device, requires_grad: bool, layout: Any
 ) -> Any:
-    meta = torch.empty(0, dtype=dtype, device="meta").set_(*layout)
+    with state.fake_mode.shape_env.suppress_guards():
+        meta = torch.empty(0, dtype=dtype, device="meta").set_(*layout)
     return FakeTensor(state.fake_mode, meta, device).requires_grad_(requires_grad)
 
 
-def _is_plain_and_static(x: torch.Tensor) -> bool:
+def _is_plain(x: torch.Tensor) -> bool:
     is_dense = type(x) is FakeTensor and x.layout == torch.strided and not x.is_nested
-    return is_dense and not (x._has_symbolic_sizes_strides or x.is_conj() or x.is_neg() or x.is_quantized)
+    return is_dense and not (x.is_conj() or x.is_neg() or x.is_quantized)
 
 
 def pickle_graph(module: fx.GraphModule) -> bytes:
     values = tree_leaves([node.meta.get("val") for node in nodes_of(module)])
-    is_static = all(_is_plain_and_static(x) for x in values if isinstance(x, torch.Tensor))
-    pickler = _StaticPickler if is_static else _Pickler
+    are_plain = all(_is_plain(x) for x in values if isinstance(x, torch.Tensor))
+    pickler = _PlainPickler if are_plain else _Pickler
     with unset_fake_temporarily():  # its constants are real tensors
         return pickler.dumps(module, Options(None, lambda key: key not in _LEFT_OUT))
 
