@@ -28,7 +28,7 @@ NAMES = """
     native_layer_norm ne neg nn.functional.embedding nn.functional.gelu nn.functional.relu nn.functional.silu
     permute pow reciprocal remainder repeat roll round rsqrt scalar_tensor scatter scatter_add select sigmoid
     sign sin slice slice_scatter softmax sort split_with_sizes sqrt squeeze sub sum tanh topk trunc unsqueeze
-    var var_mean view where __getitem__ addmm bmm mm
+    var var_mean view where __getitem__ addmm bmm mm index_fill
 """.split()  # noqa: SIM905
 QUICK = {"add", "argmin", "cat", "index_put", "log_softmax", "nn.functional.gelu", "slice", "var_mean"}
 QUICK |= {"cumsum", "mm", "scatter", "topk"}

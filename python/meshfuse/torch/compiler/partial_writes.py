@@ -86,22 +86,28 @@ def _is_scatter(node: fx.Node) -> bool:
     return node.target in _VIEW_OF_SCATTER
 
 
-def _update_of(node: fx.Node) -> _Update | None:
-    if node.target in _IN_PLACE:
-        return _Update([node], node.all_input_nodes[0], _fake(node.all_input_nodes[0]))
-    if node.target in _RESHAPES:
-        inner = _update_of(node.all_input_nodes[0])
-        if inner is None:
-            return None
-        try:
-            place = _apply(node.target, inner.place, *node.args[1:])
-        except (RuntimeError, ValueError):  # it is no view of the input
-            return None
-        return _Update([*inner.path, node], inner.old, place)
-    if not _is_scatter(node):
+def _update_of(last: fx.Node) -> _Update | None:
+    """Follows the new elements back to the op that made them, and then out again."""
+    nodes: list[Any] = [last]
+    while nodes[-1].target in _RESHAPES or _is_scatter(nodes[-1]):
+        nodes.append(nodes[-1].args[1 if _is_scatter(nodes[-1]) else 0])
+    first = nodes.pop()
+    update = _Update([first], first.args[0], _fake(first.args[0])) if first.target in _IN_PLACE else None
+    for node in reversed(nodes):
+        update = _scattered(update, node) if _is_scatter(node) else update and _reshaped(update, node)
+    return update
+
+
+def _reshaped(inner: _Update, node: fx.Node) -> _Update | None:
+    try:
+        return _Update([*inner.path, node], inner.old, _apply(node.target, inner.place, *node.args[1:]))
+    except (RuntimeError, ValueError):  # no view of the input has this shape
         return None
-    old, part = node.all_input_nodes[0], node.args[1]
-    inner = _update_of(part) if isinstance(part, fx.Node) else None
+
+
+def _scattered(inner: _Update | None, node: fx.Node) -> _Update:
+    """If the part is no update of just what it replaces, it is copied there."""
+    old = node.all_input_nodes[0]
     replaced = _apply(_VIEW_OF_SCATTER[node.target], old, *node.args[2:])
     if inner and base_of(inner.old) is base_of(old) and _are_one_place(inner.place, replaced):
         return _Update([*inner.path, node], old, _fake(old))

@@ -66,6 +66,16 @@ def index_copy(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, source:
     return mf.index_copy(x, dim, index, source)
 
 
+@rule(aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_fill(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, value: Operand) -> mf.Tensor:
+    """All writes to one place are of the same value, so it does not matter which wins."""
+    table = _reshaped(x, x.shape or [1])
+    places = _wrap(_flat(index), table.shape[dim])
+    shape = [places.shape[0] if d == dim % table.rank else n for d, n in enumerate(table.shape)]
+    values = mf.expand(result.cast(result.tensor(value)), shape)
+    return _reshaped(mf.index_copy(table, dim, places, values), x.shape)
+
+
 @rule(aten.index_add.default)
 def index_add(
     result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, source: mf.Tensor, *, alpha: Operand = 1
