@@ -41,6 +41,25 @@ def test_a_loss_holds_the_logits_or_their_gradient_and_never_both(report):
     assert logits < peak_bytes(lambda: torch.autograd.grad(loss(), w)) < 1.05 * logits + w.nbytes
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x.float().log_softmax(-1).gather(-1, i),
+        lambda x, i: x.float().logsumexp(-1, keepdim=True) - x.gather(1, i),
+    ],
+    ids=["log_softmax", "logsumexp"],
+)
+def test_gathering_the_labels_needs_no_wide_gradient(function, report):
+    logits, labels = randn(32, 2048, dtype=torch.bfloat16, requires_grad=True), torch.randint(2048, (32, 1))
+    fast = compiled(function, report)
+
+    def gradient(run):
+        return torch.autograd.grad(run(logits, labels).sum(), logits)
+
+    torch.testing.assert_close(gradient(fast), gradient(function))
+    assert peak_bytes(lambda: gradient(fast)) < 1.1 * logits.nbytes
+
+
 def test_a_saved_tensor_that_is_still_held_is_not_written_over(report):
     def function(x, w):
         h = x @ w

@@ -241,9 +241,12 @@ def write_through_odd_views(cache, rows, i):
     cache[0, 0].diagonal().add_(1)
 
 
-def write_with_ops_that_meshfuse_lacks(cache, rows, i):
-    cache.index_fill_(2, i, 3.0)
-    cache[0].scatter_reduce_(1, i.expand_as(rows), rows, "amax")
+def write_with_an_op_that_meshfuse_lacks(cache, rows, i):
+    cache.scatter_reduce_(2, i.expand(1, 4, 1, 8), rows[None], "amax")
+
+
+def write_a_number(cache, rows, i):
+    cache[:, :, -i] = 3.0
 
 
 def return_a_view_of_what_is_written(cache, rows, i):
@@ -258,7 +261,8 @@ def return_a_view_of_what_is_written(cache, rows, i):
         write_and_read_each_slice,
         write_twice_and_keep_what_was_there,
         write_through_odd_views,
-        write_with_ops_that_meshfuse_lacks,
+        write_with_an_op_that_meshfuse_lacks,
+        write_a_number,
         return_a_view_of_what_is_written,
     ],
 )

@@ -22,6 +22,7 @@ from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
 from meshfuse.torch.compiler.index_adds import merge_index_adds
 from meshfuse.torch.compiler.mutations import let_custom_ops_write_inputs, write_inputs_early
 from meshfuse.torch.compiler.nan_check import NanCheck
+from meshfuse.torch.compiler.one_hot import fuse_one_hot_scatters
 from meshfuse.torch.compiler.output_code import log_output_code
 from meshfuse.torch.compiler.partial_writes import write_parts_in_place
 from meshfuse.torch.compiler.rewrite import rewrite
@@ -91,6 +92,7 @@ def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     fates = compile_higher_order_ops(module, functools.partial(to_fusions, settings=settings))
     drop_unused_seeds(module.graph)
     draw_seeds_together(module.graph)
+    fuse_one_hot_scatters(module.graph)
     write_inputs_early(module.graph)
     symbols = Symbols(module.graph)
     write_parts_in_place(module.graph, functools.partial(is_fused, symbols=symbols))

@@ -32,6 +32,7 @@ _KEPT_WHOLE = [
     aten.floor_divide,
     aten.index_add,
     aten.index_copy,
+    aten.index_fill,
     aten.logsumexp,
     aten.roll,
     aten.silu,
@@ -41,7 +42,6 @@ _KEPT_WHOLE = [
     aten.baddbmm,
     aten.col2im,
     aten.im2col,
-    aten.index_fill,
     aten.mv,
     aten.unfold_backward,
 ]

@@ -28,7 +28,7 @@ from meshfuse.torch.compiler.mutations import base_of, is_view, plain_writes, re
 aten = torch.ops.aten
 
 # Each has the view of its first operand that it replaces, which takes the same further arguments.
-_VIEW_OF_SCATTER = {
+_VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,

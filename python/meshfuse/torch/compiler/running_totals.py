@@ -17,6 +17,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from meshfuse.torch.compiler.mutations import mutates
+from meshfuse.torch.compiler.new_nodes import add_call
 from meshfuse.torch.compiler.sizes import extents_from_data
 
 aten = torch.ops.aten
@@ -71,7 +72,7 @@ def _add_before_squeezing(add: fx.Node) -> fx.Node:
     if not (_lies_like(a, b) and _adds_rows(max(a, b)) and all(len(x.users) == 1 for x in views)):
         return add
     with add.graph.inserting_before(add):
-        early = _call(add, aten.add.Tensor, a, b)
+        early = add_call(add, aten.add.Tensor, a, b)
     add.target, add.args = aten.squeeze.dims, (early, views[0].args[1])
     for view in views:
         add.graph.erase_node(view)
@@ -87,7 +88,7 @@ def _add_rows_directly(add: fx.Node) -> None:
     ):
         return
     x, rows = sorted(add.all_input_nodes)  # by their place in the graph
-    if not (_adds_rows(rows) and len(rows.users) == 1 and _is_zeros(rows.all_input_nodes[0])):
+    if not (_adds_rows(rows) and len(rows.users) == 1 and is_zeros(rows.all_input_nodes[0])):
         return
     if not any(mutates(node) and rows < node < add for node in add.graph.nodes):
         add.target, add.args, add.kwargs = rows.target, (x, *rows.args[1:]), rows.kwargs
@@ -101,7 +102,7 @@ def _lies_like(node: fx.Node, other: fx.Node) -> bool:
     return statically_known_true(sym_eq((*x.shape, *x.stride()), (*y.shape, *y.stride())))
 
 
-def _is_zeros(node: fx.Node) -> bool:
+def is_zeros(node: fx.Node) -> bool:
     return node.target in (aten.full.default, aten.full_like.default) and node.args[1] == 0
 
 
@@ -115,8 +116,8 @@ def _add_in_place(graph: fx.Graph, chain: list[fx.Node]) -> None:
             arguments: list[Any] = list(node.args)
             arguments[0] = total or _cast(node, arguments[0], wide)
             arguments[rows] = _cast(node, arguments[rows], wide)
-            added = _call(node, node.target, *arguments, **node.kwargs)
-            total = added if total is None else _call(node, aten.copy_.default, total, added)
+            added = add_call(node, node.target, *arguments, **node.kwargs)
+            total = added if total is None else add_call(node, aten.copy_.default, total, added)
             total.meta[_MARK] = True
             if node is chain[-1]:
                 node.replace_all_uses_with(_cast(node, total, dtype))
@@ -125,12 +126,4 @@ def _add_in_place(graph: fx.Graph, chain: list[fx.Node]) -> None:
 
 
 def _cast(origin: fx.Node, x: fx.Node, dtype: torch.dtype) -> fx.Node:
-    return x if x.meta["val"].dtype == dtype else _call(origin, aten._to_copy.default, x, dtype=dtype)
-
-
-def _call(origin: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    node = origin.graph.call_function(op, args, kwargs)
-    values: Any = fx.map_arg(args, lambda x: x.meta["val"])
-    with origin.meta["val"].fake_mode:
-        node.meta = origin.meta | {"val": op(*values, **kwargs)}
-    return node
+    return x if x.meta["val"].dtype == dtype else add_call(origin, aten._to_copy.default, x, dtype=dtype)
