@@ -104,9 +104,9 @@ def test_arguments_that_overlap_or_have_gaps(report):
 
 
 def test_running_statistics_are_updated_in_training(report):
-    ours = torch.nn.BatchNorm1d(3).to(DEVICE)
+    ours = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.InstanceNorm1d(3, affine=True)).to(DEVICE)
     theirs = copy.deepcopy(ours)
-    x = randn(5, 3, requires_grad=True)
+    x = randn(5, 3, 4, requires_grad=True)
     gradients = [torch.autograd.grad(f(x).sin().sum(), x) for f in (compiled(ours, report), theirs)]
     torch.testing.assert_close((gradients[0], ours.state_dict()), (gradients[1], theirs.state_dict()))
     assert_all_fused(report)

@@ -18,11 +18,13 @@ _ALSO = [
     # In parts, the backward pass can keep a row's maximum and sum in place of a wide copy of the row.
     aten._log_softmax,
     aten._softmax,
+    aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional,
     aten._native_batch_norm_legit_no_training,
     aten.elu,
     aten.hardtanh,
     aten.leaky_relu,
+    aten.linalg_vector_norm,
     aten.native_group_norm,
     aten.native_layer_norm,
 ]

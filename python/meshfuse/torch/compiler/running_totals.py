@@ -103,7 +103,7 @@ def _lies_like(node: fx.Node, other: fx.Node) -> bool:
 
 
 def is_zeros(node: fx.Node) -> bool:
-    return node.target in (aten.full.default, aten.full_like.default) and node.args[1] == 0
+    return node.target in (aten.full.default, aten.full_like.default) and bool(node.args[1] == 0)
 
 
 def _add_in_place(graph: fx.Graph, chain: list[fx.Node]) -> None:
