@@ -185,3 +185,15 @@ def test_a_cat_of_one_tensor_with_itself_is_a_repeat(dim, report):
 
     check(function, compiled(function, report), randn(3, 4, requires_grad=True))
     assert "aten.cat.default" not in report.fused
+
+
+def test_the_backward_pass_is_given_tensors_and_makes_their_views_itself(report):
+    def function(x, w):
+        a, b = (x.flatten(0, 1).tanh() @ w.t()).chunk(2, -1)
+        return a[1:].t() @ b[1:]
+
+    x, w = randn(2, 3, 4, requires_grad=True), randn(6, 4, requires_grad=True)
+    fast = compiled(function, report)
+    check(function, fast, x, w)
+    y = fast(x, w)
+    assert {saved.shape for saved in y.grad_fn.saved_tensors} == {(6, 4), (6, 6)}

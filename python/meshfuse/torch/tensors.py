@@ -29,6 +29,9 @@ Layout = tuple[Sequence[int], Sequence[int]]  # a shape and its strides
 
 _KEPT_CALLS = 256
 
+# As `as_strided`, but from the tensor's own first element, unknown to autograd, and several times as fast.
+reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+
 
 def dtype_of(dtype: torch.dtype) -> mf.DType:
     if dtype not in DTYPES:

@@ -28,7 +28,7 @@ from meshfuse.torch.compiler.partial_writes import write_parts_in_place
 from meshfuse.torch.compiler.rewrite import rewrite
 from meshfuse.torch.compiler.roles import assign_roles, is_fused
 from meshfuse.torch.compiler.running_totals import keep_running_totals
-from meshfuse.torch.compiler.saved_views import save_inputs_unpermuted
+from meshfuse.torch.compiler.saved_views import save_bases_of_views
 from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.compiler.sizes import Symbols
 from meshfuse.torch.compiler.streams import run_on_marked_streams, uses_streams
@@ -71,7 +71,7 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     """Cuts a graph into its forward and backward passes."""
     save_seeds(joint.graph)
     forward, backward = min_cut_rematerialization_partition(joint, *args, **kwargs)
-    save_inputs_unpermuted(forward, backward, kwargs["num_fwd_outputs"])
+    save_bases_of_views(forward, backward, kwargs["num_fwd_outputs"])
     return forward, backward
 
 

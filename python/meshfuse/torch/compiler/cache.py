@@ -75,7 +75,7 @@ def cached_aot_autograd(
             context = TracingContext.try_get()
             if context and context.fw_metadata:
                 module.meta["static_inputs"] = list(context.fw_metadata.static_input_indices)
-                # A saved tensor is overwritten only if nothing else holds it, so `retain_graph` can be allowed.
+                # A saved tensor is overwritten only if nothing else holds it, so `retain_graph` may work.
                 # The list is emptied in place, since with DTensors two records share it.
                 (context.fw_metadata.bw_donated_idxs or []).clear()
                 if kind != "backward":

@@ -26,7 +26,7 @@ import meshfuse as mf
 from meshfuse.torch.compiler.attention import SEED_NAMES, is_attention_without_dropout
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.external import pytorch_op
-from meshfuse.torch.tensors import dtype_of
+from meshfuse.torch.tensors import dtype_of, reinterpret
 
 if TYPE_CHECKING:
     from meshfuse.torch.compiler.translation import Translation
@@ -78,7 +78,7 @@ class _View:
 
     def __call__(self, operands: Sequence[Any]) -> Any:
         layout = self._fixed_layout or _split([_fill(n, operands) for n in self.layout])
-        return _reinterpret(operands[self.memory.position].contiguous(), *layout)
+        return reinterpret(operands[self.memory.position].contiguous(), *layout)
 
     @functools.cached_property
     def _fixed_layout(self) -> tuple[Any, ...] | None:
@@ -188,8 +188,6 @@ class _Function:
 
 
 _Made = _Operand | _View | _Unread
-# As `as_strided`, but from the tensor's own first element, and several times as fast.
-_reinterpret = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def _varies(argument: Any) -> bool:

@@ -38,7 +38,7 @@ class Program:
             self.fusion.set_origin(origin_of(node))
             self.fusion.output(f"y{i}", translation.value(node), into=target)
         self.scalars = list(translation.scalars)
-        # A hook may have left another stream reading a gradient, which only PyTorch's allocator would wait for.
+        # A hook may have left another stream reading a gradient. Only PyTorch's allocator waits for that.
         gradients = [x.op == "placeholder" and "tangents" in x.name for x in translation.inputs.values()]
         self._read_only = [i for i, is_gradient in enumerate(gradients) if is_gradient]
 

@@ -21,6 +21,23 @@ from meshfuse.torch.compiler.roles import Role
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.sizes import Symbols, compute, expression_of
 from meshfuse.torch.compiler.traversal import after_operands
+from meshfuse.torch.tensors import reinterpret
+
+
+def _size(x: torch.Tensor, dim: int) -> int:
+    return x.size(dim)
+
+
+def _assert(holds: bool, message: str) -> None:
+    if not holds:
+        raise RuntimeError(message)
+
+
+# Each size that comes from data is read and checked by these, and PyTorch's dispatcher is most of their cost.
+_WITHOUT_DISPATCH: dict[Any, Any] = {
+    torch.ops.aten.sym_size.int: _size,
+    torch.ops.aten._assert_scalar.default: _assert,
+}
 
 
 def rewrite(
@@ -44,7 +61,9 @@ def rewrite(
         if isinstance(step.target, str) and step.op in ("get_attr", "call_module"):
             writer.attributes[step.target] = operator.attrgetter(step.target)(module)
     writer.graph.set_codegen(_BoxedCodeGen())  # so that each saved tensor goes after its last use
-    return fx.GraphModule(writer.attributes, writer.graph)
+    compiled = fx.GraphModule(writer.attributes, writer.graph)
+    vars(compiled).update(compiled.named_children())  # where Python finds them without `Module.__getattr__`
+    return compiled
 
 
 class _Writer:
@@ -82,9 +101,10 @@ class _Writer:
                 layout = [
                     tuple(map(self.size, sizes)) for sizes in (x.meta["val"].shape, x.meta["val"].stride())
                 ]
-                self.values[x] = self.graph.call_method("as_strided", (self.values[base], *layout))
+                self.values[x] = self.graph.call_function(reinterpret, (self.values[base], *layout, 0))
             else:
-                self.values[x] = self.graph.node_copy(x, self.values.__getitem__)
+                copy = self.values[x] = self.graph.node_copy(x, self.values.__getitem__)
+                copy.target = _WITHOUT_DISPATCH.get(copy.target, copy.target)
         return self.values[node]
 
     def unwritten_operands(self, node: fx.Node) -> list[fx.Node]:
@@ -97,7 +117,7 @@ class _Writer:
         return size.node if isinstance(size, fx.Proxy) else size
 
     def strided_base(self, node: fx.Node) -> fx.Node | None:
-        """The tensor of which one `as_strided` makes this view, in less time than its chain of ops takes."""
+        """The tensor of which one call makes this view, in less time than its chain of ops takes."""
         base, view = self.bases.get(node), node.meta.get("val")
         if base not in self.as_traced or not isinstance(view, torch.Tensor):
             return None

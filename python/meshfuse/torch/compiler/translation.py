@@ -30,7 +30,7 @@ def operands_of(node: fx.Node) -> list[fx.Node]:
     return [x for x in node.all_input_nodes if not (rule and rule.kind is Kind.FACTORY and results_of(x))]
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     op = (node.all_input_nodes[0] if node.target is operator.getitem else node).target
     return op in RULES and RULES[op].kind is Kind.VIEW
 
@@ -99,7 +99,7 @@ class Translation:
 
     def base_of(self, node: fx.Node) -> fx.Node:
         """The tensor that `node` is a view of, as far back as this fusion has the views."""
-        while node in self._computed and _is_view(node):
+        while node in self._computed and is_view(node):
             node = node.all_input_nodes[0]
         return node
 
