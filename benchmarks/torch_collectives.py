@@ -20,10 +20,10 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshfuse as mf
+from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives.ranks import groups_of
 from meshfuse.torch.compiler.collectives.recognition import copy_of, recognize
 from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
-from meshfuse.torch.compiler.fused_group import FusedGroup
 from meshfuse.torch.compiler.settings import Settings
 from parallel_llama import Llama, Shape, parallelize
 

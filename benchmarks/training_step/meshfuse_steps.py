@@ -11,12 +11,12 @@ from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
 from meshfuse.torch import backend
+from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives.ranks import groups_of
 from meshfuse.torch.compiler.collectives.recognition import recognize
 from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
-from meshfuse.torch.compiler.fused_group import FusedGroup
+from meshfuse.torch.compiler.graph.sizes import Symbols
 from meshfuse.torch.compiler.settings import Settings
-from meshfuse.torch.compiler.sizes import Symbols
 from training_step.models import OPTIONS
 from training_step.steps import Kind, Sizes, Step, kind_of_op
 

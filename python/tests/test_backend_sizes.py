@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from compiling import DEVICE, assert_all_fused, check, compiled, randn, tensor
 
 import meshfuse as mf
-from meshfuse.torch.compiler.program import Program
+from meshfuse.torch.compiler.fusing.program import Program
 
 
 def write_every_third(x):

@@ -8,8 +8,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from meshfuse.torch.compiler.backend import compile_graph, to_fusions
-from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.settings import Settings
+from meshfuse.torch.compiler.tracing.decompositions import decompositions
 
 
 def attention_block(x, w, b, mask=None):

@@ -9,7 +9,7 @@ from compiling import DEVICE, assert_all_fused, check, compiled, peak_bytes, ran
 from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
-from meshfuse.torch.compiler.foreach import foreach_decompositions
+from meshfuse.torch.compiler.tracing.foreach import foreach_decompositions
 
 
 def check_writes(function, fast, *arguments):

@@ -8,10 +8,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import meshfuse as mf
 from meshfuse.torch import Report
-from meshfuse.torch.compiler import cache_key
-from meshfuse.torch.compiler.cache import static_inputs_of
-from meshfuse.torch.compiler.decompositions import decompositions
-from meshfuse.torch.compiler.pickled_graph import pickle_graph, unpickle_graph
+from meshfuse.torch.compiler.tracing import cache_key
+from meshfuse.torch.compiler.tracing.cache import static_inputs_of
+from meshfuse.torch.compiler.tracing.decompositions import decompositions
+from meshfuse.torch.compiler.tracing.pickled_graph import pickle_graph, unpickle_graph
 
 
 @pytest.fixture(autouse=True)
@@ -107,7 +107,7 @@ def test_a_hit_knows_which_inputs_a_cuda_graph_need_not_copy(monkeypatch):
     weight = torch.nn.Parameter(randn(4), requires_grad=False)
     seen = []
     monkeypatch.setattr(
-        "meshfuse.torch.compiler.cuda_graphs.why_not_recordable",
+        "meshfuse.torch.compiler.calls.cuda_graphs.why_not_recordable",
         lambda module: seen.append(static_inputs_of(module)) or "it is a test",
     )
     assert [hits(lambda x: x * weight, randn(4), cuda_graphs=True) for _ in range(2)] == [False, True]

@@ -10,8 +10,8 @@ from torch._higher_order_ops import scan
 from torch.nn.attention import flex_attention as flex
 
 from meshfuse.torch import SlowPathWarning
-from meshfuse.torch.compiler import cliffs
-from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
+from meshfuse.torch.compiler.debugging import cliffs
+from meshfuse.torch.compiler.passes.higher_order import compile_higher_order_ops
 
 COMPILED = "meshfuse compiles its graphs"
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import meshfuse as mf
-from meshfuse.torch.compiler.cuda_graphs import compilers_for, why_not_recordable
+from meshfuse.torch.compiler.calls.cuda_graphs import compilers_for, why_not_recordable
 from meshfuse.torch.compiler.settings import Settings
 
 

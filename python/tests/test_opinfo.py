@@ -9,11 +9,11 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from meshfuse.torch.compiler.backend import compile_graph
-from meshfuse.torch.compiler.decompositions import decompositions
-from meshfuse.torch.compiler.roles import Role, assign_roles
+from meshfuse.torch.compiler.fusing.roles import Role, assign_roles
+from meshfuse.torch.compiler.graph.sizes import Symbols
 from meshfuse.torch.compiler.rules import RULES
 from meshfuse.torch.compiler.settings import Settings
-from meshfuse.torch.compiler.sizes import Symbols
+from meshfuse.torch.compiler.tracing.decompositions import decompositions
 
 pytest.importorskip("expecttest")  # PyTorch's own test modules import it
 from torch.testing._internal.common_methods_invocations import op_db

@@ -5,7 +5,7 @@ import torch
 from compiling import check, compiled, randn, tensor
 
 import meshfuse as mf
-from meshfuse.torch.compiler.region import Region
+from meshfuse.torch.compiler.fusing.region import Region
 
 
 def assert_fused_but(report, *makers):

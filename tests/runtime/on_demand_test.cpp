@@ -143,8 +143,6 @@ TEST(OnDemand, AKernelWritesOverWhatItIsTheLastToRead) {
   EXPECT_THAT(replaced_in("y = matmul(tanh(matmul(tanh(matmul(x, w)), w)), x)"),
               ElementsAre("=36864", "=36864"));
   EXPECT_THAT(replaced_in("z = x + u\noutput(z)\ny = x * u"), ::testing::UnorderedElementsAre("=x", "=u"));
-  EXPECT_THAT(replaced_in("y = transpose(x, 0, 1) + u\nz = x * 2\noutput(z, order=[0, 1])"),
-              ::testing::Not(::testing::Contains("=x")));
 
   const ScopedVariable disabled("MESHFUSE_DISABLE", "in_place");
   EXPECT_THAT(replaced_in("y = softmax(x, 1)"), ElementsAre());
@@ -152,8 +150,10 @@ TEST(OnDemand, AKernelWritesOverWhatItIsTheLastToRead) {
 
 TEST(OnDemand, WhatOtherThreadsOrLaterStepsReadIsNotWrittenOver) {
   for (const char* body :
-       {"y = x + transpose(x, 0, 1)", "y = flip(x, [1])", "y = x - x[0:1, :]", "y = matmul(exp(x), x)",
-        "y = cast(x, f16)", "y = x - gather(x, 1, cast(u[:, 0:1] > 0, i64)) - sum(x, 1, keepdim=True)"})
+       {"y = x + transpose(x, 0, 1)", "y = flip(x, [1])",
+        "z = transpose(x, 0, 1)\noutput(z, order=[0, 1])\ny = sum(u)", "y = x - slice(x, 0, 0, 1)",
+        "y = matmul(exp(x), x)", "y = cast(x, f16)",
+        "y = x - gather(x, 1, cast(slice(u, 1, 0, 1) > 0, i64)) - sum(x, 1, keepdim=True)"})
     EXPECT_THAT(replaced_in(body), ElementsAre()) << body;
 }
 

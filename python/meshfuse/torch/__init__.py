@@ -1,7 +1,7 @@
 """meshfuse for PyTorch: a torch.compile backend, and fusions that take tensors and DTensors."""
 
 from meshfuse.torch.compiler.backend import backend
-from meshfuse.torch.compiler.cliffs import SlowPathWarning
+from meshfuse.torch.compiler.debugging.cliffs import SlowPathWarning
 from meshfuse.torch.compiler.report import Report
 from meshfuse.torch.distribution import Distributed, distribute
 from meshfuse.torch.external import on_tensors

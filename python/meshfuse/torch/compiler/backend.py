@@ -8,30 +8,30 @@ from typing import Any
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from meshfuse.torch.compiler.attention import drop_unused_seeds
-from meshfuse.torch.compiler.boxed_call import boxed_call
-from meshfuse.torch.compiler.cache import cached_aot_autograd
-from meshfuse.torch.compiler.cliffs import warn_of_unfused, warn_once
+from meshfuse.torch.compiler.calls.boxed_call import boxed_call
+from meshfuse.torch.compiler.calls.cuda_graphs import compilers_for
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
-from meshfuse.torch.compiler.cuda_graphs import compilers_for
-from meshfuse.torch.compiler.decompositions import decompositions
-from meshfuse.torch.compiler.dropout import draw_seeds_together, save_seeds
-from meshfuse.torch.compiler.gather_makers import gather_makers
-from meshfuse.torch.compiler.grouping import group_nodes
-from meshfuse.torch.compiler.higher_order import compile_higher_order_ops
-from meshfuse.torch.compiler.index_adds import merge_index_adds
-from meshfuse.torch.compiler.mutations import let_custom_ops_write_inputs, write_inputs_early
-from meshfuse.torch.compiler.nan_check import NanCheck
-from meshfuse.torch.compiler.one_hot import fuse_one_hot_scatters
-from meshfuse.torch.compiler.output_code import log_output_code
-from meshfuse.torch.compiler.partial_writes import write_parts_in_place
-from meshfuse.torch.compiler.rewrite import rewrite
-from meshfuse.torch.compiler.roles import assign_roles, is_fused
-from meshfuse.torch.compiler.running_totals import keep_running_totals
-from meshfuse.torch.compiler.saved_views import save_bases_of_views
+from meshfuse.torch.compiler.debugging.cliffs import warn_of_unfused, warn_once
+from meshfuse.torch.compiler.debugging.nan_check import NanCheck
+from meshfuse.torch.compiler.debugging.output_code import log_output_code
+from meshfuse.torch.compiler.fusing.grouping import group_nodes
+from meshfuse.torch.compiler.fusing.rewrite import rewrite
+from meshfuse.torch.compiler.fusing.roles import assign_roles, is_fused
+from meshfuse.torch.compiler.graph.sizes import Symbols
+from meshfuse.torch.compiler.passes.attention import drop_unused_seeds
+from meshfuse.torch.compiler.passes.gather_makers import gather_makers
+from meshfuse.torch.compiler.passes.higher_order import compile_higher_order_ops
+from meshfuse.torch.compiler.passes.index_adds import merge_index_adds
+from meshfuse.torch.compiler.passes.mutations import let_custom_ops_write_inputs, write_inputs_early
+from meshfuse.torch.compiler.passes.one_hot import fuse_one_hot_scatters
+from meshfuse.torch.compiler.passes.partial_writes import write_parts_in_place
+from meshfuse.torch.compiler.passes.running_totals import keep_running_totals
+from meshfuse.torch.compiler.passes.seeds import draw_seeds_together, save_seeds
 from meshfuse.torch.compiler.settings import Settings
-from meshfuse.torch.compiler.sizes import Symbols
-from meshfuse.torch.compiler.streams import run_on_marked_streams, uses_streams
+from meshfuse.torch.compiler.tracing.cache import cached_aot_autograd
+from meshfuse.torch.compiler.tracing.decompositions import decompositions
+from meshfuse.torch.compiler.tracing.saved_views import save_bases_of_views
+from meshfuse.torch.compiler.tracing.streams import run_on_marked_streams, uses_streams
 
 
 def backend(

@@ -6,9 +6,9 @@ import torch
 from torch import fx
 
 import meshfuse as mf
-from meshfuse.torch.compiler.fused_group import FusedGroup
-from meshfuse.torch.compiler.grouping import Group, Step, is_library_call
-from meshfuse.torch.compiler.translation import results_of
+from meshfuse.torch.compiler.calls.fused_group import FusedGroup
+from meshfuse.torch.compiler.fusing.grouping import Group, Step, is_library_call
+from meshfuse.torch.compiler.graph.nodes import results_of
 
 
 class Report:

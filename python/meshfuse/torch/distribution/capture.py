@@ -13,11 +13,11 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 import meshfuse as mf
-from meshfuse.torch.compiler.origin import name_of, origin_of
+from meshfuse.torch.compiler.fusing.translation import Translation, operands_of
+from meshfuse.torch.compiler.graph.origin import name_of, origin_of
+from meshfuse.torch.compiler.graph.sizes import Symbols
+from meshfuse.torch.compiler.graph.traversal import after_operands
 from meshfuse.torch.compiler.rules import RULES, UnsupportedError
-from meshfuse.torch.compiler.sizes import Symbols
-from meshfuse.torch.compiler.translation import Translation, operands_of
-from meshfuse.torch.compiler.traversal import after_operands
 from meshfuse.torch.distribution.holders import Returned, tensors_in
 from meshfuse.torch.distribution.lowering import lower
 from meshfuse.torch.distribution.masks import simplify_attention

@@ -13,8 +13,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 import meshfuse.torch.distribution.rules  # noqa: F401
-from meshfuse.torch.compiler.decompositions import decompositions
 from meshfuse.torch.compiler.rules import RULES
+from meshfuse.torch.compiler.tracing.decompositions import decompositions
 from meshfuse.torch.distribution import whole_ops
 
 aten = torch.ops.aten

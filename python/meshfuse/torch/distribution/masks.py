@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.torch.compiler.origin import place_of
-from meshfuse.torch.compiler.traversal import after_operands
+from meshfuse.torch.compiler.graph.origin import place_of
+from meshfuse.torch.compiler.graph.traversal import after_operands
 from meshfuse.torch.distribution import whole_ops
 
 aten = torch.ops.aten

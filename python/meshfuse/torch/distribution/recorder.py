@@ -25,7 +25,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import meshfuse as mf
-from meshfuse.torch.compiler.origin import name_of, place_of
+from meshfuse.torch.compiler.graph.origin import name_of, place_of
 from meshfuse.torch.distribution import whole_ops
 
 aten = torch.ops.aten

@@ -14,10 +14,10 @@ import torch
 from torch import fx
 
 from meshfuse.torch.compiler.collectives import ops
-from meshfuse.torch.compiler.collectives.ranks import Ranks, arguments_of
+from meshfuse.torch.compiler.collectives.ranks import Ranks
 from meshfuse.torch.compiler.collectives.recognition import chunk_of, copy_of, drop_replaced_nodes, replace
+from meshfuse.torch.compiler.graph.nodes import arguments_of, results_of
 from meshfuse.torch.compiler.rules import UnsupportedError
-from meshfuse.torch.compiler.translation import results_of
 
 
 class Outline(TypedDict):

@@ -16,6 +16,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from meshfuse.torch.compiler.collectives import ops
+from meshfuse.torch.compiler.graph.nodes import add_call
 
 aten = torch.ops.aten
 
@@ -42,7 +43,7 @@ def _unflatten_before(scatter: fx.Node) -> None:
     if not statically_known_true(_shape(view)[-1] == _shape(matmul)[-1]):
         return
     with scatter.graph.inserting_before(view):
-        unflattened = _add(matmul, aten.view.default, rows, [*sizes[:-1], _shape(rows)[-1]])
+        unflattened = add_call(matmul, aten.view.default, rows, [*sizes[:-1], _shape(rows)[-1]])
         view.replace_all_uses_with(_linear(matmul, unflattened))
     for unused in chain[chain.index(view) :]:
         scatter.graph.erase_node(unused)
@@ -59,7 +60,7 @@ def _unflatten_after(gather: fx.Node) -> None:
             with gather.graph.inserting_before(matmul):
                 product = _linear(matmul, gather)
                 matmul.replace_all_uses_with(
-                    _add(matmul, aten.view.default, product, [-1, _shape(matmul)[-1]])
+                    add_call(matmul, aten.view.default, product, [-1, _shape(matmul)[-1]])
                 )
             gather.graph.erase_node(matmul)
 
@@ -77,15 +78,8 @@ def _is_plain_matmul(node: fx.Node) -> bool:
 
 
 def _linear(matmul: fx.Node, rows: fx.Node) -> fx.Node:
-    weight = _add(matmul, aten.permute.default, matmul.args[-1], [1, 0])
-    return _add(matmul, aten.linear.default, rows, weight, *matmul.args[:-2])
-
-
-def _add(origin: fx.Node, op: Any, *arguments: Any) -> fx.Node:
-    node = origin.graph.call_function(op, arguments)
-    with torch.autocast(origin.meta["val"].device.type, enabled=False):
-        node.meta = origin.meta | {"val": op(*fx.map_arg(arguments, lambda x: x.meta["val"]))}
-    return node
+    weight = add_call(matmul, aten.permute.default, matmul.args[-1], [1, 0])
+    return add_call(matmul, aten.linear.default, rows, weight, *matmul.args[:-2])
 
 
 def _views_of(node: fx.Node) -> list[fx.Node]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import fx
 
 import meshfuse as mf
+from meshfuse.torch.compiler.graph.nodes import arguments_of
 from meshfuse.torch.process_group import connect
 
 # All ranks of a group take part in these, as they do not in a send or a receive.
@@ -41,12 +42,6 @@ class Ranks:
 
 def group_named(name: Any) -> dist.ProcessGroup:
     return dist.distributed_c10d._resolve_process_group(name)
-
-
-def arguments_of(node: fx.Node) -> dict[str, Any]:
-    """Those that the call gives, by the names in the op's schema."""
-    op: Any = node.target
-    return dict(zip((x.name for x in op._schema.arguments), node.args, strict=False)) | dict(node.kwargs)
 
 
 def kind_of(node: fx.Node) -> str | None:

@@ -20,7 +20,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from meshfuse.torch.compiler.collectives import ops
 from meshfuse.torch.compiler.collectives.matmul_rows import unflatten_matmul_rows
-from meshfuse.torch.compiler.collectives.ranks import Ranks, arguments_of, group_name_of, kind_of
+from meshfuse.torch.compiler.collectives.ranks import Ranks, group_name_of, kind_of
+from meshfuse.torch.compiler.graph.nodes import arguments_of
 from meshfuse.torch.compiler.rules import UnsupportedError
 
 aten = torch.ops.aten

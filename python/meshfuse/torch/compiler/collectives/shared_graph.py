@@ -22,16 +22,16 @@ import torch.distributed as dist
 from torch import fx
 
 import meshfuse as mf
+from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives import ops
 from meshfuse.torch.compiler.collectives.differences import digest, name_of, outline_of, without_differences
 from meshfuse.torch.compiler.collectives.meeting import Meetings
 from meshfuse.torch.compiler.collectives.ranks import Ranks, group_name_of, group_named, groups_of
 from meshfuse.torch.compiler.collectives.recognition import recognize
-from meshfuse.torch.compiler.fused_group import FusedGroup
+from meshfuse.torch.compiler.graph.nodes import results_of
+from meshfuse.torch.compiler.graph.sizes import Symbols
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.settings import Settings
-from meshfuse.torch.compiler.sizes import Symbols
-from meshfuse.torch.compiler.translation import results_of
 
 Compile = Callable[[fx.GraphModule], fx.GraphModule]
 Run = Callable[[list[Any]], Any]

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 
 import meshfuse as mf
-import meshfuse.torch.compiler.dropout  # defines torch.ops.meshfuse.rand
+import meshfuse.torch.compiler.tracing.dropout  # defines torch.ops.meshfuse.rand
 from meshfuse.torch.compiler.rules.registry import Extent, Kind, Operand, Result, is_float, rule
 
 aten = torch.ops.aten

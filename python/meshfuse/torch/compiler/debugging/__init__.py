@@ -1,0 +1,1 @@
+"""What tells a user why a compiled graph is slow or wrong."""

@@ -1,0 +1,1 @@
+"""From an ATen graph to fusions, and the Python that calls them."""

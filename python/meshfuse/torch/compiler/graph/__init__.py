@@ -1,0 +1,1 @@
+"""Questions about a traced graph, which every later stage asks."""

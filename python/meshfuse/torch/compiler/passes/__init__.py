@@ -1,0 +1,1 @@
+"""Rewrites of an ATen graph, before it is cut into fusions."""

@@ -1,0 +1,38 @@
+"""PyTorch's attention kernels, as steps of a fusion.
+
+They are tagged as random, and pass the generator's state from the forward to the backward pass. Without
+dropout that state is never read, and it is all that would keep them out of a fusion.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from meshfuse.torch.compiler.graph.nodes import arguments_of
+
+SEED_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused")
+
+
+def is_attention_without_dropout(node: fx.Node) -> bool:
+    if not str(node.target).startswith("aten._scaled_dot_product_"):
+        return False
+    return bool(arguments_of(node).get("dropout_p", 0) == 0)
+
+
+def drop_unused_seeds(graph: fx.Graph) -> None:
+    """What the forward kernels would save of the generator becomes empty tensors, and unread results go."""
+    for node in filter(is_attention_without_dropout, list(graph.nodes)):
+        op: Any = node.target
+        for item in list(node.users):
+            if item.target is not operator.getitem:
+                continue
+            if not item.users:
+                graph.erase_node(item)
+            elif op._schema.returns[item.args[1]].name in SEED_NAMES:
+                like = item.meta["val"]
+                item.target = torch.ops.aten.empty.memory_format
+                item.args, item.kwargs = (list(like.shape),), {"dtype": like.dtype, "device": like.device}
+                # Up front, where it cuts nothing.
+                next(x for x in graph.nodes if x.op != "placeholder").prepend(item)

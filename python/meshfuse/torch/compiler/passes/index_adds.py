@@ -1,0 +1,61 @@
+"""Makes one `index_add` of several in a row, as the experts of a mixture write them.
+
+    y1 = y0.index_add(0, i, a)      ->      y2 = y0.index_add(0, cat([i, j]), cat([a, b]))
+    y2 = y1.index_add(0, j, b)
+
+Each would else copy the whole table before it adds to it. The kernel reads `a` and `b` where they lie.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from meshfuse.torch.compiler.graph.effects import mutates
+from meshfuse.torch.compiler.graph.nodes import add_call
+from meshfuse.torch.compiler.graph.sizes import extents_from_data
+
+aten = torch.ops.aten
+
+# All the addends are held until the last is known, and the kernel chooses among them at each element.
+_MOST_MERGED = 8
+
+
+def merge_index_adds(graph: fx.Graph) -> None:
+    chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
+    since_a_write: set[fx.Node] = set()  # the reads of an earlier one must not move past that write
+    for node in graph.nodes:
+        if mutates(node):
+            since_a_write.clear()
+        if not _is_plain_index_add(node):
+            continue
+        since_a_write.add(node)
+        table: Any = node.args[0]
+        chain = chains[table] if table in since_a_write and table in chains else []
+        goes_on = 0 < len(chain) < _MOST_MERGED and len(table.users) == 1 and _are_alike(table, node)
+        chains[node] = [*chains.pop(table), node] if goes_on else [node]
+    for last, chain in chains.items():
+        if len(chain) == 1:
+            continue
+        dim = last.args[1]
+        with graph.inserting_before(last):
+            index = add_call(last, aten.cat.default, [x.args[2] for x in chain], 0)
+            source = add_call(last, aten.cat.default, [x.args[3] for x in chain], dim)
+        last.args = (chain[0].args[0], dim, index, source)
+        for node in reversed(chain[:-1]):
+            graph.erase_node(node)
+
+
+def _is_plain_index_add(node: fx.Node) -> bool:
+    return (
+        node.target is aten.index_add.default
+        and not node.kwargs
+        and len(node.all_input_nodes) == 3
+        and all(x.meta["val"].ndim > 0 for x in node.all_input_nodes)
+        and not any(map(extents_from_data, node.all_input_nodes))  # each such size has a fusion to itself
+    )
+
+
+def _are_alike(a: fx.Node, b: fx.Node) -> bool:
+    index_types = {x.all_input_nodes[1].meta["val"].dtype for x in (a, b)}
+    return bool(a.args[1] == b.args[1]) and len(index_types) == 1
