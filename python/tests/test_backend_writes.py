@@ -249,6 +249,14 @@ def write_a_number(cache, rows, i):
     cache[:, :, -i] = 3.0
 
 
+def shift_some_rows(cache, rows, i):
+    cache[:, :, 1:5] = cache[:, :, :4].clone()
+
+
+def copy_a_row(cache, rows, i):
+    cache[1, :, 3] = cache[0, :, 4]
+
+
 def return_a_view_of_what_is_written(cache, rows, i):
     cache[:, :, 5:6] += rows
     return cache[:, :, :6]
@@ -263,6 +271,8 @@ def return_a_view_of_what_is_written(cache, rows, i):
         write_through_odd_views,
         write_with_an_op_that_meshfuse_lacks,
         write_a_number,
+        shift_some_rows,
+        copy_a_row,
         return_a_view_of_what_is_written,
     ],
 )
@@ -271,6 +281,20 @@ def test_writes_to_parts_of_an_input_make_no_copy_of_it(function, report):
     check_writes(function, fast, cache, rows, i)
     if DEVICE == "cpu":
         assert peak_bytes(lambda: (fast(cache, rows, i), rows.clone())) < cache.nbytes / 10
+
+
+def test_arguments_that_interleave_are_written_in_place(report):
+    def function(keys, values, rows, i):
+        keys[:, i] = rows
+        values[:, i] = rows * 2
+
+    def on_halves(run):
+        return lambda cache, *others: run(*cache.unbind(1), *others)
+
+    fast, arguments = on_halves(compiled(function, report)), (randn(4, 2, 512, 8), randn(8), tensor([7]))
+    check_writes(on_halves(function), fast, *arguments)
+    if DEVICE == "cpu":
+        assert peak_bytes(lambda: fast(*arguments)) < arguments[0].nbytes / 10
 
 
 def test_a_part_is_not_written_early_where_the_old_value_is_saved(report):

@@ -21,9 +21,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
-from torch.utils._pytree import tree_leaves
 
 from meshfuse.torch.compiler.graph.effects import base_of, is_view, plain_writes, readers_of, views_to
+from meshfuse.torch.compiler.graph.nodes import add_call
+from meshfuse.torch.compiler.graph.traversal import after_operands
 
 aten = torch.ops.aten
 
@@ -32,13 +33,14 @@ _VIEW_OF_SCATTER: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
     aten.diagonal_scatter.default: aten.diagonal.default,
+    aten.as_strided_scatter.default: aten.as_strided.default,  # as for arguments that may overlap
 }
 _RESHAPES = (aten.view.default, aten.permute.default, aten.squeeze.dims, aten.unsqueeze.default)
 _IN_PLACE = {
     getattr(getattr(aten, name), overload): getattr(getattr(aten, f"{name}_"), overload)
     for name in """
-        addmm baddbmm copy index_add index_copy index_fill index_put index_reduce scatter scatter_add
-        scatter_reduce
+        addmm baddbmm copy index_add index_copy index_fill index_put index_reduce masked_scatter put
+        scatter scatter_add scatter_reduce
     """.split()  # noqa: SIM905
     for overload in set(getattr(aten, name).overloads()) & set(getattr(aten, f"{name}_").overloads())
 }
@@ -62,7 +64,7 @@ def write_parts_in_place(graph: fx.Graph, is_fused: Callable[[fx.Node], bool]) -
         write.replace_all_uses_with(target)
         graph.erase_node(write)
         for path in paths:
-            _call_in_place(path[0])
+            _call_in_place(path[0], target)
             path[-1].replace_all_uses_with(target)
             for node in reversed(path):
                 graph.erase_node(node)
@@ -108,8 +110,7 @@ def _reshaped(inner: _Update, node: fx.Node) -> _Update | None:
 def _scattered(inner: _Update | None, node: fx.Node) -> _Update:
     """If the part is no update of just what it replaces, it is copied there."""
     old = node.all_input_nodes[0]
-    replaced = _apply(_VIEW_OF_SCATTER[node.target], old, *node.args[2:])
-    if inner and base_of(inner.old) is base_of(old) and _are_one_place(inner.place, replaced):
+    if inner and base_of(inner.old) is base_of(old) and _are_one_place(inner.place, _changed_by(node)):
         return _Update([*inner.path, node], old, _fake(old))
     return _Update([node], old, _fake(old))
 
@@ -122,11 +123,29 @@ def _is_in_place_when_fused(paths: list[list[fx.Node]], is_fused: Callable[[fx.N
         reshapes = [[], [aten.view.default]] if sum(x is not None for x in indices) < 2 else [[]]
         return len(paths) == 1 and [x.target for x in later] in reshapes and is_fused(first)
     nodes = set(itertools.chain(*paths))
-    return all(map(_keeps_slices_whole, nodes)) and all(
-        is_view(x) or x in nodes or x.target is aten.full_like.default
-        for path in paths[:-1]
-        for x in readers_of(path[-1])
+    between = [x for path in paths[:-1] for x in readers_of(path[-1]) - nodes]
+    return (
+        all(map(_keeps_slices_whole, nodes))
+        and all(is_view(x) or x.target is aten.full_like.default for x in between)
+        and not _reads_another_part(first)
     )
+
+
+def _reads_another_part(first: fx.Node) -> bool:
+    """As `x[3] = x[4]` does, where a fusion would keep all of the old `x` until it has read that row."""
+    target, changed = base_of(first.all_input_nodes[0]), _changed_by(first)
+
+    def starts_elsewhere(view: fx.Node) -> bool:
+        is_part = view is not target and isinstance(_fake(view), torch.Tensor) and base_of(view) is target
+        return is_part and not statically_known_true(_fake(view).storage_offset() == changed.storage_offset())
+
+    readers = readers_of(target)
+    if not any(map(starts_elsewhere, readers)):
+        return False
+    computed = after_operands(
+        first.all_input_nodes[1:], lambda x: [] if is_view(x) and x in readers else x.all_input_nodes
+    )
+    return any(map(starts_elsewhere, computed))
 
 
 def _keeps_slices_whole(node: fx.Node) -> bool:
@@ -138,27 +157,33 @@ def _keeps_slices_whole(node: fx.Node) -> bool:
 def _can_overwrite(target: fx.Node, paths: list[list[fx.Node]], write: fx.Node) -> bool:
     """Whether each version is read for the last time before the next is made, and none is returned."""
     for old, path in zip([target, *(x[-1] for x in paths)], paths, strict=False):
-        first = path[0]
-        sources = [x for x in tree_leaves(first.args[1:]) if isinstance(x, fx.Node)]
-        if (
-            any(len(x.users) > 1 for x in path[:-1])
-            or any(base_of(x) is base_of(old) for x in sources)
-            or any(x > first and not is_view(x) for x in readers_of(old) - {*path, write})
-        ):
+        is_read_later = any(x > path[0] and not is_view(x) for x in readers_of(old) - {*path, write})
+        if is_read_later or any(len(x.users) > 1 for x in path[:-1]):
             return False
     return not any(x.op == "output" for x in readers_of(paths[-1][-1]))
 
 
-def _call_in_place(node: fx.Node) -> None:
-    graph = node.graph
+def _call_in_place(node: fx.Node, target: fx.Node) -> None:
+    def apart(source: fx.Node) -> fx.Node:
+        """The traced op reads all of its sources before it writes."""
+        return add_call(node, aten.clone.default, source) if base_of(source) is target else source
+
+    graph, (old, *sources) = node.graph, node.args
     with graph.inserting_before(node):
-        if node.target in _IN_PLACE:
-            graph.call_function(_IN_PLACE[node.target], node.args, node.kwargs).meta = dict(node.meta)
-            return
-        op, args = _VIEW_OF_SCATTER[node.target], (node.args[0], *node.args[2:])
-        view = graph.call_function(op, args)
-        view.meta = node.meta | {"val": _apply(op, *args)}
-        graph.call_function(aten.copy_.default, (view, node.args[1])).meta = dict(view.meta)
+        if _is_scatter(node):
+            op, sources = aten.copy_.default, sources[:1]
+            old = graph.call_function(_VIEW_OF_SCATTER[node.target], (old, *node.args[2:]))
+            old.meta = node.meta | {"val": _changed_by(node)}
+        else:
+            op = _IN_PLACE[node.target]
+        call = graph.call_function(op, (old, *fx.map_arg(sources, apart)), node.kwargs)
+        call.meta = node.meta | {"val": _changed_by(node)}
+
+
+def _changed_by(node: fx.Node) -> Any:
+    """The view of the old version that the node replaces."""
+    old = node.all_input_nodes[0]
+    return _apply(_VIEW_OF_SCATTER[node.target], old, *node.args[2:]) if _is_scatter(node) else _fake(old)
 
 
 def _fake(node: fx.Node) -> Any:
