@@ -167,6 +167,17 @@ def test_whatever_changes_the_graph_is_a_miss(monkeypatch):
     assert hits(f, x)
 
 
+def test_arguments_that_overlap_in_another_way_are_a_miss(report):
+    def f(a, b):
+        a.mul_(2)
+        return b + 1
+
+    for pick in [lambda x: (x[:4], x[1:5].clone()), lambda x: (x[:4], x[1:5]), lambda x: (x[2:], x[1:5])]:
+        torch.compiler.reset()
+        x = randn(6)
+        torch.testing.assert_close(compiled(f, report)(*pick(x.clone())), f(*pick(x)))
+
+
 def test_equal_ops_from_another_line_do_not_take_its_origins():
     def other(x):
         return x * x

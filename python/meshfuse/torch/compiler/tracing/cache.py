@@ -92,7 +92,7 @@ def cached_aot_autograd(
         # AOTAutograd asks its cache only for a compiler of this class.
         return SerializableAOTDispatchCompiler(TracedGraph, keep) if is_on else keep
 
-    tag = key + key_beyond_pytorchs(captured, options["decompositions"]) if is_on else ""
+    tag = key + key_beyond_pytorchs(captured, example_inputs, options["decompositions"]) if is_on else ""
     forget_hashes_of_meshes(example_inputs)
     token = _request.set(request)
     try:

@@ -5,6 +5,7 @@ configuration. What else it has differs from one release of PyTorch to the next.
 """
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,13 +45,16 @@ def _digest_of_meshfuse() -> str:
 _MESHFUSE = _digest_of_meshfuse()
 
 
-def key_beyond_pytorchs(captured: fx.GraphModule, decompositions: Mapping[Any, Callable[..., Any]]) -> str:
+def key_beyond_pytorchs(
+    captured: fx.GraphModule, example_inputs: Sequence[Any], decompositions: Mapping[Any, Callable[..., Any]]
+) -> str:
     return _digest(
         _MESHFUSE,
         sorted((str(op), _name_of(rule)) for op, rule in decompositions.items()),
         # The stored graph has its origins, so equal ops from another module or line are another entry.
         [place_of(node) for node in nodes_of(captured)],
         argument_names(captured),
+        _shared_memory(example_inputs),
         _modes(),
         _process_groups(),
     )
@@ -84,6 +88,16 @@ def calls_unseen_code(captured: fx.GraphModule) -> bool:
 
 def _name_of(rule: Callable[..., Any]) -> str:
     return f"{getattr(rule, '__module__', '')}.{getattr(rule, '__qualname__', type(rule).__name__)}"
+
+
+def _shared_memory(inputs: Sequence[Any]) -> list[object]:
+    """Where the arguments that share memory lie in it. A write to one is traced as a write to all of it."""
+    sharers = defaultdict(list)
+    for i, x in enumerate(inputs):
+        if isinstance(x, torch.Tensor) and torch._C._has_storage(x) and not x.is_nested:
+            storage, base = x.untyped_storage(), x if x._base is None else x._base
+            sharers[storage._cdata].append((i, x.storage_offset(), storage.nbytes(), base.shape))
+    return [places for places in sharers.values() if len(places) > 1]
 
 
 def _modes() -> list[object]:
