@@ -18,6 +18,8 @@ from meshfuse.torch.compiler.fusing.grouping import Group, Step
 from meshfuse.torch.compiler.fusing.program import Program
 from meshfuse.torch.compiler.fusing.region import Region
 from meshfuse.torch.compiler.fusing.roles import Role
+from meshfuse.torch.compiler.graph.effects import views_to
+from meshfuse.torch.compiler.graph.nodes import lie_alike
 from meshfuse.torch.compiler.graph.sizes import Symbols, compute, expression_of
 from meshfuse.torch.compiler.graph.traversal import after_operands
 from meshfuse.torch.compiler.rules import UnsupportedError
@@ -38,6 +40,11 @@ _WITHOUT_DISPATCH: dict[Any, Any] = {
     torch.ops.aten.sym_size.int: _size,
     torch.ops.aten._assert_scalar.default: _assert,
 }
+
+
+def _stands_for(view: fx.Node, base: fx.Node) -> bool:
+    """Whether nothing could tell the two apart. The gradient of a weight is transposed twice."""
+    return lie_alike(view, base) and all(len(x.users) == 1 for x in views_to(view)[:-1])
 
 
 def rewrite(
@@ -97,7 +104,9 @@ class _Writer:
         for x in [] if node in self.values else after_operands([node], self.unwritten_operands):
             if self.roles[x] is Role.SIZE:
                 self.values[x] = self.size(x.meta["val"])
-            elif base := self.strided_base(x):
+            elif (base := self.strided_base(x)) and _stands_for(x, base):
+                self.values[x] = self.values[base]
+            elif base:
                 layout = [
                     tuple(map(self.size, sizes)) for sizes in (x.meta["val"].shape, x.meta["val"].stride())
                 ]
