@@ -104,7 +104,7 @@ bool TorchApi::is_capturing() const { return is_capturing_ && is_capturing_().is
 
 Stream TorchApi::current_stream() const {
   void* stream = nullptr;
-  if (device_.device_type == kDLCUDA && exchange_->current_stream(kDLCUDA, device_.device_id, &stream) != 0)
+  if (exchange_->current_stream(device_.device_type, device_.device_id, &stream) != 0)
     throw nb::python_error();
   return stream;
 }

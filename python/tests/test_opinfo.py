@@ -139,7 +139,8 @@ def test_samples_match_eager(name, dtype, request):
 def test_overloads_that_no_sample_reaches(dtype):
     """Gradients and decompositions use these."""
     aten = torch.ops.aten
-    with_numbers = [op for op in RULES if op.name().endswith("Scalar") and op is not aten.pow.Scalar]
+    others = (aten.pow.Scalar, aten.index_fill.int_Scalar)  # which do not take a tensor and then a number
+    with_numbers = [op for op in RULES if op.name().endswith("Scalar") and op not in others]
 
     def all_ops(x, index):
         return [

@@ -1,14 +1,14 @@
 """Work goes to the stream that the caller chose."""
 
-from types import SimpleNamespace
-from unittest.mock import Mock
+import ctypes
 
 import pytest
 import torch
 from compiling import DEVICE, compiled, randn
 
 import meshfuse as mf
-from meshfuse.torch import fusion, run
+from meshfuse.torch import fusion, open_device
+from meshfuse.torch.tensors import BoundCalls
 
 entered = []
 seen = []
@@ -92,13 +92,31 @@ def test_a_tensor_that_another_stream_read_lasts_until_the_graph_ends(report):
 
 
 def test_each_call_takes_the_current_stream(monkeypatch):
-    executor = Mock(device=SimpleNamespace(kind=mf.DeviceKind.Cuda, ordinal=1), outputs=[])
-    for handle in (0x1000, 0x2000):
-        current_stream = Mock(return_value=SimpleNamespace(cuda_stream=handle))
-        monkeypatch.setattr(torch.cuda, "current_stream", current_stream)
-        run(executor, {})
-        current_stream.assert_called_once_with(torch.device("cuda", 1))
-        assert executor.run.call_args.kwargs["stream"] == handle
+    """PyTorch tells its stream through a table of C functions. A copy of that table tells these."""
+    name, api = b"dlpack_exchange_api", ctypes.pythonapi
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)
+    real = pointer_in(("PyCapsule_GetPointer", api))(torch.Tensor.__dlpack_c_exchange_api__, name)
+    table = (ctypes.c_void_p * 7)(*(ctypes.c_void_p * 7).from_address(real))
+    handles = iter([0x1000, 0x1000, 0x2000])  # to bind, and for each run
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.POINTER(ctypes.c_void_p))
+    def current_stream(kind, ordinal, stream):
+        stream[0] = next(handles)
+        return 0
+
+    table[6] = ctypes.cast(current_stream, ctypes.c_void_p)
+    capsule = capsule_of(("PyCapsule_New", api))(table, name, None)
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", capsule)
+
+    seen = []
+    f = mf.Fusion()
+    note_stream = mf.ExternalOp("note_stream", "a->a", lambda call: seen.append(call.stream))
+    f.output("y", note_stream(f.input("x", mf.DType.F32, [4]))[0])
+    calls = BoundCalls(mf.Executor(f, open_device("cpu")))
+    for _ in range(2):
+        calls({"x": torch.ones(4)}, {}, {})
+    assert seen == [0x1000, 0x2000]
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs a GPU")

@@ -26,6 +26,13 @@ from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.tensors import reinterpret
 
 
+def _strided(x: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
+    # A call that went back to PyTorch may give a tensor with no memory of its own, such as a batched one.
+    is_plain = type(x) is torch.Tensor and torch._C._has_storage(x)
+    view: torch.Tensor = reinterpret(x, shape, strides, 0) if is_plain else x.as_strided(shape, strides)
+    return view
+
+
 def _size(x: torch.Tensor, dim: int) -> int:
     return x.size(dim)
 
@@ -110,7 +117,7 @@ class _Writer:
                 layout = [
                     tuple(map(self.size, sizes)) for sizes in (x.meta["val"].shape, x.meta["val"].stride())
                 ]
-                self.values[x] = self.graph.call_function(reinterpret, (self.values[base], *layout, 0))
+                self.values[x] = self.graph.call_function(_strided, (self.values[base], *layout))
             else:
                 copy = self.values[x] = self.graph.node_copy(x, self.values.__getitem__)
                 copy.target = _WITHOUT_DISPATCH.get(copy.target, copy.target)
