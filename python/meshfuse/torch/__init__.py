@@ -1,4 +1,4 @@
-"""meshfuse for PyTorch: a torch.compile backend, and fusions that take tensors and DTensors."""
+"""meshfuse for PyTorch: a torch.compile backend, `distribute`, and fusions of tensors and DTensors."""
 
 from meshfuse.torch.compiler.backend import backend
 from meshfuse.torch.compiler.debugging.cliffs import SlowPathWarning

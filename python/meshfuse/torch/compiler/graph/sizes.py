@@ -82,20 +82,30 @@ class Symbols:
 
 def extents_from_data(node: fx.Node) -> set[sympy.Symbol]:
     """The symbols in the shapes of the node's results that depend on data."""
-    return _symbols_from_data([list(x.shape) for x in tree_leaves(node.meta.get("val")) if _is_dense(x)])
+    value = node.meta.get("val")
+    if _is_static(value):
+        return set()
+    return _symbols_from_data([list(x.shape) for x in tree_leaves(value) if _is_strided(x)])
+
+
+def _is_static(value: Any) -> bool:
+    """Most nodes are, and to search them for symbols is a large part of making the fusions."""
+    return isinstance(value, torch.Tensor) and not value._has_symbolic_sizes_strides
 
 
 def _symbols_from_data(value: Any) -> set[sympy.Symbol]:
-    values = [x for x in tree_leaves(value) if isinstance(x, torch.SymInt) or _is_dense(x)]
+    if _is_static(value):
+        return set()
+    values = [x for x in tree_leaves(value) if isinstance(x, torch.SymInt) or _is_strided(x)]
     return set(free_unbacked_symbols(values))
 
 
 def _bare_symbols(value: Any) -> list[tuple[int | None, torch.SymInt]]:
-    sizes = enumerate(value.shape) if _is_dense(value) else [(None, value)]
+    sizes = enumerate(value.shape) if _is_strided(value) else [(None, value)]
     return [(dim, n) for dim, n in sizes if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol]
 
 
-def _is_dense(value: Any) -> bool:
+def _is_strided(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
