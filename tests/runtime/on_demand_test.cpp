@@ -153,7 +153,7 @@ TEST(OnDemand, WhatOtherThreadsOrLaterStepsReadIsNotWrittenOver) {
        {"y = x + transpose(x, 0, 1)", "y = flip(x, [1])",
         "z = transpose(x, 0, 1)\noutput(z, order=[0, 1])\ny = sum(u)", "y = x - slice(x, 0, 0, 1)",
         "y = matmul(exp(x), x)", "y = cast(x, f16)",
-        "y = x - gather(x, 1, cast(slice(u, 1, 0, 1) > 0, i64)) - sum(x, 1, keepdim=True)"})
+        "y = x - gather(x, 1, cast(gt(slice(u, 1, 0, 1), 0), i64)) - sum(x, 1, keepdim=True)"})
     EXPECT_THAT(replaced_in(body), ElementsAre()) << body;
 }
 
