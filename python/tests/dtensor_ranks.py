@@ -185,7 +185,8 @@ def gradients_lie_as_their_inputs(grid):
     expected = torch.autograd.grad(F.linear(x.sin() * scale, w).square().sum(), wholes)
     placed = [(Shard(0), Replicate()), (Shard(0), Shard(1))]
     inputs = [*(spread(x, grid, *how) for x, how in zip(wholes, placed, strict=False)), scale]
-    for function in (loss, torch.compile(loss, backend="meshfuse", fullgraph=True)):
+    takes_a_mesh = torch.__version__ >= "2.16"  # an older Dynamo breaks its graph at one
+    for function in (loss, torch.compile(loss, backend="meshfuse", fullgraph=takes_a_mesh)):
         of_x, of_w, of_scale = torch.autograd.grad(function(*inputs), inputs)
         check(of_x, expected[0], *placed[0])
         check(of_w, expected[1], *placed[1])

@@ -247,6 +247,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its cache declines this graph of DTensors")
 def test_ranks_share_a_folder_across_a_restart(torchrun, tmp_path, folder):
     script = tmp_path / "ranks.py"
     script.write_text(RANKS)

@@ -120,6 +120,7 @@ def test_factories_and_random_numbers():
         arange(mf.DType.I64, 3)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="its Dynamo takes no None among the results")
 @pytest.mark.parametrize("backend", ["eager", "inductor", "meshfuse"])
 def test_inside_a_full_graph(backend):
     torch.compiler.reset()
