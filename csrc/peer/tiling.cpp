@@ -61,8 +61,14 @@ class Tiler {
     return largest.constant() ? largest.value() : setting_.guards.magnitude(largest);
   }
 
+  /// The kernel may read a tensor of another mesh, if that leaves each device the elements that it needs.
+  int64_t elements_of(TensorId id) const {
+    const layout::LocalLayout piece = graph_[id].layout();
+    return nominal(layout::PeerGroup{.mesh = piece.sharding.mesh}.on_fullest_device(piece.element_count()));
+  }
+
   double bytes_of(TensorId id) const {
-    return static_cast<double>(nominal(graph_[id].layout().element_count())) * size_of(graph_[id].dtype);
+    return static_cast<double>(elements_of(id)) * size_of(graph_[id].dtype);
   }
 
   bool is_of_rows(TensorId id) const { return region_.members.at(id).role == Place::Rows; }
@@ -124,10 +130,9 @@ class Tiler {
     std::map<TensorId, double> touched;
     for (const auto& [id, member] : region_.members) {
       const bool is_reshard = tiling_.reshards.contains(id);
-      const auto visited =
-          static_cast<double>(nominal(is_reshard ? graph_[graph_[id].operands[0]].layout().element_count()
-                                      : member.role == Place::Rows ? region_.frame.rows()
-                                                                   : region_.frame.elements()));
+      const auto visited = static_cast<double>(
+          is_reshard ? elements_of(graph_[id].operands[0])
+                     : nominal(member.role == Place::Rows ? region_.frame.rows() : region_.frame.elements()));
       for (const TensorId read : stored_.reads[id]) {
         if (!region_.members.contains(read))
           touched[read] =
