@@ -8,6 +8,7 @@ from torch import fx
 import meshfuse as mf
 from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.fusing.grouping import Group, Step, is_library_call
+from meshfuse.torch.compiler.graph.effects import is_view
 from meshfuse.torch.compiler.graph.nodes import results_of
 
 
@@ -25,9 +26,7 @@ class Report:
         self.external: Counter[str] = Counter()  # of those two, PyTorch's ops that are steps of a fusion
         self.collectives: Counter[str] = Counter()  # that are steps of a fusion, by kind
         self.collectives_left: Counter[str] = Counter()  # to PyTorch, by reason
-        self.higher_order: Counter[tuple[str, str]] = (
-            Counter()
-        )  # ops such as `cond`, by name and what is done
+        self.higher_order: Counter[tuple[str, str]] = Counter()  # such as `cond`, by name and what is done
         self.not_recorded: Counter[str] = Counter()  # graphs that cannot be CUDA graphs, by reason
         self.fusions: list[mf.Fusion] = []
         self.handed_back: Counter[str] = Counter()  # calls of a fusion that PyTorch ran instead, by reason
@@ -46,7 +45,7 @@ class Report:
                 if (
                     not isinstance(node.target, torch._ops.OpOverload)
                     or not results_of(node)
-                    or _is_view(node)
+                    or is_view(node)
                 ):
                     continue
                 if is_library_call(node):
@@ -80,7 +79,3 @@ class Report:
         lines += [f"{count:6}  calls handed back: {why}" for why, count in self.handed_back.most_common()]
         lines += [f"{count:6}  not CUDA graphs: {why}" for why, count in self.not_recorded.most_common()]
         return "\n".join(lines)
-
-
-def _is_view(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target.is_view

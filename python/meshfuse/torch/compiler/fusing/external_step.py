@@ -10,7 +10,6 @@ the operand is the 240 elements of `qkv`, and the op gets `as_strided([2, 5, 8],
 
 import functools
 import itertools
-import math
 import operator
 import string
 from collections.abc import Hashable, Sequence
@@ -26,6 +25,7 @@ import meshfuse as mf
 from meshfuse.torch.compiler.graph.nodes import arguments_of
 from meshfuse.torch.compiler.passes.attention import SEED_NAMES, is_attention_without_dropout
 from meshfuse.torch.compiler.rules import UnsupportedError
+from meshfuse.torch.compiler.rules.registry import element_count
 from meshfuse.torch.external import pytorch_op
 from meshfuse.torch.tensors import dtype_of, reinterpret
 
@@ -153,7 +153,7 @@ class ExternalStep:
         if not _is_dense(whole):
             return self._add(translation.value(node))
         flat = mf.permute(translation.value(base), _memory_order(whole))
-        memory = self._add(mf.reshape(flat, [_count(flat.shape)]))
+        memory = self._add(mf.reshape(flat, [element_count(flat.shape)]))
         offset = like.storage_offset() - whole.storage_offset()
         layout = translation.sizes([offset, *like.shape, *like.stride()])
         return _View(memory, tuple(self._add(n) if n.constant is None else n.constant for n in layout))
@@ -209,10 +209,6 @@ def _split(layout: Sequence[Any]) -> tuple[Any, ...]:
 def _unread(node: fx.Node) -> Any:
     like = node.meta["val"]
     return _Unread(tuple(like.shape), like.dtype, like.device)
-
-
-def _count(shape: Sequence[mf.Size]) -> mf.Size:
-    return math.prod(shape, start=mf.Size(1))
 
 
 def _is_dense(x: torch.Tensor) -> bool:

@@ -14,12 +14,11 @@ import re
 from dataclasses import dataclass, field
 
 import sympy
-import torch
 from torch import fx
 
 from meshfuse.torch.compiler.fusing.roles import Role
 from meshfuse.torch.compiler.fusing.translation import operands_of
-from meshfuse.torch.compiler.graph.effects import is_write, mutates
+from meshfuse.torch.compiler.graph.effects import is_view, is_write, mutates
 from meshfuse.torch.compiler.graph.nodes import results_of
 from meshfuse.torch.compiler.graph.sizes import extents_from_data
 from meshfuse.torch.compiler.passes.running_totals import is_running_total
@@ -153,7 +152,4 @@ class _Grouping:
 
 
 def _allocates(node: fx.Node) -> bool:
-    is_view = node.target is operator.getitem or (
-        isinstance(node.target, torch._ops.OpOverload) and node.target.is_view
-    )
-    return node.op == "call_function" and not is_view and any(x.ndim > 0 for x in results_of(node))
+    return node.op == "call_function" and not is_view(node) and any(x.ndim > 0 for x in results_of(node))

@@ -12,7 +12,7 @@ import meshfuse as mf
 from meshfuse.torch.compiler.fusing.external_step import is_pure, used_results
 from meshfuse.torch.compiler.fusing.translation import Translation
 from meshfuse.torch.compiler.graph.effects import is_write, readers_of
-from meshfuse.torch.compiler.graph.nodes import results_of
+from meshfuse.torch.compiler.graph.nodes import is_strided, results_of
 from meshfuse.torch.compiler.graph.sizes import Symbols, expression_of
 from meshfuse.torch.compiler.passes.running_totals import is_running_total
 from meshfuse.torch.compiler.rules import RULES, Kind, UnsupportedError
@@ -102,8 +102,7 @@ def _signature_of(node: fx.Node) -> str:
     def describe(x: object) -> object:
         if not isinstance(x, torch.Tensor):
             return type(x), x
-        is_dense = x.layout == torch.strided and not x.is_nested
-        return (x.dtype, x.device, x.shape, x.stride()) if is_dense else None
+        return (x.dtype, x.device, x.shape, x.stride()) if is_strided(x) else None
 
     arguments = fx.map_arg((node.args, node.kwargs), lambda x: repr(describe(x.meta.get("val"))))
     return repr((node.target, arguments, [describe(x) for x in results_of(node)], "ranks" in node.meta))
@@ -122,7 +121,7 @@ def _can_be_a_step(node: fx.Node, symbols: Symbols, on_gpu: bool) -> bool:
 
 def _device_of(results: list[torch.Tensor], on_gpu: bool) -> torch.device:
     for x in results:
-        if not isinstance(x, torch.Tensor) or x.layout != torch.strided or x.is_nested:
+        if not is_strided(x):
             raise UnsupportedError("the result is not a dense tensor")
         # Next to GPU work, a CPU op is bookkeeping that the emulator would only slow down.
         if x.device.type != ("cuda" if on_gpu else "cpu"):

@@ -11,7 +11,7 @@ from torch import fx
 import meshfuse as mf
 from meshfuse.torch.compiler.collectives.ranks import Ranks
 from meshfuse.torch.compiler.fusing.external_step import ExternalStep
-from meshfuse.torch.compiler.graph.nodes import results_of
+from meshfuse.torch.compiler.graph.nodes import is_strided, results_of
 from meshfuse.torch.compiler.graph.origin import origin_of
 from meshfuse.torch.compiler.graph.sizes import UNKNOWN_SIZE, Symbols, check_64_bits, compute, expression_of
 from meshfuse.torch.compiler.rules import RULES, Kind, Result, UnsupportedError
@@ -130,7 +130,7 @@ class Translation:
         # Python computes it, so it may be negative, and the steps to it may pass 64 bits.
         if isinstance(value, torch.SymInt | int):
             return self._scalar(node, 0)
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+        if not is_strided(value):
             raise UnsupportedError("an operand is neither a number nor a dense tensor")
         if value.device == self.device:
             name = f"x{len(self.inputs)}"

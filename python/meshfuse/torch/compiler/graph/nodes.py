@@ -1,10 +1,20 @@
 """The nodes of a traced graph, each of which has fake tensors that stand for its results."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+
+def is_strided(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether it is a tensor with a shape and strides: neither sparse nor nested."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def first_after_inputs(graph: fx.Graph) -> fx.Node:
+    node: fx.Node = next(x for x in graph.nodes if x.op != "placeholder")
+    return node
 
 
 def results_of(node: fx.Node) -> list[torch.Tensor]:

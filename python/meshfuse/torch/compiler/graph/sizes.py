@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils._sympy.functions import FloorDiv, Max, Min, Mod, PythonMod
 
 import meshfuse as mf
+from meshfuse.torch.compiler.graph.nodes import is_strided
 from meshfuse.torch.compiler.graph.plausible_sizes import plausible_values
 from meshfuse.torch.compiler.rules import UnsupportedError
 
@@ -85,7 +86,7 @@ def extents_from_data(node: fx.Node) -> set[sympy.Symbol]:
     value = node.meta.get("val")
     if _is_static(value):
         return set()
-    return _symbols_from_data([list(x.shape) for x in tree_leaves(value) if _is_strided(x)])
+    return _symbols_from_data([list(x.shape) for x in tree_leaves(value) if is_strided(x)])
 
 
 def _is_static(value: Any) -> bool:
@@ -96,17 +97,13 @@ def _is_static(value: Any) -> bool:
 def _symbols_from_data(value: Any) -> set[sympy.Symbol]:
     if _is_static(value):
         return set()
-    values = [x for x in tree_leaves(value) if isinstance(x, torch.SymInt) or _is_strided(x)]
+    values = [x for x in tree_leaves(value) if isinstance(x, torch.SymInt) or is_strided(x)]
     return set(free_unbacked_symbols(values))
 
 
 def _bare_symbols(value: Any) -> list[tuple[int | None, torch.SymInt]]:
-    sizes = enumerate(value.shape) if _is_strided(value) else [(None, value)]
+    sizes = enumerate(value.shape) if is_strided(value) else [(None, value)]
     return [(dim, n) for dim, n in sizes if isinstance(n, torch.SymInt) and n.node.expr.is_Symbol]
-
-
-def _is_strided(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def _extremum(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.torch.compiler.graph.nodes import arguments_of
+from meshfuse.torch.compiler.graph.nodes import arguments_of, first_after_inputs
 
 SEED_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused")
 
@@ -35,4 +35,4 @@ def drop_unused_seeds(graph: fx.Graph) -> None:
                 item.target = torch.ops.aten.empty.memory_format
                 item.args, item.kwargs = (list(like.shape),), {"dtype": like.dtype, "device": like.device}
                 # Up front, where it cuts nothing.
-                next(x for x in graph.nodes if x.op != "placeholder").prepend(item)
+                first_after_inputs(graph).prepend(item)

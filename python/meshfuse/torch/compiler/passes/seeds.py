@@ -4,7 +4,7 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from meshfuse.torch.compiler.graph.nodes import add_call
+from meshfuse.torch.compiler.graph.nodes import add_call, first_after_inputs
 from meshfuse.torch.compiler.tracing.dropout import SEEDS
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ def draw_seeds_together(graph: fx.Graph) -> None:
     if len(seeds) < 2 or len({x.meta["val"].device for x in seeds}) > 1:
         return
     first = seeds[0]
-    with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+    with graph.inserting_before(first_after_inputs(graph)):
         drawn = add_call(first, aten.randint.default, SEEDS, [len(seeds)], **first.kwargs)
     for i, seed in enumerate(seeds):
         with graph.inserting_before(seed):

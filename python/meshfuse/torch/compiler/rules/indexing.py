@@ -4,7 +4,14 @@ from typing import Any
 import torch
 
 import meshfuse as mf
-from meshfuse.torch.compiler.rules.registry import Extent, Operand, Result, UnsupportedError, rule
+from meshfuse.torch.compiler.rules.registry import (
+    Extent,
+    Operand,
+    Result,
+    UnsupportedError,
+    element_count,
+    rule,
+)
 
 aten = torch.ops.aten
 
@@ -28,20 +35,13 @@ def embedding(result: Result, table: mf.Tensor, index: mf.Tensor, *for_backward:
     return mf.reshape(mf.index_select(table, 0, _flat(index)), result.shape)
 
 
-def _count(shape: Sequence[Extent]) -> Extent:
-    count: Extent = 1
-    for extent in shape:
-        count *= extent
-    return count
-
-
 def _reshaped(x: mf.Tensor, shape: Sequence[Extent]) -> mf.Tensor:
     """A write is done in place through one reshape, but not through two."""
     return x if len(shape) == x.rank else mf.reshape(x, shape)
 
 
 def _flat(x: mf.Tensor) -> mf.Tensor:
-    return mf.reshape(x, [_count(x.shape)])
+    return mf.reshape(x, [element_count(x.shape)])
 
 
 def _check_adding(result: Result) -> None:
@@ -97,7 +97,7 @@ class _AdvancedIndex:
             raise UnsupportedError("the index is a mask")
         self.dim, end = min(given), max(given) + 1
         before, after = x.shape[: self.dim], x.shape[end:]
-        self.table = _reshaped(x, [*before, _count(x.shape[self.dim : end]), *after])
+        self.table = _reshaped(x, [*before, element_count(x.shape[self.dim : end]), *after])
 
         between = [dim for dim in range(self.dim, end) if dim not in given]
         places = {

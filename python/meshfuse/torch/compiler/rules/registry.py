@@ -1,6 +1,8 @@
 """A rule takes the Result that PyTorch expects, then the op's own arguments as meshfuse values."""
 
 import enum
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -75,6 +77,10 @@ def rule(*ops: Any, kind: Kind = Kind.COMPUTE) -> Callable[[AnyBuild], AnyBuild]
 
 def is_float(x: object) -> bool:
     return mf.is_floating(x.dtype) if isinstance(x, mf.Tensor) else isinstance(x, float)
+
+
+def element_count(shape: Sequence[Extent]) -> mf.Size:
+    return functools.reduce(operator.mul, shape, mf.Size(1))
 
 
 def constant(extent: Extent, what: str) -> int:

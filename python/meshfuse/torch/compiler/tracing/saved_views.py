@@ -10,6 +10,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from meshfuse.torch.compiler.fusing.translation import is_fused_view
+from meshfuse.torch.compiler.graph.nodes import first_after_inputs
 
 
 def save_bases_of_views(forward: fx.GraphModule, backward: fx.GraphModule, user_outputs: int) -> None:
@@ -17,7 +18,7 @@ def save_bases_of_views(forward: fx.GraphModule, backward: fx.GraphModule, user_
     (output,) = forward.graph.find_nodes(op="output")
     returned: Any = list(output.args[0])
     taken = {x.name: x for x in backward.graph.find_nodes(op="placeholder")}
-    body = next(x for x in backward.graph.nodes if x.op != "placeholder")
+    body = first_after_inputs(backward.graph)
     for i, saved in enumerate(returned[user_outputs:], user_outputs):
         views = _views_that_lead_to(saved) if isinstance(saved, fx.Node) else []
         if not views:
