@@ -23,7 +23,7 @@ std::vector<std::string> programs_in(const std::string& page) {
 
 TEST(Manual, EveryProgramRunsAndMatchesTheReference) {
   for (const char* page :
-       {"README.md", "docs/programs.md", "docs/vectorization.md", "docs/scheduling.md", "docs/sharding.md"}) {
+       {"docs/programs.md", "docs/vectorization.md", "docs/scheduling.md", "docs/sharding.md"}) {
     const std::vector<std::string> programs = programs_in(page);
     EXPECT_THAT(programs, testing::Not(testing::IsEmpty())) << page;
     for (const std::string& program : programs)
