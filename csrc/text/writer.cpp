@@ -26,14 +26,18 @@ std::string joined(const Range& items, const Spell& spell, std::string_view sepa
   return text;
 }
 
-/// None, False and [] are the defaults of all keyword parameters that take them.
+bool is_false_by_default(std::string_view keyword) {
+  return keyword == "causal" || keyword == "descending" || keyword == "keepdim" || keyword == "saturate";
+}
+
+/// None and [] are the defaults of all keyword parameters that take them.
 bool is_default_keyword(const Argument& argument) {
   const auto* list = std::get_if<Argument::List>(&argument.value);
   const auto* number = std::get_if<Number>(&argument.value);
   const auto* size = std::get_if<Expr>(&argument.value);
   return !argument.keyword.empty() &&
          (std::holds_alternative<std::monostate>(argument.value) || (list && list->empty()) ||
-          (number && *number == Number(false) && argument.keyword != "correction") ||
+          (number && *number == Number(false) && is_false_by_default(argument.keyword)) ||
           (size && *size == Expr(0) && argument.keyword == "offset"));
 }
 

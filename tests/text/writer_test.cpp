@@ -42,6 +42,14 @@ output(w, into=x)
   EXPECT_EQ(write_program(read_program(text)), text);
 }
 
+TEST(Writer, KeepsAFalseThatIsNotTheDefault) {
+  const std::string text = R"(x = input(f32, [4, 8])
+least, places = topk(x, 2, -1, largest=False)
+output(least)
+)";
+  EXPECT_EQ(write_program(read_program(text)), text);
+}
+
 TEST(Writer, KeepsAnyNamesAndValuesFromCpp) {
   Fusion f;
   const Mesh mesh = f.mesh({{"devices", 2}, {"two words", 1}}, {}, "f32");
