@@ -26,7 +26,8 @@ bool same_definition(const ir::Tensor& a, const ir::Tensor& b) {
          a.allocation == b.allocation && (a.pass == ir::Pass::Recomputed) == (b.pass == ir::Pass::Recomputed);
 }
 
-/// The results of a library call stand together, so it takes all of them from an earlier call, or none.
+/// The results of a library call or a sort stand together, so it takes all of them from an earlier one, or
+/// none.
 bool may_share(const ir::Graph& graph, ir::TensorId earlier, std::span<const ir::Tensor> results) {
   return std::ranges::all_of(results, [&](const ir::Tensor& result) {
     const ir::Tensor& twin = graph[earlier++];
@@ -57,7 +58,7 @@ ir::Graph remove_redundancy(ir::Graph graph) {
     if (!live[id]) continue;
     ir::Tensor& tensor = tensors[id];
     const auto results =
-        std::span(tensors).subspan(id, ir::is_factored_call(tensor) ? ir::info_of(tensor).counts.results : 1);
+        std::span(tensors).subspan(id, ir::has_fellows(tensor) ? ir::info_of(tensor).counts.results : 1);
     for (ir::Tensor& result : results) {
       for (ir::TensorId& operand : result.operands) operand = new_ids[operand];
     }

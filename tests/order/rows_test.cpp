@@ -35,6 +35,17 @@ std::vector<StepDescription> planned_steps(const std::string& program) {
   return Planner(read_program(program)).describe().steps;
 }
 
+TEST(Sort, IsPlannedBesideATwinWhoseValuesLieDifferently) {
+  EXPECT_FALSE(planned_steps(R"(
+x = input(f32, [4, 8])
+a, i = sort(x)
+b, j = sort(x)
+b.reorder([1, 0]).set_allocation()
+output(a)
+output(b))")
+                   .empty());
+}
+
 TEST(Sort, PutsNanLastAndKeepsTiesAndZerosInOrder) {
   for (const DType dtype : {DType::F64, DType::F32, DType::BF16, DType::F8E5M2}) {
     const ProgramRun run = run_and_check(
