@@ -35,6 +35,8 @@ TEST(Reader, NamesThePlaceAndTheCause) {
            Case{"y = gleu(x)", "3:5", "did you mean 'gelu'"},
            {"y = cast(x, fp32)", "3:13", "did you mean 'f32'"},
            {"y = sum(x, keepdims=True)", "3:12", "did you mean 'keepdim'"},
+           {"y = x << 1", "3:7", "use bitwise_left_shift("},
+           {"y = x >> 1", "3:7", "use bitwise_right_shift("},
            {"y = x.sum()", "3:7", "write sum(x"},
            {"é = é", "3:5", "unknown name"},
            {"x = -x", "3:1", "bound already, on line 2"},
