@@ -123,8 +123,10 @@ Formula cast(Formula x, DType dtype) {
 Formula reshape(Formula x, layout::Shape shape) {
   // Not through a reshape of the program's, which may be placed by hand, or a `detach`.
   if (x.tensor().as<Reshape>() != nullptr && x.tensor().pass == Pass::Backward && !x.tensor().sharding &&
-      x.backward->at(x.tensor().operands[0]).shape() == shape)
+      x.backward->at(x.tensor().operands[0]).shape() == shape) {
+    x.backward->bypass(x.id);
     x.id = x.tensor().operands[0];
+  }
   return x.shape() == shape ? x : x.backward->add(Reshape{}, {x.id}, x.dtype(), std::move(shape));
 }
 
@@ -132,6 +134,7 @@ Formula permute(Formula x, std::vector<int> dims) {
   // A tensor that the program has placed by hand stays in use, so that its sharding holds.
   if (const auto* earlier = x.tensor().as<Permute>(); earlier != nullptr && !x.tensor().sharding) {
     for (int& dim : dims) dim = earlier->dims[dim];
+    x.backward->bypass(x.id);
     x.id = x.tensor().operands[0];
   }
   if (std::ranges::is_sorted(dims)) return x;

@@ -71,6 +71,10 @@ class Backward {
   Formula size(const Expr& value, DType dtype);
   Formula zeros(DType dtype, layout::Shape shape);
 
+  /// Says that the rule reads the operand of `view` in place of the view itself. What it builds then does not
+  /// depend on the view, and cannot be differentiated by it.
+  virtual void bypass(TensorId view) = 0;
+
  protected:
   virtual TensorId add_tensor(Tensor tensor) = 0;
   virtual std::optional<TensorId> cotangent_of(TensorId id) const = 0;

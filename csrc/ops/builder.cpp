@@ -74,6 +74,7 @@ void Builder::become_part(std::string name, ir::Graph cut_out) {
   statements.clear();
   axis_calls.clear();
   composites.clear();
+  bypassed_views.clear();
   named_meshes_.assign(graph.size(), nullptr);
   output_values.clear();
   for (const ir::InputDeclaration& input : graph.inputs) input_names.insert(input.name);

@@ -46,6 +46,7 @@ class Builder : public std::enable_shared_from_this<Builder> {
   std::unordered_map<TensorId, AxisCalls> axis_calls;
   std::vector<TensorId> output_values;  ///< by output: the tensor that the program named
   std::unordered_map<TensorId, std::shared_ptr<const CompositeDerivative>> composites;  ///< by each result
+  std::unordered_set<TensorId> bypassed_views;  ///< see `ir::Backward::bypass`
   /// Set where the graph is cut out of a program. It then has no statements of its own.
   struct Part {
     std::string name;

@@ -41,6 +41,8 @@ class BackwardInBuilder final : public ir::Backward {
   std::optional<TensorId> cotangent_of(TensorId id) const override { return cotangents_.sums[id]; }
   bool is_wanted(TensorId id) const override { return cotangents_.is_wanted[id]; }
 
+  void bypass(TensorId view) override { b_.bypassed_views.insert(view); }
+
   void accumulate(TensorId id, TensorId cotangent) override {
     std::optional<TensorId>& sum = cotangents_.sums[id];
     sum = sum ? b_.add(ir::Pointwise{ir::PointwiseKind::Add}, {*sum, cotangent}, b_[id].dtype, b_[id].shape)
@@ -96,6 +98,32 @@ void propagate_back(Builder& b, TensorId y, Cotangents& cotangents) {
   }
 }
 
+/// The last tensor of an earlier backward pass that `y` depends on, or -1.
+TensorId last_gradient_behind(const Builder& b, TensorId y) {
+  std::vector<bool> is_behind(y + 1);
+  is_behind[y] = true;
+  for (TensorId id = y; id >= 0; --id) {
+    if (!is_behind[id]) continue;
+    if (b[id].pass == ir::Pass::Backward) return id;
+    const CompositeDerivative* composite = composite_of(b, id);
+    for (const TensorId operand : composite != nullptr ? composite->operands : b[id].operands)
+      is_behind[operand] = true;
+  }
+  return -1;
+}
+
+/// With `p = transpose(w)`, the backward pass of `matmul(x, p)` multiplies by `w`, and not by a transpose of
+/// `p`. A second derivative by `p` would miss that product.
+void refuse_bypassed_views(const Builder& b, TensorId y, std::span<const TensorId> variables) {
+  for (const TensorId x : variables) {
+    if (!b.bypassed_views.contains(x) || last_gradient_behind(b, y) <= x) continue;
+    b.refuse(
+        "cannot differentiate a gradient by {}, a {} whose operand the earlier grad has read in its place; "
+        "make it with clone(...), or differentiate by that operand",
+        b.graph.label(x), ir::op_name(b[x]));
+  }
+}
+
 TensorId floating_tensor(const Call& call, const Tensor& x, std::string_view what) {
   const TensorId id = call.tensor(x);
   if (!is_floating(x.dtype())) {
@@ -136,6 +164,7 @@ std::vector<Tensor> grad(const Tensor& y, const std::vector<Tensor>& xs,
   std::vector<TensorId> variables;
   variables.reserve(xs.size());
   for (const Tensor& x : xs) variables.push_back(floating_tensor(call, x, "each x"));
+  refuse_bypassed_views(b, result, variables);
 
   const TensorId first_new = b.graph.size();
   Cotangents cotangents{dependents_of(b, variables), std::vector<std::optional<TensorId>>(first_new)};

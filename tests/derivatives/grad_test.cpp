@@ -38,6 +38,19 @@ TEST(Grad, StopsAtDetachAndAtIntegers) {
   EXPECT_THAT(gradient_at_integers("detach(x)"), ElementsAre(0, 0, 0, 0, 0));
 }
 
+TEST(Grad, RefusesASecondDerivativeByAViewThatTheFirstBypassed) {
+  const auto by_p = [](const std::string& p) {
+    return "x = full(f64, [2, 3], 1)\nw = full(f64, [4, 3], 5)\np = " + p + R"(
+      dx, = grad(sum(matmul(x, p)), [x])
+      dp, = grad(sum(dx), [p])
+      output(dp))";
+  };
+  EXPECT_THAT([&] { read_program(by_p("transpose(w, 0, 1)")); },
+              testing::ThrowsMessage<Error>(HasSubstr("by p, a permute")));
+  EXPECT_EQ(evaluate_reference(read_program(by_p("clone(transpose(w, 0, 1))")), {}).at("dp").get(0),
+            Number(2.0));
+}
+
 TEST(Grad, GivesEachResultItsOwnDtypeAndName) {
   const harness::ProgramRun run = run_and_check(R"(
     x = input(bf16, [4, 8])
