@@ -14,15 +14,6 @@ bool gives_bool(PointwiseKind kind) {
   return kind == Eq || kind == Ne || kind == Lt || kind == Le || kind == Gt || kind == Ge || kind == IsNan;
 }
 
-/// The dims below `rank` that are not among `dims`.
-std::vector<int> dims_besides(const std::vector<int>& dims, size_t rank) {
-  std::vector<int> others;
-  for (int dim = 0; dim < static_cast<int>(rank); ++dim) {
-    if (std::ranges::count(dims, dim) == 0) others.push_back(dim);
-  }
-  return others;
-}
-
 /// An op can round its own result, which spares the graph a cast.
 Formula rounded_to(Formula x, DType dtype) {
   const Tensor& tensor = x.tensor();
@@ -168,13 +159,13 @@ Formula sum(Formula x, std::vector<int> dims) {
   if (dims.empty()) return x;
   x = cast(x, compute_type(x.dtype()));
   layout::Shape kept;
-  for (const int dim : dims_besides(dims, x.rank())) kept.push_back(x.tensor().shape[dim]);
+  for (const int dim : other_dims(x.rank(), dims)) kept.push_back(x.tensor().shape[dim]);
   return x.backward->add(Reduce{.dims = std::move(dims)}, {x.id}, x.dtype(), std::move(kept));
 }
 
 Formula spread(Formula x, const std::vector<int>& dims, layout::Shape shape) {
   if (dims.empty()) return x;
-  Broadcast op{dims_besides(dims, shape.size())};
+  Broadcast op{other_dims(static_cast<int>(shape.size()), dims)};
   return x.backward->add(std::move(op), {x.id}, x.dtype(), std::move(shape));
 }
 

@@ -70,6 +70,14 @@ Links dim_links(const Graph& graph, TensorId result, int position) {
   return info_of(graph[result]).links(graph, graph[result], position);
 }
 
+std::vector<int> other_dims(int rank, std::span<const int> dims) {
+  std::vector<int> others;
+  for (int dim = 0; dim < rank; ++dim) {
+    if (std::ranges::find(dims, dim) == dims.end()) others.push_back(dim);
+  }
+  return others;
+}
+
 std::vector<Expr> entries_at(std::span<const Expr> all, std::span<const int> positions) {
   std::vector<Expr> entries;
   for (const int position : positions) entries.push_back(all[position]);

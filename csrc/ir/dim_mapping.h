@@ -47,5 +47,7 @@ std::vector<Expr> operand_coordinates(const Graph& graph, TensorId id, int posit
                                       std::span<const Expr> at);
 
 std::vector<Expr> entries_at(std::span<const Expr> all, std::span<const int> positions);
+/// The dims below `rank` that are not in `dims`, ascending.
+std::vector<int> other_dims(int rank, std::span<const int> dims = {});
 
 }  // namespace meshfuse::ir

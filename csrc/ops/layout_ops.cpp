@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ir/dim_mapping.h"
 #include "meshfuse/ops.h"
 #include "ops/call.h"
 #include "ops/primitives.h"
@@ -150,7 +151,7 @@ Tensor transpose(const Tensor& x, int d0, int d1) {
   Builder& b = call.builder();
   const int first = wrap_dim(b, d0, x.rank());
   const int second = wrap_dim(b, d1, x.rank());
-  std::vector<int> dims = other_dims(x.rank());
+  std::vector<int> dims = ir::other_dims(x.rank());
   if (first != second) std::swap(dims[first], dims[second]);
   return call.finish(permuted(b, call.tensor(x), std::move(dims)));
 }

@@ -1,3 +1,4 @@
+#include "ir/dim_mapping.h"
 #include "meshfuse/ops.h"
 #include "ops/call.h"
 #include "ops/primitives.h"
@@ -19,7 +20,7 @@ TensorId with_batch(Builder& b, TensorId x, Shape batch) {
 /// The library has no integer product that is this general: sum [batch..., M, N, K] over K.
 TensorId integer_product(Builder& b, TensorId left, TensorId right) {
   const DType wide = accumulator_type(b[left].dtype);
-  std::vector<int> swapped = other_dims(b[right].rank());
+  std::vector<int> swapped = ir::other_dims(b[right].rank());
   std::swap(swapped[swapped.size() - 2], swapped.back());
   const TensorId rows = with_unit_dim(b, convert(b, left, wide), b[left].rank() - 1);
   const TensorId columns =

@@ -1,5 +1,6 @@
 #include "ops/normalization_derivatives.h"
 
+#include "ir/dim_mapping.h"
 #include "ops/primitives.h"
 #include "support/dtype.h"
 
@@ -10,7 +11,7 @@ namespace meshfuse::ops {
 void norm_derivative(ir::Backward& op, const Normalized& norm) {
   const ir::Formula unit = op.at(norm.unit), scale = op.at(norm.scale), g = op.cotangent();
   const Shape shape = unit.shape();
-  const std::vector<int> row{unit.rank() - 1}, rows = other_dims(unit.rank() - 1);
+  const std::vector<int> row{unit.rank() - 1}, rows = ir::other_dims(unit.rank() - 1);
   const auto mean = [&](ir::Formula x) { return sum(x, row) / op.size(shape.back(), unit.dtype()); };
   const int bias = norm.has_weight ? 2 : 1, eps = op.operand_count() - 1;
 
@@ -47,7 +48,7 @@ void cross_entropy_derivative(ir::Backward& op, const ScoredRows& rows) {
   const ir::Formula chances =
       ir::compute(ir::PointwiseKind::Exp, {shifted - along_row(op.at(rows.log_total))});
   const ir::Formula classes =
-      spread(op.add(ir::Iota{}, {}, DType::I64, {shape.back()}), other_dims(last), shape);
+      spread(op.add(ir::Iota{}, {}, DType::I64, {shape.back()}), ir::other_dims(last), shape);
   const ir::Formula is_target = ir::compute(ir::PointwiseKind::Eq, {classes, along_row(op.at(rows.classes))});
   // Not the forward pass's own test, which would then be stored, and keep this out of that pass's kernel.
   const ir::Formula counts =

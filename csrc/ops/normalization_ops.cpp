@@ -1,3 +1,4 @@
+#include "ir/dim_mapping.h"
 #include "meshfuse/ops.h"
 #include "ops/call.h"
 #include "ops/normalization_derivatives.h"
@@ -38,7 +39,7 @@ class Rows {
 
   /// One value a row, repeated along the row.
   TensorId spread(TensorId per_row) const {
-    return broadcast_along(b_, per_row, other_dims(b_[values_].rank(), dims_), Shape(b_[values_].shape));
+    return broadcast_along(b_, per_row, ir::other_dims(b_[values_].rank(), dims_), Shape(b_[values_].shape));
   }
 
   /// x / sqrt(mean(x * x) + eps)

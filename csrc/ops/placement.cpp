@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/dim_mapping.h"
 #include "layout/cuts.h"
 #include "meshfuse/ops.h"
 #include "ops/call.h"
@@ -202,7 +203,7 @@ void Fusion::output(std::string name, const Tensor& tensor, const OutputOptions&
     const ir::InputDeclaration& input = b.graph.inputs[position];
     if (!output.order.empty() &&
         (!input.steps.empty() ||
-         output.order != (input.order.empty() ? other_dims(tensor.rank()) : input.order))) {
+         output.order != (input.order.empty() ? ir::other_dims(tensor.rank()) : input.order))) {
       b.refuse("with into, the order is that of input {}", input.name);
     }
     const layout::Sharding held = b[target].sharding.value_or(sharding);

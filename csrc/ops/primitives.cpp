@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ir/dim_mapping.h"
 #include "ops/number_evaluation.h"
 #include "support/dtype.h"
 
@@ -81,7 +82,7 @@ Shape broadcast_shapes(Builder& b, const Shape& first, const Shape& second) {
 }
 
 TensorId broadcast_to(Builder& b, TensorId x, const Shape& shape) {
-  std::vector<int> result_dims = other_dims(b[x].rank());
+  std::vector<int> result_dims = ir::other_dims(b[x].rank());
   for (int& dim : result_dims) dim += static_cast<int>(shape.size()) - b[x].rank();
   return broadcast_along(b, x, std::move(result_dims), shape);
 }
@@ -115,7 +116,7 @@ TensorId without_dim(Builder& b, TensorId x, int dim) {
 TensorId with_unit_dim(Builder& b, TensorId x, int dim) {
   Shape shape = b[x].shape;
   shape.insert(shape.begin() + dim, 1);
-  return broadcast_along(b, x, other_dims(b[x].rank() + 1, {&dim, 1}), shape);
+  return broadcast_along(b, x, ir::other_dims(b[x].rank() + 1, {&dim, 1}), shape);
 }
 
 TensorId permuted(Builder& b, TensorId x, std::vector<int> dims) {
@@ -134,7 +135,7 @@ TensorId sliced(Builder& b, TensorId x, int dim, const Expr& start, const Expr& 
 
 TensorId reduced(Builder& b, ir::ReduceKind kind, TensorId x, std::vector<int> dims) {
   Shape shape;
-  for (const int dim : other_dims(b[x].rank(), dims)) shape.push_back(b[x].shape[dim]);
+  for (const int dim : ir::other_dims(b[x].rank(), dims)) shape.push_back(b[x].shape[dim]);
   if (ir::field_count(kind) > 1) shape.emplace_back(ir::field_count(kind));
   const DType dtype = kind == ir::ReduceKind::ArgMax ? DType::I64 : b[x].dtype;
   return b.add(ir::Reduce{kind, std::move(dims)}, {x}, dtype, std::move(shape));
@@ -150,18 +151,10 @@ int wrap_dim(const Builder& b, int dim, int rank) {
 std::vector<int> wrap_permutation(const Builder& b, std::string_view what, std::vector<int> dims, int rank) {
   const std::vector<int> given = dims;
   for (int& dim : dims) dim += dim < 0 ? rank : 0;
-  if (std::ssize(dims) != rank || !other_dims(rank, dims).empty()) {
+  if (std::ssize(dims) != rank || !ir::other_dims(rank, dims).empty()) {
     b.refuse("{} must list each of {} positions once, and is [{}]", what, rank, fmt::join(given, ", "));
   }
   return dims;
-}
-
-std::vector<int> other_dims(int rank, std::span<const int> dims) {
-  std::vector<int> others;
-  for (int dim = 0; dim < rank; ++dim) {
-    if (std::ranges::find(dims, dim) == dims.end()) others.push_back(dim);
-  }
-  return others;
 }
 
 }  // namespace meshfuse::ops

@@ -40,7 +40,5 @@ TensorId reduced(Builder& b, ir::ReduceKind kind, TensorId x, std::vector<int> d
 int wrap_dim(const Builder& b, int dim, int rank);
 /// Wraps each dim, and refuses anything but a permutation of `rank` dims.
 std::vector<int> wrap_permutation(const Builder& b, std::string_view what, std::vector<int> dims, int rank);
-/// The dims below `rank` that are not in `dims`, ascending.
-std::vector<int> other_dims(int rank, std::span<const int> dims = {});
 
 }  // namespace meshfuse::ops

@@ -22,7 +22,7 @@ class Reduction {
     if (const auto twice = std::ranges::adjacent_find(dims_); twice != dims_.end()) {
       b_.refuse("dim {} is listed twice", *twice);
     }
-    if (dims_.empty() || x.rank() == 0) dims_ = other_dims(x.rank());
+    if (dims_.empty() || x.rank() == 0) dims_ = ir::other_dims(x.rank());
   }
 
   const std::vector<int>& dims() const { return dims_; }
@@ -84,7 +84,7 @@ class Reduction {
     if (!keepdim_) return call_.finish(result);
     Shape shape = b_[x_].shape;
     for (const int dim : dims_) shape[dim] = 1;
-    return call_.finish(broadcast_along(b_, result, other_dims(b_[x_].rank(), dims_), shape));
+    return call_.finish(broadcast_along(b_, result, ir::other_dims(b_[x_].rank(), dims_), shape));
   }
 
  private:

@@ -6,11 +6,12 @@
 #include <cmath>
 #include <limits>
 
+#include "ir/dim_mapping.h"
 #include "meshfuse/interrupt.h"
 #include "ops/narrow_float.h"
 #include "ops/number_evaluation.h"
-#include "ops/primitives.h"
 #include "reference/host_ops.h"
+#include "support/check.h"
 #include "support/dtype.h"
 
 namespace meshfuse::reference {
@@ -143,7 +144,7 @@ void reduce(const ir::Reduce& op, const HostTensor& x, Leeway& leeway, HostTenso
   const int fields = ir::field_count(op.kind);
   const int operand_fields = op.merges_states ? fields : 1;
   const int rank = static_cast<int>(x.shape.size()) - (operand_fields > 1 ? 1 : 0);
-  std::vector<int> order = ops::other_dims(rank, op.dims);
+  std::vector<int> order = ir::other_dims(rank, op.dims);
   const size_t kept = order.size();
   order.insert(order.end(), op.dims.begin(), op.dims.end());
   if (operand_fields > 1) order.push_back(rank);

@@ -7,6 +7,7 @@
 //   result     1 3 6  10 15 21  28
 //
 // Once each device is down to one total, those are gathered, so one number a row is all that it sends.
+#include "ir/dim_mapping.h"
 #include "layout/cuts.h"
 #include "transforms/piece_editor.h"
 #include "transforms/simplify.h"
@@ -48,10 +49,7 @@ ir::TensorId scanned(PieceEditor& editor, ir::TensorId x, const ir::Scan& op, co
   const bool reversed = op.reversed != (is_short && setting.devices_descend);
   const ir::TensorId carries = scanned(editor, totals, {dim, reversed, true}, setting);
 
-  std::vector<int> all_but_the_run;
-  for (int d = 0; d < editor[runs].rank(); ++d) {
-    if (d != dim + 1) all_but_the_run.push_back(d);
-  }
+  const std::vector<int> all_but_the_run = ir::other_dims(editor[runs].rank(), std::vector{dim + 1});
   const ir::TensorId within = scanned(editor, runs, {dim + 1, op.reversed, op.exclusive}, setting);
   const ir::TensorId before = editor.beside(runs, ir::Broadcast{all_but_the_run}, {carries}, dtype);
   return editor.resized_like(editor.joined(editor.pointwise(ir::PointwiseKind::Add, {within, before}), dim),
