@@ -176,6 +176,13 @@ bool Builder::unify(const Expr& a, const Expr& b) {
   return true;
 }
 
+bool Builder::unify_shapes(TensorId x, TensorId y) {
+  bool fits = graph[x].rank() == graph[y].rank();
+  for (int dim = 0; fits && dim < graph[x].rank(); ++dim)
+    fits = unify(graph[x].shape[dim], graph[y].shape[dim]);
+  return fits;
+}
+
 void Builder::respell(const Expr& from, const Expr& to) {
   const Substitution step{{from, to}};
   const bool solves_dim = is_plain_dim(from);

@@ -93,6 +93,8 @@ class Builder : public std::enable_shared_from_this<Builder> {
   /// Assumes that two extents are equal, and rewrites the graph to use only the simpler of the two.
   /// So equal extents are always the same expression, and shapes read earlier are stale.
   [[nodiscard]] bool unify(const Expr& a, const Expr& b);
+  /// The same for each dim of two tensors. False if their ranks differ.
+  [[nodiscard]] bool unify_shapes(TensorId x, TensorId y);
   /// `e` as the graph now spells it.
   Expr canonical(const Expr& e) const;
 

@@ -145,10 +145,7 @@ void apply_derivative(const ExternalOpDefinition& definition, int result_count, 
     if (&Access::builder(*gradients[position]) != &b)
       b.refuse("the derivative of {} gives a tensor of another fusion", definition.name);
     const TensorId gradient = Access::id(*gradients[position]), operand = op.operand(position).id;
-    bool fits = !b[gradient].is_number && b[gradient].rank() == b[operand].rank();
-    for (int d = 0; fits && d < b[operand].rank(); ++d)
-      fits = b.unify(b[operand].shape[d], b[gradient].shape[d]);
-    if (!fits) {
+    if (b[gradient].is_number || !b.unify_shapes(operand, gradient)) {
       b.refuse("the derivative of {} must give operand {} a tensor of shape {}, and gives {}",
                definition.name, position, b.describe(b[operand].shape),
                b[gradient].is_number ? "a number" : b.describe(b[gradient].shape));

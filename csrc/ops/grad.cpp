@@ -143,10 +143,7 @@ TensorId first_cotangent(const Call& call, TensorId y, const std::optional<Tenso
   }
   const TensorId cotangent = given->is_number() ? filled(b, b[y].dtype, {}, Access::id(*given))
                                                 : floating_tensor(call, *given, "the cotangent");
-  bool fits = b[cotangent].rank() == b[y].rank();
-  for (int dim = 0; fits && dim < b[y].rank(); ++dim)
-    fits = b.unify(b[y].shape[dim], b[cotangent].shape[dim]);
-  if (!fits) {
+  if (!b.unify_shapes(y, cotangent)) {
     b.refuse("needs a cotangent of y's shape {}, and got {}", b.describe(b[y].shape),
              b.describe(b[cotangent].shape));
   }

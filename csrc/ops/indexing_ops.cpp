@@ -84,10 +84,7 @@ Tensor write_slices(std::string_view name, Write write, const Tensor& x, int dim
   const TensorId target = at_least_rank_1(b, call.tensor(x));
   const TensorId slices = at_least_rank_1(b, call.tensor(source));
   const TensorId positions = repeated_index(b, target, dim, call.tensor(index));
-  bool fits = b[slices].rank() == b[positions].rank();
-  for (int d = 0; fits && d < b[slices].rank(); ++d)
-    fits = b.unify(b[positions].shape[d], b[slices].shape[d]);
-  if (!fits)
+  if (!b.unify_shapes(positions, slices))
     b.refuse("needs a source of shape {}, and got {}", b.describe(b[positions].shape),
              b.describe(b[slices].shape));
   const TensorId result = scattered(b, write, target, dim, positions, slices);

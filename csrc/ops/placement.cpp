@@ -121,10 +121,7 @@ int destination_of(Builder& b, TensorId result, TensorId target) {
     if (other.into == input->position)
       b.refuse("output {} overwrites input {} already", other.name, b[target].name);
   }
-  bool fits = b[result].dtype == b[target].dtype && b[result].rank() == b[target].rank();
-  for (int dim = 0; fits && dim < b[target].rank(); ++dim)
-    fits = b.unify(b[target].shape[dim], b[result].shape[dim]);
-  if (!fits) {
+  if (b[result].dtype != b[target].dtype || !b.unify_shapes(target, result)) {
     b.refuse("a result of {} {} cannot overwrite input {}, which is {} {}", name_of(b[result].dtype),
              b.describe(b[result].shape), b[target].name, name_of(b[target].dtype),
              b.describe(b[target].shape));
