@@ -57,8 +57,8 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, bool causal,
   const Shape rows(b[operands[0]].shape.begin(), b[operands[0]].shape.end() - 1);
   Shape shape = rows;
   shape.push_back(b[operands[2]].shape[3]);
-  const std::vector<TensorId> results = b.add_call(ir::LibraryCall{ir::Attention{causal}}, operands,
-                                                   {{q.dtype(), shape}, {compute_type(q.dtype()), rows}});
+  const std::vector<TensorId> results = b.add_results(ir::LibraryCall{ir::Attention{causal}}, operands,
+                                                      {{q.dtype(), shape}, {compute_type(q.dtype()), rows}});
   return call.finish(results.front());
 }
 

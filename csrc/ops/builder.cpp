@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "ir/op_info.h"
 #include "ops/limits.h"
 
 namespace meshfuse::ops {
@@ -43,20 +42,10 @@ TensorId Builder::add(ir::Op op, std::vector<TensorId> operands, DType dtype, Sh
 }
 
 std::vector<TensorId> Builder::add_results(const ir::Op& op, const std::vector<TensorId>& operands,
-                                           DType dtype, const Shape& shape) {
-  std::vector<TensorId> results;
-  do {
-    results.push_back(add(op, operands, dtype, shape));
-    graph[results.back()].result = static_cast<int>(results.size()) - 1;
-  } while (std::ssize(results) < ir::info_of(graph[results.back()]).counts.results);
-  return results;
-}
-
-std::vector<TensorId> Builder::add_call(const ir::LibraryCall& call, const std::vector<TensorId>& operands,
-                                        const std::vector<std::pair<DType, Shape>>& results) {
+                                           const std::vector<std::pair<DType, Shape>>& results) {
   std::vector<TensorId> ids;
   for (const auto& [dtype, shape] : results) {
-    ids.push_back(add(call, operands, dtype, shape));
+    ids.push_back(add(op, operands, dtype, shape));
     graph[ids.back()].result = static_cast<int>(ids.size()) - 1;
   }
   return ids;

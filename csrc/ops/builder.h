@@ -60,12 +60,9 @@ class Builder : public std::enable_shared_from_this<Builder> {
   /// Good until the next `add`.
   const ir::Tensor& operator[](TensorId id) const { return graph[id]; }
   TensorId add(ir::Op op, std::vector<TensorId> operands, DType dtype, Shape shape);
-  /// All results of an op that has several, here of one dtype and shape.
-  std::vector<TensorId> add_results(const ir::Op& op, const std::vector<TensorId>& operands, DType dtype,
-                                    const Shape& shape);
-  /// All results of a factored call, each with its dtype and shape.
-  std::vector<TensorId> add_call(const ir::LibraryCall& call, const std::vector<TensorId>& operands,
-                                 const std::vector<std::pair<DType, Shape>>& results);
+  /// All results of an op that has several, each with its dtype and shape.
+  std::vector<TensorId> add_results(const ir::Op& op, const std::vector<TensorId>& operands,
+                                    const std::vector<std::pair<DType, Shape>>& results);
   TensorId add_number(ir::Op op, std::vector<TensorId> operands, DType dtype);
 
   /// Does nothing where a result is one of the operands, which keeps the derivative that it has.

@@ -198,7 +198,7 @@ std::vector<Tensor> ExternalOp::operator()(const std::vector<Operand>& operands)
   record_description(call, op, types);
 
   const ir::External applied{std::make_shared<const ir::ExternalFunction>(std::move(function))};
-  std::vector<TensorId> results = b.add_call({applied}, ids, types);
+  std::vector<TensorId> results = b.add_results(ir::LibraryCall{applied}, ids, types);
   if (op.derivative) {
     b.define_derivative({ids, results,
                          [definition = definition_, count = static_cast<int>(results.size())](

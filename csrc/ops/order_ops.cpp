@@ -24,8 +24,8 @@ std::vector<Tensor> first_in_order(Call& call, const Tensor& x, int dim, bool de
                b.describe(*count));
     shape[dim] = *count;
   }
-  std::vector<TensorId> results = b.add_results(ir::Sort{dim, descending}, {rows}, x.dtype(), shape);
-  b.graph[results[1]].dtype = DType::I64;
+  std::vector<TensorId> results =
+      b.add_results(ir::Sort{dim, descending}, {rows}, {{x.dtype(), shape}, {DType::I64, shape}});
   if (x.rank() == 0 && shape[dim] == 1) {
     for (TensorId& result : results) result = without_dim(b, result, 0);
   }

@@ -66,7 +66,8 @@ class Reduction {
   std::vector<TensorId> fields(ir::ReduceKind kind, TensorId elements) const {
     const TensorId all = reduced(b_, kind, elements, dims_);
     const Shape kept(b_[all].shape.begin(), b_[all].shape.end() - 1);
-    return b_.add_results(ir::Fields{kind}, {all}, b_[all].dtype, kept);
+    return b_.add_results(ir::Fields{kind}, {all},
+                          std::vector(ir::field_count(kind), std::pair(b_[all].dtype, kept)));
   }
 
   /// How many elements each result comes from, as a number.
