@@ -19,6 +19,7 @@ struct DomainStep {
   std::vector<int> order;
   ParallelType parallel = ParallelType::Serial;
   std::string origin;
+  bool splits() const { return kind == Kind::Split || kind == Kind::OuterSplit; }
   bool operator==(const DomainStep&) const = default;
 };
 

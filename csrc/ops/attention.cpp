@@ -1,6 +1,7 @@
 #include "meshfuse/ops.h"
 #include "ops/call.h"
 #include "ops/primitives.h"
+#include "ops/promotion.h"
 #include "support/dtype.h"
 
 namespace meshfuse {
@@ -14,7 +15,7 @@ void check_heads(Builder& b, TensorId q, TensorId k, TensorId v) {
     b.refuse("needs q, k and v of one dtype, and got {}, {} and {}", name_of(dtype), name_of(b[k].dtype),
              name_of(b[v].dtype));
   }
-  if (!is_floating(dtype) || size_of(dtype) == 1) b.refuse("does not take {} operands", name_of(dtype));
+  if (!is_floating(dtype) || is_fp8(dtype)) b.refuse("does not take {} operands", name_of(dtype));
   const std::string shapes =
       fmt::format("{}, {} and {}", b.describe(b[q].shape), b.describe(b[k].shape), b.describe(b[v].shape));
   if (b[q].rank() != 4 || b[k].rank() != 4 || b[v].rank() != 4)

@@ -15,11 +15,9 @@ using StepKind = layout::DomainStep::Kind;
 /// Refuses positions that do not exist, and counts negative ones back.
 void settle_positions(const Builder& b, int rank, std::span<const AxisCall> earlier,
                       layout::DomainStep& step) {
-  const auto splits = [](StepKind kind) { return kind == StepKind::Split || kind == StepKind::OuterSplit; };
   int loops = rank;
   for (const AxisCall& call : earlier) {
-    if (!call.sets_allocation)
-      loops += splits(call.step.kind) ? 1 : call.step.kind == StepKind::Merge ? -1 : 0;
+    if (!call.sets_allocation) loops += call.step.splits() ? 1 : call.step.kind == StepKind::Merge ? -1 : 0;
   }
   if (step.kind == StepKind::Reorder) {
     step.order = wrap_permutation(b, "the order", std::move(step.order), loops);
@@ -29,7 +27,7 @@ void settle_positions(const Builder& b, int rank, std::span<const AxisCall> earl
   if (step.axis < 0) step.axis += loops;
   if (step.kind == StepKind::Merge && step.axis == loops - 1)
     b.refuse("axis {} is the last, and has no next one", step.axis);
-  if (splits(step.kind) && (step.factor < 1 || step.factor > kMaxElements))
+  if (step.splits() && (step.factor < 1 || step.factor > kMaxElements))
     b.refuse("needs a factor from 1 to 2^56, and got {}", step.factor);
 }
 

@@ -277,10 +277,7 @@ class AxisTree {
   /// Without a split, the steps come to an order of the dims.
   layout::Allocation allocation_after(size_t call) const {
     std::vector<layout::DomainStep> steps = local_steps(call, true);
-    const auto splits = [](const layout::DomainStep& step) {
-      return step.kind == StepKind::Split || step.kind == StepKind::OuterSplit;
-    };
-    if (std::ranges::any_of(steps, splits)) return {.steps = std::move(steps)};
+    if (std::ranges::any_of(steps, &layout::DomainStep::splits)) return {.steps = std::move(steps)};
     using Dims = std::vector<int>;
     std::vector<Dims> axes;
     for (int dim = 0; dim < rank_; ++dim) axes.push_back({dim});

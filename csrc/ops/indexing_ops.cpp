@@ -8,9 +8,6 @@ namespace {
 
 using namespace ops;
 
-/// PyTorch indexes a tensor of rank 0 as if it had shape [1].
-TensorId at_least_rank_1(Builder& b, TensorId x) { return b[x].rank() == 0 ? with_unit_dim(b, x, 0) : x; }
-
 TensorId index_tensor(Builder& b, TensorId index) {
   if (!is_integer(b[index].dtype)) b.refuse("needs an integer index, and got {}", name_of(b[index].dtype));
   return convert(b, at_least_rank_1(b, index), DType::I64);

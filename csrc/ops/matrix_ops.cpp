@@ -33,8 +33,7 @@ void check_factors(Builder& b, TensorId left, TensorId right, std::string_view s
   const DType dtype = b[left].dtype;
   if (dtype != b[right].dtype)
     b.refuse("needs operands of one dtype, and got {} and {}", name_of(dtype), name_of(b[right].dtype));
-  if (dtype == DType::Bool || (is_floating(dtype) && size_of(dtype) == 1))
-    b.refuse("does not take {} operands", name_of(dtype));
+  if (dtype == DType::Bool || is_fp8(dtype)) b.refuse("does not take {} operands", name_of(dtype));
   if (b[left].rank() == 0 || b[right].rank() == 0)
     b.refuse("needs operands with at least one dim, and got {}", shapes);
   if (!b.unify(b[left].shape.back(), b[right].shape[std::max(b[right].rank() - 2, 0)])) {

@@ -8,15 +8,12 @@ namespace {
 
 using namespace ops;
 
-/// PyTorch takes a tensor of rank 0 for a row of one element.
-TensorId as_rows(Builder& b, TensorId x) { return b[x].rank() == 0 ? with_unit_dim(b, x, 0) : x; }
-
 /// The values and indices of the first `count` elements in order; of all, without a count.
 std::vector<Tensor> first_in_order(Call& call, const Tensor& x, int dim, bool descending,
                                    const std::optional<Expr>& count) {
   Builder& b = call.builder();
   dim = wrap_dim(b, dim, x.rank());
-  const TensorId rows = as_rows(b, call.tensor(x));
+  const TensorId rows = at_least_rank_1(b, call.tensor(x));
   Shape shape = b[rows].shape;
   if (count) {
     if (!b.assume(both(le(0, *count), le(*count, shape[dim])), "a k from 0 to the length of the dim"))
@@ -39,7 +36,7 @@ Tensor cumsum(const Tensor& x, int dim) {
   Builder& b = call.builder();
   dim = wrap_dim(b, dim, x.rank());
   const DType dtype = is_floating(x.dtype()) ? x.dtype() : DType::I64;
-  const TensorId addends = convert(b, as_rows(b, call.tensor(x)), accumulator_type(dtype));
+  const TensorId addends = convert(b, at_least_rank_1(b, call.tensor(x)), accumulator_type(dtype));
   const TensorId sums = b.add(ir::Scan{dim}, {addends}, b[addends].dtype, b[addends].shape);
   return call.finish(convert(b, x.rank() == 0 ? without_dim(b, sums, 0) : sums, dtype));
 }

@@ -119,6 +119,8 @@ TensorId with_unit_dim(Builder& b, TensorId x, int dim) {
   return broadcast_along(b, x, ir::other_dims(b[x].rank() + 1, {&dim, 1}), shape);
 }
 
+TensorId at_least_rank_1(Builder& b, TensorId x) { return b[x].rank() == 0 ? with_unit_dim(b, x, 0) : x; }
+
 TensorId permuted(Builder& b, TensorId x, std::vector<int> dims) {
   if (std::ranges::is_sorted(dims)) return x;
   Shape shape;

@@ -31,6 +31,8 @@ TensorId reshaped(Builder& b, TensorId x, Shape shape);
 /// `dim` must have extent 1.
 TensorId without_dim(Builder& b, TensorId x, int dim);
 TensorId with_unit_dim(Builder& b, TensorId x, int dim);
+/// PyTorch indexes, scans and sorts a tensor of rank 0 as if it had shape [1].
+TensorId at_least_rank_1(Builder& b, TensorId x);
 TensorId permuted(Builder& b, TensorId x, std::vector<int> dims);
 TensorId sliced(Builder& b, TensorId x, int dim, const Expr& start, const Expr& extent, int64_t step = 1);
 /// The states of a reduction of `x`, which is in its accumulator type already.

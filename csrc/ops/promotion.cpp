@@ -10,8 +10,6 @@ namespace {
 
 int kind_rank(DType dtype) { return is_floating(dtype) ? 2 : static_cast<int>(dtype != DType::Bool); }
 
-bool is_fp8(DType dtype) { return is_floating(dtype) && size_of(dtype) == 1; }
-
 DType promote_types(const Builder& b, DType x, DType y) {
   if (x == y) return x;
   if (is_fp8(x) || is_fp8(y)) b.refuse("{} and {} have no common type; cast one", name_of(x), name_of(y));

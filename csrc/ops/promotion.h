@@ -7,6 +7,7 @@
 namespace meshfuse::ops {
 
 inline bool is_integer(DType dtype) { return !is_floating(dtype) && dtype != DType::Bool; }
+inline bool is_fp8(DType dtype) { return is_floating(dtype) && size_of(dtype) == 1; }
 
 /// PyTorch's `result_type`. Tensors with dims decide; tensors of rank 0, and then numbers, count only
 /// where they are of a higher kind (bool, integer, float). Numbers alone keep Python's types.

@@ -3,6 +3,7 @@
 #include "meshfuse/ops.h"
 #include "ops/call.h"
 #include "ops/primitives.h"
+#include "ops/promotion.h"
 #include "support/dtype.h"
 
 namespace meshfuse {
@@ -12,7 +13,7 @@ using namespace ops;
 
 void check_fp8_factors(Builder& b, TensorId left, TensorId right) {
   for (const TensorId factor : {left, right}) {
-    if (!is_floating(b[factor].dtype) || size_of(b[factor].dtype) != 1)
+    if (!is_fp8(b[factor].dtype))
       b.refuse("needs operands of f8e4m3 or f8e5m2, and got {}", name_of(b[factor].dtype));
   }
   const std::string shapes = fmt::format("{} and {}", b.describe(b[left].shape), b.describe(b[right].shape));
