@@ -78,10 +78,14 @@ inline bool can_be_inlined(const Tensor& tensor) {
 }
 /// The dim that a scan or a sort goes along; nothing for any other op.
 std::optional<int> ordered_dim(const Tensor& tensor);
+inline bool is_pointwise(const Tensor& tensor, PointwiseKind kind) {
+  const auto* op = tensor.as<Pointwise>();
+  return op != nullptr && op->kind == kind;
+}
+
 /// Whether it is a cast to a larger type, which its users can do for themselves at no cost in memory.
 inline bool widens(const Graph& graph, const Tensor& tensor) {
-  const auto* op = tensor.as<Pointwise>();
-  return op != nullptr && op->kind == PointwiseKind::Cast &&
+  return is_pointwise(tensor, PointwiseKind::Cast) &&
          size_of(tensor.dtype) > size_of(graph[tensor.operands[0]].dtype);
 }
 inline Linearity linearity_of(const Graph& graph, TensorId id) {

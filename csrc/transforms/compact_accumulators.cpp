@@ -28,10 +28,6 @@ struct NarrowIndexAdd {
   int dim;
 };
 
-bool is_cast(const ir::Tensor& tensor) {
-  return tensor.as<ir::Pointwise>() != nullptr && tensor.as<ir::Pointwise>()->kind == ir::PointwiseKind::Cast;
-}
-
 /// The list that a tensor repeats along all dims but `dim`, if that is what it does and each device has it
 /// all.
 std::optional<ir::TensorId> repeated_list(const ir::Graph& graph, ir::TensorId id, int dim) {
@@ -52,7 +48,8 @@ std::optional<ir::TensorId> repeated_list(const ir::Graph& graph, ir::TensorId i
 
 std::optional<NarrowIndexAdd> worth_compacting(const ir::Graph& graph, const ir::Tensor& result,
                                                Guards& guards) {
-  if (!is_cast(result) || !result.hand_schedule.empty()) return std::nullopt;
+  if (!ir::is_pointwise(result, ir::PointwiseKind::Cast) || !result.hand_schedule.empty())
+    return std::nullopt;
   const ir::Tensor& sums = graph[result.operands[0]];
   const auto* scatter = sums.as<ir::Scatter>();
   if (scatter == nullptr || !scatter->adds || !ir::widens(graph, graph[sums.operands[0]]))

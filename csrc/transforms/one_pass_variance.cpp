@@ -1,6 +1,7 @@
 #include <unordered_map>
 
 #include "ir/dim_mapping.h"
+#include "ir/op_info.h"
 #include "transforms/simplify.h"
 #include "transforms/spread_along.h"
 
@@ -9,8 +10,7 @@ namespace {
 
 /// The operands of a tensor that is this pointwise op, or else nothing.
 std::span<const ir::TensorId> operands_of(const ir::Tensor& tensor, ir::PointwiseKind kind) {
-  const auto* op = tensor.as<ir::Pointwise>();
-  return op != nullptr && op->kind == kind ? std::span(tensor.operands) : std::span<const ir::TensorId>();
+  return ir::is_pointwise(tensor, kind) ? std::span(tensor.operands) : std::span<const ir::TensorId>();
 }
 
 bool is_count(const ir::Graph& graph, ir::TensorId id, const Expr& count) {

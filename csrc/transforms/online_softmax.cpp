@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "ir/dim_mapping.h"
+#include "ir/op_info.h"
 #include "transforms/simplify.h"
 #include "transforms/spread_along.h"
 
@@ -10,11 +11,6 @@ namespace {
 
 using ir::PointwiseKind;
 using ir::TensorId;
-
-bool is_pointwise(const ir::Tensor& tensor, PointwiseKind kind) {
-  const auto* op = tensor.as<ir::Pointwise>();
-  return op != nullptr && op->kind == kind;
-}
 
 bool is_plain_reduce(const ir::Tensor& tensor, ir::ReduceKind kind) {
   const auto* op = tensor.as<ir::Reduce>();
@@ -25,7 +21,8 @@ bool is_plain_reduce(const ir::Tensor& tensor, ir::ReduceKind kind) {
 std::optional<TensorId> subtracted_maximum(const ir::Graph& graph, TensorId total) {
   if (!is_plain_reduce(graph[total], ir::ReduceKind::Sum)) return std::nullopt;
   const ir::Tensor& power = graph[graph[total].operands[0]];
-  if (!is_pointwise(power, PointwiseKind::Exp) || !is_pointwise(graph[power.operands[0]], PointwiseKind::Sub))
+  if (!ir::is_pointwise(power, PointwiseKind::Exp) ||
+      !ir::is_pointwise(graph[power.operands[0]], PointwiseKind::Sub))
     return std::nullopt;
   const ir::Tensor& difference = graph[power.operands[0]];
   const std::vector<int>& dims = graph[total].as<ir::Reduce>()->dims;

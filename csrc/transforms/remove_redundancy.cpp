@@ -38,8 +38,7 @@ bool may_share(const ir::Graph& graph, ir::TensorId earlier, std::span<const ir:
 /// An op that changes nothing, such as a cast to the same dtype, still gives a new tensor. Unless the program
 /// has said something of that one, it would only hide its operand from the passes that look for it.
 bool is_idle_copy(const ir::Graph& graph, const ir::Tensor& tensor) {
-  const auto* op = tensor.as<ir::Pointwise>();
-  if (op == nullptr || op->kind != ir::PointwiseKind::Copy) return false;
+  if (!ir::is_pointwise(tensor, ir::PointwiseKind::Copy)) return false;
   const ir::Tensor& source = graph[tensor.operands[0]];
   const bool is_only_a_name = source.name.empty() && !source.sharding && !source.allocation;
   return !tensor.sharding && !tensor.allocation && tensor.hand_schedule.empty() &&

@@ -294,11 +294,10 @@ std::vector<bool> may_have_gaps(const ir::Graph& graph) {
   for (TensorId id = 0; id < graph.size(); ++id) {
     const ir::Tensor& tensor = graph[id];
     if (!is_floating(tensor.dtype) || tensor.as<ir::LibraryCall>() != nullptr) continue;
-    const auto* pointwise = tensor.as<ir::Pointwise>();
     gaps[id] = tensor.as<ir::Gather>() != nullptr || tensor.as<ir::Scatter>() != nullptr ||
                tensor.as<ir::Concat>() != nullptr ||
                (tensor.as<ir::Reshard>() != nullptr && is_pending(tensor)) ||
-               (pointwise != nullptr && pointwise->kind == PointwiseKind::Where);
+               ir::is_pointwise(tensor, PointwiseKind::Where);
     for (const std::vector<int>& carriers : linearity_of(graph, id).carriers) {
       for (const int position : carriers) gaps[id] = gaps[id] || gaps[tensor.operands[position]];
     }
