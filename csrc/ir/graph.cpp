@@ -78,6 +78,15 @@ void Graph::redirect(std::span<const TensorId> new_ids) {
   for (OutputDeclaration& output : outputs) output.tensor = new_ids[output.tensor];
 }
 
+void Graph::rewrite(const std::function<TensorId(Tensor)>& add_anew) {
+  std::vector<TensorId> new_ids;
+  for (Tensor& tensor : take_tensors()) {
+    for (TensorId& operand : tensor.operands) operand = new_ids[operand];
+    new_ids.push_back(add_anew(std::move(tensor)));
+  }
+  redirect(new_ids);
+}
+
 std::string located(const std::string& origin, const std::string& message) {
   return origin.empty() ? message : fmt::format("{}: error: {}", origin, message);
 }

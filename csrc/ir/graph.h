@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -137,6 +138,9 @@ struct Graph {
   std::vector<Tensor> take_tensors();
   /// Points inputs and outputs at `new_ids[old id]`.
   void redirect(std::span<const TensorId> new_ids);
+  /// All three steps of such a pass. `add_anew` gets each tensor in turn, with its operands already
+  /// renumbered. It adds that tensor or others to this graph, and returns the one that its users are to read.
+  void rewrite(const std::function<TensorId(Tensor)>& add_anew);
 };
 
 /// "FILE:LINE:COLUMN: error: message", or the bare message where there is no origin.

@@ -120,14 +120,10 @@ ir::TensorId add_compactly(ir::Graph& graph, const NarrowIndexAdd& parts, ir::Te
 }  // namespace
 
 ir::Graph compact_accumulators(ir::Graph sharded, Guards& guards) {
-  std::vector<ir::TensorId> new_ids;
-  for (ir::Tensor& tensor : sharded.take_tensors()) {
-    for (ir::TensorId& operand : tensor.operands) operand = new_ids[operand];
+  sharded.rewrite([&](ir::Tensor tensor) {
     const std::optional<NarrowIndexAdd> parts = worth_compacting(sharded, tensor, guards);
-    new_ids.push_back(parts ? add_compactly(sharded, *parts, std::move(tensor))
-                            : sharded.add(std::move(tensor)));
-  }
-  sharded.redirect(new_ids);
+    return parts ? add_compactly(sharded, *parts, std::move(tensor)) : sharded.add(std::move(tensor));
+  });
   return sharded;
 }
 

@@ -155,28 +155,24 @@ class AttentionSpeller {
 }  // namespace
 
 ir::Graph decompose_attention(ir::Graph graph, const std::string& why_no_kernels, Guards& guards) {
-  std::vector<TensorId> new_ids;
   std::vector<TensorId> spelled;  // the results of the latest call, unless that stays
-  for (ir::Tensor& tensor : graph.take_tensors()) {
-    for (TensorId& operand : tensor.operands) operand = new_ids[operand];
+  graph.rewrite([&](ir::Tensor tensor) {
     if (ir::is_attention(tensor) && tensor.result == 0) {
       const std::string why = why_no_kernels.empty() ? why_unfit(graph, tensor, guards) : why_no_kernels;
       spelled = why.empty() ? std::vector<TensorId>() : AttentionSpeller(graph, tensor).results();
       const std::string note = "attention runs as matmuls and a softmax, which store its scores: " + why;
       if (!why.empty() && std::ranges::count(graph.notes, note) == 0) graph.notes.push_back(note);
     }
-    if (!ir::is_attention(tensor) || spelled.empty()) {
-      new_ids.push_back(graph.add(std::move(tensor)));
-      continue;
-    }
+    if (!ir::is_attention(tensor) || spelled.empty()) return graph.add(std::move(tensor));
     // The last op of each result takes over its name, and whatever the program has asked of it.
-    ir::Tensor& last = graph[new_ids.emplace_back(spelled[tensor.result])];
+    const TensorId id = spelled[tensor.result];
+    ir::Tensor& last = graph[id];
     tensor.op = last.op;
     tensor.operands = last.operands;
     tensor.result = 0;
     last = std::move(tensor);
-  }
-  graph.redirect(new_ids);
+    return id;
+  });
   return graph;
 }
 

@@ -128,9 +128,7 @@ ir::Graph expand_ops(ir::Graph sharded, Guards& guards,
                      const std::function<bool(const ir::Tensor&)>& is_wanted,
                      const std::function<ir::TensorId(PieceEditor&, const ir::Tensor&)>& expand) {
   if (std::ranges::none_of(sharded.tensors, is_wanted)) return sharded;
-  std::vector<ir::TensorId> new_ids;
-  for (ir::Tensor& tensor : sharded.take_tensors()) {
-    for (ir::TensorId& operand : tensor.operands) operand = new_ids[operand];
+  sharded.rewrite([&](ir::Tensor tensor) {
     if (is_wanted(tensor)) {
       PieceEditor editor(sharded, tensor);
       ir::Tensor last{.op = ir::Broadcast{}};
@@ -145,9 +143,8 @@ ir::Graph expand_ops(ir::Graph sharded, Guards& guards,
       tensor.operands = std::move(last.operands);
       tensor.result = last.result;
     }
-    new_ids.push_back(sharded.add(std::move(tensor)));
-  }
-  sharded.redirect(new_ids);
+    return sharded.add(std::move(tensor));
+  });
   return sharded;
 }
 

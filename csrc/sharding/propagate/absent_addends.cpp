@@ -76,18 +76,13 @@ class AddendMasker {
   explicit AddendMasker(ir::Graph graph) : graph_(std::move(graph)) {}
 
   ir::Graph run() && {
-    std::vector<TensorId> new_ids;
-    for (ir::Tensor& tensor : graph_.take_tensors()) {
-      for (TensorId& operand : tensor.operands) operand = new_ids[operand];
-      if (!is_pending(tensor)) {
-        new_ids.push_back(graph_.add(std::move(tensor)));
-        continue;
-      }
+    graph_.rewrite([&](ir::Tensor tensor) {
+      if (!is_pending(tensor)) return graph_.add(std::move(tensor));
       const Presence presence = presence_of(tensor);
-      new_ids.push_back(graph_.add(guarded(std::move(tensor), presence)));
-      presences_[new_ids.back()] = presence;
-    }
-    graph_.redirect(new_ids);
+      const TensorId id = graph_.add(guarded(std::move(tensor), presence));
+      presences_[id] = presence;
+      return id;
+    });
     return std::move(graph_);
   }
 
