@@ -197,9 +197,7 @@ class TaskFinder {
 
   double flops_of(TensorId matmul) const {
     const ir::Tensor& left = graph_[graph_[matmul].operands[0]];
-    const layout::Sharding& sharding = sharding::sharding_of(left);
-    return 2 * elements_[matmul] *
-           traffic_.largest_piece({left.shape.back()}, {sharding.mesh, {sharding.dims.back()}});
+    return 2 * elements_[matmul] * traffic_.largest_matrix(left.shape, sharding::sharding_of(left)).columns;
   }
 
   /// Turns the tensor's task, which is the last so far, into a Start, and adds its Wait.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "layout/cuts.h"
 #include "transforms/simplify.h"
 
 namespace meshfuse::transforms {
@@ -34,9 +35,7 @@ Substitution even_shares(const ir::Graph& graph, Guards& guards) {
   for (const ir::Tensor& tensor : graph.tensors) {
     for (int d = 0; tensor.sharding && d < tensor.rank(); ++d) {
       if (tensor.shape[d].kind() != Expr::Kind::Symbol) continue;
-      int64_t devices = 1;
-      for (const layout::Cut& cut : tensor.sharding->dims[d])
-        devices *= tensor.sharding->mesh->axes[cut.axis].size;
+      const int64_t devices = layout::part_count(tensor.sharding->mesh.get(), tensor.sharding->dims[d]);
       if (devices == 1 || !guards.holds(eq(tensor.shape[d] % devices, 0))) continue;
       int64_t& divisor = divisors.try_emplace(tensor.shape[d], 1).first->second;
       divisor = std::lcm(divisor, devices);
