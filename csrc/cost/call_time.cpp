@@ -12,7 +12,7 @@ CallWork work_of_call(const ir::Graph& graph, ir::TensorId id, std::span<const i
   for (size_t i = 0; i < arguments.size(); ++i) {
     double bytes = graph[arguments[i]].is_number ? 0 : size_of(graph[arguments[i]].dtype);
     for (const double extent : pieces[i].extents) bytes *= extent;
-    work.bytes += call.passes_over_memory * bytes;
+    work.bytes += bytes;
   }
   if (call.flops != nullptr)
     work.flops = call.flops(graph[id], pieces.first(call.operands.size())) / call.share_of_matmul_speed;

@@ -55,7 +55,6 @@ struct FactoredCall {
   /// For the model of time, given the pieces of the operands. Null counts as none.
   double (*flops)(const Tensor& call, std::span<const PieceSizes> operands) = nullptr;
   double share_of_matmul_speed = 1;
-  double passes_over_memory = 1;  ///< of all operands and results
 
   int factor_count() const;
 };

@@ -170,8 +170,4 @@ Expr negation(const Expr& condition) {
   return 1 - condition;
 }
 
-Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false) {
-  return if_false + condition * (if_true - if_false);
-}
-
 }  // namespace meshfuse

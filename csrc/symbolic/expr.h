@@ -109,7 +109,6 @@ Expr either(const Expr& a, const Expr& b);
 /// The conditions that `both` made it of.
 std::vector<Expr> conjuncts_of(const Expr& condition);
 Expr negation(const Expr& condition);
-Expr select(const Expr& condition, const Expr& if_true, const Expr& if_false);
 
 using Substitution = std::unordered_map<Expr, Expr>;
 using Bindings = std::unordered_map<Expr, int64_t>;
