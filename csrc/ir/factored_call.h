@@ -68,7 +68,7 @@ inline bool is_factored_call(const Tensor& tensor) {
 FactoredCall factored_call_of(const Graph& graph, const Tensor& tensor);
 
 /// The results of a factored call or a sort stand together in a graph, in order. They live or die together,
-/// and take one placement.
+/// and take one placement. They are called each other's *fellows*.
 inline bool has_fellows(const Tensor& tensor) {
   return is_factored_call(tensor) || tensor.as<Sort>() != nullptr;
 }

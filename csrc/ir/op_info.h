@@ -25,7 +25,8 @@ enum class Execution : std::uint8_t {
 /// How pending sums pass through an op.
 struct Linearity {
   /// Sets of operand positions. Where all of one set are partial along an axis and the other
-  /// operands are whole, each device's result is an addend of the true result.
+  /// operands are whole, each device's result is an addend of the true result. An add has {{0, 1}},
+  /// and a mul has {{0}, {1}}: it can carry the pending sum of either operand, but not of both.
   std::vector<std::vector<int>> carriers;
   /// Whether that changes no more than the order of a sum. It does not where it would round each
   /// addend to a narrow type, or convert it.

@@ -72,7 +72,8 @@ class Domain {
   /// Outermost first. No axes give one of extent 1.
   AxisId merge(std::span<const AxisId> axes);
   /// Vectors start after `head` elements: fewer than `width`, no more than the extent, and possibly a
-  /// function of other axes.
+  /// function of other axes. With 11 elements, a head of 1 and a width of 4, the vectors are 1-4 and 5-8, and
+  /// the edge is 0, 9 and 10.
   PeeledAxes peel(AxisId axis, const Expr& head, int64_t width);
   /// Returns the axis that this device holds.
   AxisId split_over_devices(AxisId axis, const DeviceSplit& split,
@@ -97,8 +98,10 @@ class Domain {
   std::vector<AxisId> roots_inside_out(AxisId axis) const;
 
   /// Inverts the transforms, last to first. Loop i takes the values of `variables[i]`, which may overshoot
-  /// its extent. For roots of 3 and 5, merged and split by 4 into loops `a` and `b`, the merged axis is at `p
-  /// = 4a + b` where `p < 15`, and the roots are at `p / 5` and `p % 5`.
+  /// its extent. For roots of 3 and 5, merged and then split by 4 into loops `a` and `b`:
+  ///
+  ///   merged axis   p = 4a + b, where p < 15
+  ///   roots         p / 5 and p % 5
   LoopIndexing index(std::span<const AxisId> loops, std::span<const Expr> variables) const;
   /// With each loop's own index as its variable.
   LoopIndexing index(std::span<const AxisId> loops) const;

@@ -37,7 +37,12 @@ struct DeviceSplit {
   Expr to_outer(const Expr& index) const;
 };
 
-/// The indices of one dim that a device holds, in ascending order.
+/// The indices of one dim that a device holds, in ascending order. A *global* index counts in the whole
+/// dim, and a *local* one among those held. For a dim of 10, on the second device of an axis `a` of 2:
+///
+///   cut             holds        extent   to_global(2)   count_below(7)
+///   a               5 6 7 8 9    5        7              2
+///   cyclic(a, 2)    2 3 6 7      4        6              3
 class LocalDim {
  public:
   LocalDim(const Expr& global_extent, const Mesh* mesh, std::span<const Cut> cuts,

@@ -74,6 +74,10 @@ struct Cut {
 };
 
 /// How a tensor lies on a mesh. It is replicated along the axes that appear nowhere here.
+///
+/// What one device holds is its *piece*. Along a partial axis the devices hold pieces of the same elements,
+/// which are still to be combined. Mostly they are to be added: the tensor is then a *pending sum*, and they
+/// its *addends*.
 struct Sharding {
   std::shared_ptr<const Mesh> mesh;    ///< null: whole on every rank
   std::vector<std::vector<Cut>> dims;  ///< for each dim, outermost cut first

@@ -10,6 +10,11 @@
 // A tiled allocation stores a device's piece as one dense tile for each part of another sharding.
 // In every dim the other sharding divides the held indices into cells; a tile is a product of
 // cells. Tiles follow each other in the allocation's order, and so do the elements of a tile.
+//
+// A piece of [2, 4] whose columns the other sharding cuts in two has these offsets, so each half is one run:
+//
+//   0 1 | 4 5
+//   2 3 | 6 7
 namespace meshfuse::layout {
 
 /// The held indices of one dim that fall in one part of the other sharding.

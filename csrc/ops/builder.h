@@ -88,7 +88,8 @@ class Builder : public std::enable_shared_from_this<Builder> {
   /// tells one that does not what was wanted.
   [[nodiscard]] bool assume(const Expr& condition, std::string_view need);
   /// Assumes that two extents are equal, and rewrites the graph to use only the simpler of the two.
-  /// So equal extents are always the same expression, and shapes read earlier are stale.
+  /// So equal extents are always the same expression, and shapes read earlier are stale. Adding tensors of
+  /// [n] and [m] requires n == m of every call, and turns an earlier shape [m, 2 * m] into [n, 2 * n].
   [[nodiscard]] bool unify(const Expr& a, const Expr& b);
   /// The same for each dim of two tensors. False if their ranks differ.
   [[nodiscard]] bool unify_shapes(TensorId x, TensorId y);

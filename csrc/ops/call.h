@@ -7,7 +7,8 @@
 
 namespace meshfuse::ops {
 
-/// An argument of an API call, as it will be recorded, and the fusion that it belongs to.
+/// An argument of an API call, as it will be recorded, and the fusion that it belongs to. Calls are recorded
+/// so that `write_program` can write them out again.
 struct Passed {
   // NOLINTBEGIN(google-explicit-constructor)
   Passed(const Tensor& tensor);

@@ -4,6 +4,9 @@
 //   apart             a  S1  W1  x  b  S2  W2  y       S1 sends a, and x needs it; likewise b, S2 and y
 //   together          a  b  S12  W12  x  y
 //
+// The earlier launch is the *host*, and the one that joins it the *guest*. A launch that has taken guests is
+// a *bucket*.
+//
 // The timeline decides. One launch saves a latency, but cannot start until all its sources are made, and
 // holds up the users of all its results.
 #include <algorithm>

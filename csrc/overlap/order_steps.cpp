@@ -17,7 +17,7 @@ double default_budget(const TaskGraph& tasks) {
   return std::max(kBuffers * largest, kLeastBytes);
 }
 
-/// It merges the tasks of launches that it groups.
+/// Where it makes one launch of several, it merges their tasks in `tasks` too.
 std::vector<TaskId> best_order(TaskGraph& tasks, std::optional<int64_t> budget, const Features& features) {
   const double allowance = budget ? static_cast<double>(*budget) : default_budget(tasks);
 

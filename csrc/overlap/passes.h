@@ -5,8 +5,9 @@
 // The passes over a graph's tasks, in the order that `order_steps` runs them.
 namespace meshfuse::overlap {
 
-/// The program's order, with each launch where it holds memory for the shortest time, wherever the program
-/// wrote it: one that fills workspace just before its first use, and any other as soon as its source is made.
+/// The program's order, but with each launch moved to where it holds memory for the shortest time. One that
+/// fills more than it sends, as the all-gather of a weight does, goes just before its first use. One that
+/// lets its source be freed, as the reduce-scatter of a gradient does, goes as soon as that source is made.
 std::vector<TaskId> place_launches_for_memory(const TaskGraph& tasks);
 
 /// Starts launches earlier and awaits them later, each no further than it takes to hide it.

@@ -5,6 +5,7 @@
 namespace meshfuse::overlap {
 namespace {
 
+/// When a task should run, to hold least memory.
 enum class Urge : std::uint8_t {
   None,   ///< runs where the program wrote it
   Early,  ///< as soon as all that it needs has run

@@ -17,7 +17,7 @@ class Timeline {
     std::vector<TaskId> tasks;
   };
 
-  /// `tasks` must outlive it. A task may change only while `rewind` has left it ahead.
+  /// `tasks` must outlive it. Before changing a task, `rewind` to its position or an earlier one.
   Timeline(const TaskGraph& tasks, std::vector<TaskId> order,
            double memory_limit = std::numeric_limits<double>::infinity());
 
@@ -56,7 +56,7 @@ class Timeline {
   std::vector<TaskId> order_;
   std::vector<int> positions_;
   double memory_limit_;
-  int cursor_ = 0;                   ///< all that follows is true of the tasks before this position
+  int cursor_ = 0;                   ///< the tasks before this position have been run, giving the next three
   std::vector<Moment> moments_;      ///< by position: before its task
   std::vector<int> reads_left_;      ///< by tensor
   std::vector<double> launch_ends_;  ///< by Start

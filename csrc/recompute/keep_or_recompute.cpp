@@ -92,8 +92,8 @@ KeepOrRecompute::KeepOrRecompute(const Crossings& crossings, const sharding::Tra
     const bool is_in_memory = stored_by_forward[id] || forward_readers[id] > 1 || !ir::can_be_inlined(tensor);
     prices.keeping += (is_in_memory ? 1 : 2) * bytes_of(tensor) / links.memory_bandwidth;
     if (tensor.as<ir::Input>() != nullptr && !overwritten.contains(id)) continue;
-    // To drop a tensor that is soon needed again gains little. And since the rent is a little higher for
-    // each earlier layer, the layers of a model change their minds one by one, not all at once.
+    // To drop a tensor that is soon needed again gains little. Earlier layers pay a little more rent, so that
+    // as the rent rises, equal layers switch to recomputing one by one and not all at once.
     constexpr double kCallsInShortLife = 8, kSurchargeOfFirstLayer = 0.25;
     const double life = crossings.library_calls_between(id, last_reader[id]);
     const double share =
@@ -143,7 +143,13 @@ double KeepOrRecompute::seconds_to_recompute(TensorId id, bool must_be_stored) c
 }
 
 // Each tensor is two nodes, "made" and "at hand". On the sink's side they mean that the backward pass
-// computes it, and that the backward pass has it.
+// computes it, and that the backward pass has it. For each tensor that it has, a cut pays for one of the
+// first two edges:
+//
+//   source --recomputing--> made --keeping--> at hand --> sink, if the backward pass reads it
+//                                                     --> "made" of each user
+//
+// The last two cannot be cut: what is read, or is an operand of what is made again, must be at hand.
 std::vector<bool> KeepOrRecompute::recomputed_at(double rent) const {
   const auto made = [](TensorId id) { return 2 * id + 2; };
   const auto at_hand = [](TensorId id) { return 2 * id + 3; };

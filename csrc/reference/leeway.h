@@ -8,7 +8,8 @@
 namespace meshfuse::reference {
 
 /// Moves each result that a device may round differently (a sum, a function such as exp) to one end of
-/// what is allowed. A few such trials show how far that freedom carries to each output element.
+/// what is allowed. Each evaluation with such moves is a *trial*. A few show how far that freedom carries to
+/// each output element.
 class Leeway {
  public:
   /// Trial 0 moves nothing, 1 moves everything up, 2 down, and the later ones at random.

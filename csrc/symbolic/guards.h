@@ -10,6 +10,11 @@ namespace meshfuse {
 
 /// The planners' only view of sizes, strides and addresses. Each answer is true of the call being
 /// planned and is recorded as a condition; the plan serves every later call that meets them all.
+/// In a call with n = 1000:
+///
+///   holds(lt(n, 512))   false   records n >= 512
+///   alignment(n, 16)    8       records n % 16 == 8
+///   magnitude(n)        1024    records n > 512 and n <= 1024
 class Guards {
  public:
   explicit Guards(Bindings call) : call_(std::make_shared<const Bindings>(std::move(call))) {}

@@ -67,6 +67,7 @@ bool resizes(const ir::Tensor& tensor, int dim) {
          (concat != nullptr && concat->dim == dim);
 }
 
+/// Whether the program has left its sharding, its loops and its memory to the compiler.
 bool has_no_wishes(const ir::Tensor& tensor) {
   return !tensor.sharding && tensor.hand_schedule.empty() && !tensor.allocation;
 }

@@ -3,6 +3,8 @@
 #include "ir/graph.h"
 #include "symbolic/guards.h"
 
+// The passes from graph to graph; compile/pipeline.cpp has their order. One whose graph is called `sharded`
+// runs after shardings are propagated.
 namespace meshfuse::transforms {
 
 /// Computes each distinct op once, and drops what no output needs. Inputs stay.

@@ -7,7 +7,8 @@
 namespace meshfuse::transforms {
 namespace {
 
-/// What a requirement `difference == 0` leaves no choice about.
+/// Adds to `known` the value of one dim that the requirement `difference == 0` fixes: 2 * n == 8 gives n = 4,
+/// and n == m gives one as the other.
 void add_forced(const Expr& difference, Guards& guards, Substitution& known) {
   const std::vector<Expr> symbols = symbols_of(difference);
   const auto learn = [&](const Expr& symbol, const Expr& value) {

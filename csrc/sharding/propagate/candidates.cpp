@@ -240,7 +240,7 @@ class CandidateFinder {
     }
     // New layouts wait for the second sweep, when the estimates know what follows. Else they would
     // crowd out the program's own, which may win only later.
-    if (sweep_ > 0 && tensor.as<ir::LibraryCall>() != nullptr && !agree(id)) {
+    if (sweep_ > 0 && tensor.as<ir::LibraryCall>() != nullptr && !operands_agree(id)) {
       for (OpPlacement& placement : rules_[id].over_batches(leading.front())) offer(id, std::move(placement));
     }
     // With several meshes, what depends on no input can be made on every rank and so serve them all.
@@ -249,10 +249,11 @@ class CandidateFinder {
       offer(id, rules_[id].replicated_on(one_mesh ? graph_.meshes.front() : program_.home[id]));
   }
 
-  bool agree(ir::TensorId id) const {
+  /// Whether some strategy of the op needs no communication for any operand.
+  bool operands_agree(ir::TensorId id) const {
     return std::ranges::any_of(found_.strategies[id], [&](const Strategy& strategy) {
       for (int position = 0; position < std::ssize(strategy.needs); ++position) {
-        if (EdgeCosts::communicates(supply({id, position}, strategy.needs[position]))) return false;
+        if (EdgeCosts::communicates(price_of_operand({id, position}, strategy.needs[position]))) return false;
       }
       return true;
     });
@@ -289,7 +290,7 @@ class CandidateFinder {
   }
 
   /// The estimate for having an operand in the layout `need`.
-  double supply(Edge edge, LayoutId need) const {
+  double price_of_operand(Edge edge, LayoutId need) const {
     double least = kInfinity;
     for (const Strategy& offered : found_.strategies[graph_[edge.consumer].operands[edge.position]]) {
       if (offered.upstream < least)
@@ -304,7 +305,7 @@ class CandidateFinder {
       use.demands.clear();
       for (const Strategy& strategy : found_.strategies[use.edge.consumer]) {
         const LayoutId need = strategy.needs[use.edge.position];
-        const double rest = strategy.upstream + strategy.downstream - supply(use.edge, need);
+        const double rest = strategy.upstream + strategy.downstream - price_of_operand(use.edge, need);
         const auto known = std::ranges::find(use.demands, need, &Demand::need);
         if (known == use.demands.end()) {
           use.demands.push_back({need, rest});
@@ -338,7 +339,7 @@ class CandidateFinder {
       Strategy& strategy = strategies[i];
       strategy.upstream = strategy.cost;
       for (int position = 0; position < std::ssize(strategy.needs); ++position) {
-        strategy.upstream += supply({id, position}, strategy.needs[position]);
+        strategy.upstream += price_of_operand({id, position}, strategy.needs[position]);
       }
       least = std::min(least, strategy.upstream);
       strategy.downstream = downstream_of(id, i);
@@ -364,7 +365,7 @@ class CandidateFinder {
   int sweep_ = 0;
   std::vector<std::vector<double>> sharers_;  ///< by consumer and position
   double world_size_;
-  std::vector<double> busy_devices_;
+  std::vector<double> busy_devices_;  ///< by library call: see `count_busy_devices`
   std::vector<const layout::Sharding*> evident_;
   /// A replicated tensor may then differ between devices, so they cannot share the work of computing it. Ops
   /// follow their operands, and never their uses.

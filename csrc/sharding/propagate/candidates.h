@@ -8,8 +8,8 @@
 
 namespace meshfuse::sharding {
 
-/// One way to run an op. The estimates are relative to the op's best strategy, and only guess
-/// which uses of a tensor share its reshards.
+/// One way to run an op. The estimates are relative to the op's best strategy, and only guess which uses of a
+/// tensor share its reshards. They rank the strategies; the search then adds up the real prices.
 struct Strategy {
   OpPlacement placement;
   LayoutId result = 0;
@@ -22,9 +22,10 @@ struct Strategy {
 /// A layout that some strategy of a consumer needs, and the estimate for all else that it entails.
 struct Demand {
   LayoutId need = 0;
-  double rest = 0;
+  double rest = 0;  ///< for the consumer, its other operands, and all after it
 };
 
+/// One place where a tensor is read.
 struct Use {
   Edge edge;
   std::vector<Demand> demands;  ///< best first
@@ -41,7 +42,8 @@ struct Candidates {
 /// and keeping the few strategies with the best estimates.
 Candidates find_candidates(const PreparedProgram& program, LayoutTable& layouts, const EdgeCosts& costs);
 
-/// The estimate for one use of a tensor that exists in the layouts `held`, and for all after it.
+/// The *outlook* of a use: what it and all after it are estimated to cost, if the tensor exists in the
+/// layouts `held`. That is the least, over its demands, of the move to the layout demanded plus the rest.
 double outlook(const Use& use, std::span<const LayoutId> held, const EdgeCosts& costs);
 
 }  // namespace meshfuse::sharding

@@ -46,6 +46,8 @@ std::optional<std::vector<Cuts>> CutMapping::map(std::span<const Cuts> cuts, boo
   return result;
 }
 
+// For a dim of 24 and axes of 2, `[a, cyclic(b, 3)]` has the digits `i / 12 % 2` for a and `i / 3 % 2` for b.
+// In `[cyclic(a, 3), b]`, b cuts the 12 indices that a leaves into chunks of 6, which span 12 of the dim.
 std::optional<CutMapping::Digits> CutMapping::digits_of(const Cuts& cuts, Expr extent) const {
   if (layout::has_window(cuts)) return std::nullopt;
   Digits digits;

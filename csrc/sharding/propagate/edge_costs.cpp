@@ -8,6 +8,7 @@
 namespace meshfuse::sharding {
 namespace {
 
+/// Of communication that a strict program did not ask for: 100 seconds, yet less than an impossible route.
 constexpr double kForbidden = 1e14;
 /// Communicating after an op and not before lets that op's kernel write the wire layout.
 constexpr double kEarliness = 0.001;
@@ -22,6 +23,8 @@ constexpr double kSavedByHiding = 0.25;
 /// for the cotangent, but each copy twice, since it also reads the value again.
 constexpr double kCopyInForwardPass = 1.5;
 
+/// A collective sends or fills whole runs of memory. Where the tensor is tied to a layout that lacks them, a
+/// kernel must pack or unpack it.
 double price_of_copy(const Route::End& end, Surroundings::Tie tie) {
   using enum Surroundings::Tie;
   const bool needs_copy = tie == Rearranged || (tie == RowMajor && end.division != Division::Outermost) ||

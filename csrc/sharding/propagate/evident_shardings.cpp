@@ -9,6 +9,7 @@ namespace {
 
 using ir::TensorId;
 
+/// Tensors that are joined by pointwise ops and reshards.
 struct Web {
   const layout::Sharding* sharding = nullptr;  ///< of its inputs and outputs
   bool is_open = false;                        ///< they disagree, or other ops meet it

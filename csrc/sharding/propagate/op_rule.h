@@ -51,6 +51,7 @@ class OpRule {
   /// What to do with cuts that a reshape, slice or concat cannot carry over.
   enum class Fallback : std::uint8_t { Gather, ChunkResult, ChunkOperand };
 
+  /// The partial axes of `sharding` along which the op may work on addends, and leave their sum for later.
   Axes carriable(const layout::Sharding& sharding) const;
   /// Returns whether it took the fallback.
   bool map_forward(const ir::DimLink& link, int position, const layout::Sharding& operand, Fallback fallback,

@@ -1,3 +1,16 @@
+// Propagation chooses how every op is divided among devices. Take an axis `a`, and
+//
+//   x = input(f32, [m, k], shard=[None, a])
+//   w = input(f32, [k, n], shard=[a, None])
+//   output(relu(matmul(x, w)), shard=[a, None])
+//
+//   preparation   restates the program, so that data need only move between an op and its operand
+//   candidates    lists a few *strategies* for each op. The matmul may cut k, which takes x and w as they lie
+//                 and leaves a pending sum; or it may cut m, which needs other layouts of both
+//   search        picks one for each op, by the predicted time of the ops and of the moves between them:
+//                 say k for the matmul, and m for the relu
+//   supply        says which layout of a tensor each needed one is made from: [a, None] from the pending sum
+//   rewrite       adds the ops of the *route* between those two, here one reduce-scatter
 #include "sharding/propagate/propagation.h"
 
 #include <algorithm>
@@ -9,9 +22,11 @@
 namespace meshfuse::sharding {
 namespace {
 
-/// What a symbolic dim counts as until its size matters. Most mesh axes divide it.
-constexpr int64_t kUnaskedSize = 1680;
+/// What a symbolic dim counts as in the first try, which holds for all sizes if it moves no data. Most mesh
+/// axes divide it.
+constexpr int64_t kNominalSize = 1680;
 
+/// What becomes of communication that the program did not ask for. To avoid it is to price it out of reach.
 enum class Unasked : std::uint8_t { Allowed, Avoided, Refused };
 
 /// Whether any route that the supplies take moves data.
@@ -55,7 +70,7 @@ ir::Graph propagate_shardings(const ir::Graph& program, bool strict, Guards& gua
   if (program.dims.empty()) return *propagate_at(prepared, unasked, prices_for({guards, {}}));
 
   Bindings sizes;
-  for (const ir::DimDeclaration& dim : program.dims) sizes[dim.symbol] = kUnaskedSize;
+  for (const ir::DimDeclaration& dim : program.dims) sizes[dim.symbol] = kNominalSize;
   // A program that moves nothing is best at every size. Any other is planned once for each power of two.
   if (auto silent =
           propagate_at(prepared, strict ? Unasked::Avoided : unasked, prices_for({guards, sizes}), true))

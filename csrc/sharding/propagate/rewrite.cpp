@@ -56,6 +56,8 @@ class Rewriter {
     return cast;
   }
 
+  /// A ZeroFill step. It gathers by the indices 0, 1, 2, ... along the cut dim, since a Gather gives zeros
+  /// for the elements that a device lacks.
   TensorId zero_filled(TensorId value, const layout::Sharding& sharding) {
     const layout::Shape shape = graph_[value].shape;
     const layout::Sharding before = layout::effective(sharding_of(graph_[value]));
@@ -71,6 +73,7 @@ class Rewriter {
     return filled;
   }
 
+  /// A Merge step: see `Slots`.
   TensorId merged(TensorId value, const RouteStep& step, ir::ReduceKind pending) {
     const layout::Shape shape = graph_[value].shape;
     const DType dtype = graph_[value].dtype;

@@ -1,3 +1,14 @@
+// The search takes the ops in order. A *state* is one choice of strategies for the ops so far, and the *beam*
+// is the best few states. All that later ops can see of a state is the layouts in which each live tensor
+// exists:
+//
+//   y = matmul(x, w)     state 1   y is partial                  cost 0
+//                        state 2   y is [a, None]                cost 9, for moving x and w
+//   z = relu(y)          from 1    y is dead, z is [a, None]     cost 4, with a reduce-scatter
+//                        from 2    y is dead, z is [a, None]     cost 9: looks the same, so it is dropped
+//
+// States are ranked by their cost so far plus their outlook, or the beam would fill with those that have only
+// put a move off. They agree on most tensors, so a state lists only the others, each in a numbered *slot*.
 #include "sharding/propagate/search.h"
 
 #include <algorithm>
@@ -40,7 +51,7 @@ class HeldSets {
 };
 
 struct SearchState {
-  std::vector<int> held;  ///< by slot, which the live tensors that the states disagree on take turns in
+  std::vector<int> held;  ///< by slot: the set of layouts in which that slot's tensor exists
   uint64_t hash = 0;      ///< of `held`, without the tensors that are set aside
   double cost = 0;
   double outlook = 0;  ///< summed over the live tensors
@@ -287,11 +298,11 @@ class BeamSearch {
   std::vector<int> agreed_;  ///< by tensor without a slot: the set that it exists in
   std::vector<int> free_slots_;
   std::vector<size_t> uses_done_;
-  std::vector<bool> is_set_aside_;
+  std::vector<bool> is_set_aside_;           ///< by tensor: see `waits_for_backward`
   std::vector<ir::TensorId> next_backward_;  ///< by tensor: the first of a backward pass from there on
   std::vector<SearchState> beam_{SearchState{}};
-  std::vector<std::vector<Extension>>
-      history_;  ///< by tensor, then by state of the beam after it, if that changed
+  /// By tensor, then by state of the beam after it. Empty where the op left the beam as it was.
+  std::vector<std::vector<Extension>> history_;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ LayoutId nearest_layout(ir::TensorId tensor, const std::vector<LayoutId>& held, 
       held, {}, [&](LayoutId from) { return from == need ? -1 : layouts.route(tensor, from, need).cost; });
 }
 
+/// Makes each layout from the nearest of those before it. The second answer is the price of it all.
 std::pair<Supply, double> supply_in_order(ir::TensorId tensor, LayoutId own,
                                           const std::vector<LayoutId>& needs, LayoutTable& layouts) {
   Supply supply;

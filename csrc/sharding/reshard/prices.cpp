@@ -11,6 +11,7 @@ constexpr double kLeastRealBytes = 4 << 20, kImaginedBytes = 256 << 20;
 constexpr double kTieForEachByte = 0.01;
 /// A communication is never free, whatever the model says.
 constexpr double kLeastCommunication = 16;
+/// What an all-reduce wins by over its two halves, where all else is equal.
 constexpr double kOneLaunchForTwo = 0.005;
 
 }  // namespace

@@ -18,6 +18,7 @@ class Prices {
   const Traffic& traffic() const { return traffic_; }
   const LinkModel& links() const { return links_; }
 
+  /// The price of one communication.
   struct Crossing {
     double whole = 0;
     double on_the_wire = 0, latency = 0;  ///< parts of that

@@ -1,3 +1,11 @@
+// A route first combines any pending sum, and then moves what is still in the wrong place. Whatever a device
+// can drop without communication, it drops as early as possible. On axes `a` and `b`:
+//
+//   [a, None] partial=[b]
+//   [a, b]                    a reduce-scatter along b, since the target cuts a dim by b
+//   [None, b]                 an all-gather along a
+//
+// Only the first part leaves a choice, and `combined` prices each way.
 #include "sharding/reshard/route.h"
 
 #include <algorithm>

@@ -40,7 +40,12 @@ struct Route {
 Route plan_route(const ir::Tensor& tensor, const Layout& from, const layout::Sharding& to,
                  const Prices& prices);
 
-/// The leading dim that a Merge step adds, before and after it travels.
+/// The leading dim that a Merge step adds, before and after it travels. It has one *slot* for each piece that
+/// is to be combined. On an axis `a` of 4, from a value of [10] that is partial along `a` to one that is cut
+/// by it:
+///
+///   shape [4, 10]     spread [a, None]: each device has its own slot, whole
+///                     collected [None, a]: each has its part of every slot, which it then reduces
 struct Slots {
   Slots(const layout::Shape& value_shape, const layout::Sharding& from, const layout::Sharding& to);
   layout::Shape shape;

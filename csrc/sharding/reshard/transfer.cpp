@@ -1,3 +1,12 @@
+// Where no collective of the library fits, a reshard is messages. Each device intersects its piece with those
+// of the other sharding. For 10 elements that go from a mesh of 2 devices to another of 3:
+//
+//   source    0 1 2 3   4 | 5 6 7   8 9
+//   target    0 1 2 3 | 4   5 6 7 | 8 9
+//
+// The second target device meets both source parts, and so receives [4] from one and [5, 6, 7] from the
+// other. `parts_meeting` finds those parts, `shared_runs` the bytes, and `SenderChoice` which replica of a
+// part sends.
 #include "sharding/reshard/transfer.h"
 
 #include <algorithm>
