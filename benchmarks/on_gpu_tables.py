@@ -88,13 +88,17 @@ def by_case(results: Record) -> str:
     return table(["Rate over the copy's", "meshfuse, us", *CONTENDERS, "Speed-up over torch.compile"], rows)
 
 
-def report(results: Record) -> str:
+def conditions(results: Record) -> str:
     heading = (
         "REHEARSAL at small sizes, on the emulator and the CPU. Results were checked; nothing was measured."
         if results["rehearsal"]
         else f"A device copy moves {results['copy_rate'] / 1e9:.0f} GB/s, counting bytes read and written."
     )
-    return "\n\n".join([f"{heading} ({results['machine']})", by_case(results), targets(results)])
+    return f"{heading} ({results['machine']})"
+
+
+def report(results: Record) -> str:
+    return "\n\n".join([conditions(results), by_case(results), targets(results)])
 
 
 if __name__ == "__main__":

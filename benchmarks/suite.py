@@ -92,15 +92,15 @@ SWEEP = [_swept(case, 2**power) for case in WORKLOADS if case.workload in _SWEPT
 HIDDEN_SWEEP = [
     _swept(case, length) for case in WORKLOADS if "rms_norm" in case.workload for length in HIDDEN_SIZES
 ]
+GROUPS = {"workloads": WORKLOADS, "patterns": PATTERNS, "sweep": SWEEP, "hidden": HIDDEN_SWEEP}
 
 
 def select(names: list[str]) -> list[Case]:
     """No names select everything; `workloads`, `patterns`, `sweep` and `hidden` stand for those groups."""
-    groups = {"workloads": WORKLOADS, "patterns": PATTERNS, "sweep": SWEEP, "hidden": HIDDEN_SWEEP}
-    known = groups | {case.name: [case] for group in groups.values() for case in group}
+    known = GROUPS | {case.name: [case] for group in GROUPS.values() for case in group}
     if unknown := [name for name in names if name not in known]:
         raise SystemExit(f"error: no case is named {unknown[0]}; the names are {', '.join(known)}")
-    return [case for name in names or groups for case in known[name]]
+    return [case for name in names or GROUPS for case in known[name]]
 
 
 def built(name: str) -> Path:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from suite import Case, Record, select
+from suite import GROUPS, Case, Record, select
 from tables import table, verdict
 
 IN_FLIGHT_TARGET = 32 * 1024
@@ -15,12 +15,67 @@ def instruction_budget(case: Case) -> float:
     return 35 / 4 * case.necessary_bytes / case.elements
 
 
+def _meets_instruction_target(case: Case, sides: Record) -> bool:
+    limit = max(instruction_budget(case), sides.get("triton", {}).get("instructions", 0))
+    return bool(sides["meshfuse"]["instructions"] <= limit)
+
+
+def _meets_resource_targets(code: Record) -> bool:
+    return bool(
+        code["local_bytes"] == code["bank_conflicts"] == 0 and code["bytes_in_flight"] >= IN_FLIGHT_TARGET
+    )
+
+
+def _measured_groups(results: Record) -> dict[str, list[Case]]:
+    groups = {name: [case for case in cases if case.name in results] for name, cases in GROUPS.items()}
+    return {name: cases for name, cases in groups.items() if cases}
+
+
+def _count(met: list[bool]) -> str:
+    return f"{sum(met)} of {len(met)}"
+
+
+def instructions_by_group(results: Record) -> str:
+    rows = []
+    for group, cases in _measured_groups(results).items():
+        measured = [results[case.name] for case in cases]
+        share, fullest = max(
+            (results[case.name]["meshfuse"]["instructions"] / instruction_budget(case), case.name)
+            for case in cases
+        )
+        fewer = [
+            sides["meshfuse"]["instructions"] < sides["triton"]["instructions"]
+            for sides in measured
+            if "triton" in sides
+        ]
+        met = [_meets_instruction_target(case, results[case.name]) for case in cases]
+        rows.append([group, _count(met), f"{share:.0%}, {fullest}", _count(fewer) if fewer else ""])
+    return table(["Group", "Meet the target", "Largest share of the budget", "Fewer than Triton"], rows)
+
+
+def resources_by_group(results: Record) -> str:
+    rows = []
+    for group, cases in _measured_groups(results).items():
+        measured = [results[case.name]["meshfuse"] for case in cases]
+        rows.append(
+            [
+                group,
+                _count([_meets_resource_targets(code) for code in measured]),
+                f"{max(code['traffic'] for code in measured):.2f}",
+                max(code["registers"] for code in measured),
+                min(code["bytes_in_flight"] for code in measured) // 1024,
+            ]
+        )
+    heading = ["Group", "Meet all three", "Most traffic", "Most registers", "Fewest KiB in flight per SM"]
+    return table(heading, rows)
+
+
 def instructions(results: Record) -> str:
     rows = []
     for case in select(list(results)):
         ours, theirs = results[case.name]["meshfuse"], results[case.name].get("triton", {})
         budget = instruction_budget(case)
-        met = ours["instructions"] <= max(budget, theirs.get("instructions", 0))
+        met = _meets_instruction_target(case, results[case.name])
         commonest = ", ".join(f"{name} {count:.1f}" for name, count in list(ours["opcodes"].items())[:4])
         counts = [f"{side['instructions']:.1f}" if side else "" for side in (ours, theirs)]
         if case.length is None or not met:
@@ -40,9 +95,7 @@ def resources(results: Record) -> str:
     rows = []
     for name, sides in results.items():
         ours = sides["meshfuse"]
-        met = (
-            ours["local_bytes"] == ours["bank_conflicts"] == 0 and ours["bytes_in_flight"] >= IN_FLIGHT_TARGET
-        )
+        met = _meets_resource_targets(ours)
         counts = [
             ours[key] for key in ("kernels", "registers", "resident_threads", "local_bytes", "bank_conflicts")
         ]
@@ -138,9 +191,14 @@ def planning_by_layers(results: Record) -> str:
     return table(["Llama layers", "Steps", "Seconds", "Peak MB", "Over 10 layers", "Target"], rows)
 
 
-# By part of the results, then by the table's name in docs/performance.md.
+# By part of the results, then by the table's name in docs/performance.md or docs/benchmark_tables.md.
 TABLES: dict[str, dict[str, Callable[[Record], str]]] = {
-    "code": {"instructions": instructions, "resources": resources},
+    "code": {
+        "instructions": instructions,
+        "instructions_by_group": instructions_by_group,
+        "resources": resources,
+        "resources_by_group": resources_by_group,
+    },
     "compilation": {"compilation": compilation},
     "calls": {"calls": calls},
     "emulator": {"emulator": emulator},

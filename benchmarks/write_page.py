@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Rewrites the tables of docs/performance.md, and draws its charts, from the files in results/."""
+"""Rewrites the tables and charts of docs/performance.md and docs/benchmark_tables.md from results/."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -114,13 +114,16 @@ def chart_host(results: Record) -> None:
     )
 
 
-def gpu_section(results: Record | None) -> str:
+def gpu_blocks(results: Record | None) -> dict[str, str]:
     if results is None:
-        return on_gpu_tables.targets(None)
+        return {"on_gpu": on_gpu_tables.targets(None), "on_gpu_by_case": "Not measured."}
     shares = [on_gpu_tables.shares(case, results) for case in select(list(results["cases"]))]
     series = {name: [share.get(name, 0) for share in shares] for name in on_gpu_tables.CONTENDERS}
     bars("on_gpu", "rate over a device copy's", list(results["cases"]), series, ("copy", [1] * len(shares)))
-    return f"{on_gpu_tables.report(results)}\n\n![Rates on a GPU](charts/on_gpu.svg)"
+    return {
+        "on_gpu": f"{on_gpu_tables.conditions(results)}\n\n{on_gpu_tables.targets(results)}",
+        "on_gpu_by_case": f"{on_gpu_tables.by_case(results)}\n\n![Rates on a GPU](charts/on_gpu.svg)",
+    }
 
 
 def main() -> None:
@@ -134,8 +137,9 @@ def main() -> None:
         name: render(results[part]) for part, each in targets.TABLES.items() for name, render in each.items()
     }
     blocks["machine"] = f"Measured on: {results['machine']}."
-    blocks["on_gpu"] = gpu_section(json.loads(from_gpu.read_text()) if from_gpu.exists() else None)
-    rewrite_blocks(DOCS / "performance.md", blocks)
+    blocks |= gpu_blocks(json.loads(from_gpu.read_text()) if from_gpu.exists() else None)
+    for page in ("performance.md", "benchmark_tables.md"):
+        rewrite_blocks(DOCS / page, blocks)
 
 
 if __name__ == "__main__":
