@@ -17,7 +17,7 @@ ExchangeModel::Verdict verdict_with(ExchangeModel::Bug bug, ExchangeModel model)
   return model.explore().verdict;
 }
 
-// The counts are those in docs/devices.md. They also show it if the search stops reaching some states.
+// The counts are those in docs/emulator.md. They also show it if the search stops reaching some states.
 TEST(ExchangeModel, EveryInterleavingOfTwoRanksIsRight) {
   const auto [verdict, states] = kTwoRanks.explore();
   EXPECT_EQ(verdict, AlwaysRight);

@@ -22,8 +22,8 @@ std::vector<std::string> programs_in(const std::string& page) {
 }
 
 TEST(Manual, EveryProgramRunsAndMatchesTheReference) {
-  for (const char* page :
-       {"docs/programs.md", "docs/vectorization.md", "docs/scheduling.md", "docs/sharding.md"}) {
+  for (const char* page : {"docs/programs.md", "docs/vectorization.md", "docs/fusion.md",
+                           "docs/scheduling.md", "docs/sharding.md"}) {
     const std::vector<std::string> programs = programs_in(page);
     EXPECT_THAT(programs, testing::Not(testing::IsEmpty())) << page;
     for (const std::string& program : programs)
