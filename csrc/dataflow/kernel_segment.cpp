@@ -97,6 +97,11 @@ std::optional<layout::Shape> common_axes(layout::Shape a, layout::Shape b) {
   return a.empty() && b.empty() ? std::optional(axes) : std::nullopt;
 }
 
+const Member* KernelSegment::member_for(ir::TensorId id) const {
+  const auto found = std::ranges::find(members, id, &Member::tensor);
+  return found == members.end() ? nullptr : &*found;
+}
+
 bool KernelSegment::merges() const {
   return std::ranges::count(members, Member::Role::Merge, &Member::role) > 0;
 }

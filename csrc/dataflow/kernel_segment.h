@@ -115,6 +115,8 @@ struct KernelSegment {
 
   bool operator==(const KernelSegment&) const = default;
   const Frame& frame_of(const Member& member) const { return member.frame ? *member.frame : frame; }
+  /// Null if the tensor is no member.
+  const Member* member_for(ir::TensorId id) const;
   /// Whether it has Merge members. It then has no other reductions.
   bool merges() const;
   /// Those that its cross reductions keep apart.

@@ -70,11 +70,6 @@ class KernelFolder {
     return Node::of(graph_, memory_, guards_, member.tensor, false);
   }
 
-  static const Member* member_of(const Group& group, TensorId id) {
-    const auto found = std::ranges::find(group.segment.members, id, &Member::tensor);
-    return found == group.segment.members.end() ? nullptr : &*found;
-  }
-
   static bool needs(const Group& reader, const Group& maker) {
     return std::ranges::any_of(maker.segment.members,
                                [&](const Member& member) { return reader.reads.contains(member.tensor); });
@@ -167,7 +162,9 @@ class KernelFolder {
     for (const Member& member : guest.segment.members) {
       if (!member.reduces()) continue;
       const Node node = node_of(member);
-      const auto is_own = [&](const Node::Read& read) { return member_of(guest, read.tensor) != nullptr; };
+      const auto is_own = [&](const Node::Read& read) {
+        return guest.segment.member_for(read.tensor) != nullptr;
+      };
       if (node.concatenates || std::ranges::any_of(node.reads, is_own)) return std::nullopt;
       const ir::Reduce& op = *graph_[member.tensor].as<ir::Reduce>();
       bytes += size_of(graph_[member.tensor].dtype) * (op.merges_states ? ir::field_count(op.kind) : 1);
@@ -205,7 +202,7 @@ class KernelFolder {
       const Node node = node_of(member);
       if (member.role == Role::Elements && !streams_in(node, member.order)) return std::nullopt;
       for (const Node::Read& read : node.reads) {
-        const Member* result = member_of(guest, read.tensor);
+        const Member* result = guest.segment.member_for(read.tensor);
         if (result == nullptr) continue;
         const auto* reduce = graph_[read.tensor].as<ir::Reduce>();
         if (member.role != Role::Elements ||

@@ -310,12 +310,6 @@ void Grouping::record_reads(int group, std::span<const ir::TensorId> reads) {
 
 using Role = dataflow::Member::Role;
 
-const dataflow::Member* Grouping::member_in(int group, ir::TensorId id) const {
-  const std::vector<dataflow::Member>& members = groups_[group].segment.members;
-  const auto found = std::ranges::find(members, id, &dataflow::Member::tensor);
-  return found == members.end() ? nullptr : &*found;
-}
-
 std::vector<std::vector<int>> Grouping::candidate_orders(const Node& node, int group) const {
   std::vector<std::vector<int>> orders;
   const auto offer = [&](const std::vector<int>& order) {
@@ -324,7 +318,7 @@ std::vector<std::vector<int>> Grouping::candidate_orders(const Node& node, int g
   offer(node.write_order);
   offer(node.read_order);
   for (const Node::Read& read : node.reads) {
-    const dataflow::Member* member = member_in(group, read.tensor);
+    const dataflow::Member* member = groups_[group].segment.member_for(read.tensor);
     if (member == nullptr) continue;
     const std::vector<int64_t> strides = node.strides_in(position_in(graph_, *member, read.at), guards_);
     std::vector<int> order = dataflow::order_by_stride(strides);
@@ -341,7 +335,7 @@ bool Grouping::reads_in_place(const Node& node, int group, const dataflow::Membe
                               const dataflow::Frame& frame) const {
   const Expr position = as.padding ? node.padded(*as.padding).position(as.order) : node.position(as.order);
   return std::ranges::all_of(node.reads, [&](const Node::Read& read) {
-    const dataflow::Member* member = member_in(group, read.tensor);
+    const dataflow::Member* member = groups_[group].segment.member_for(read.tensor);
     if (member == nullptr) return true;
     if (const auto* reduce = graph_[read.tensor].as<ir::Reduce>()) {
       if (reduce->per_block || (ir::field_count(reduce->kind) > 1 && !read.at.back().constant()))
@@ -468,7 +462,7 @@ std::optional<Grouping::Fit> Grouping::fit_in_ordered_rows(const Node& node, int
     return std::nullopt;
   const bool has_rows = node.orders || reduce != nullptr;
   const auto reads_elements = [&](const Node::Read& read) {
-    const dataflow::Member* member = member_in(index, read.tensor);
+    const dataflow::Member* member = segment.member_for(read.tensor);
     return member != nullptr && member->role == Role::Elements;
   };
   const bool may_pad = segment.orders_rows && std::ranges::any_of(node.reads, reads_elements);

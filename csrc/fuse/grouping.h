@@ -89,7 +89,6 @@ class Grouping {
  private:
   std::vector<int> producers(const Node& node) const;
   std::vector<int> fellow_readers(const Node& node) const;
-  const dataflow::Member* member_in(int group, ir::TensorId id) const;
   std::vector<std::vector<int>> candidate_orders(const Node& node, int group) const;
   bool reads_in_place(const Node& node, int group, const dataflow::Member& as,
                       const dataflow::Frame& frame) const;
