@@ -70,6 +70,7 @@ ValueId Dataflow::read(ir::TensorId id, Coordinates at, const Expr& mask) {
     if (values_[found->second].kind != Value::Kind::Reduction) return found->second;
     return converted(field(found->second, ir::field_count(tensor) > 1 ? at.back().value() : 0), tensor.dtype);
   }
+  if (ruled_out_.contains(id)) return zero(tensor.dtype);
   for (size_t d = 0; d < at.size(); ++d) {
     if (tensor.shape[d] == 1 && (!tensor.sharding || tensor.sharding->dims[d].empty())) at[d] = 0;
   }

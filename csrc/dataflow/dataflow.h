@@ -3,6 +3,7 @@
 #include <functional>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "ir/graph.h"
@@ -87,6 +88,8 @@ class Dataflow {
   Addend scatter(ir::TensorId id, const Coordinates& at);
   /// From now on `value` is the tensor: the caller knows that it is only read where it was computed.
   void define(ir::TensorId id, ValueId value) { defined_[id] = value; }
+  /// Until it is defined, the tensor reads as zeros: the caller knows that no such read reaches a result.
+  void rule_out(ir::TensorId id) { ruled_out_.insert(id); }
   ValueId field(ValueId reduction, int64_t number);
   ValueId converted(ValueId value, DType dtype);
   /// The value that is equal to it, or else a new one.
@@ -129,6 +132,7 @@ class Dataflow {
   std::unordered_map<Value, ValueId, ValueHash> ids_;
   std::unordered_map<Value, ValueId, ValueHash> reads_;  ///< by the Load that each read stands for
   std::unordered_map<ir::TensorId, ValueId> defined_;
+  std::unordered_set<ir::TensorId> ruled_out_;
   std::unordered_map<Expr, ValueId> bounded_;
   std::vector<ir::TensorId> evaluated_;
   std::vector<Seams> seams_;

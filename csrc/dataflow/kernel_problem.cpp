@@ -54,6 +54,7 @@ KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, co
       start(graph[iterated].layout(memory.contains(iterated) ? memory[iterated].allocation
                                                              : layout::Allocation{})),
       flow(graph, [&memory](ir::TensorId id) { return memory.contains(id); }) {
+  for (const ir::TensorId id : segment.never_loaded) flow.rule_out(id);
   choose_roots();
   if (segment.merges()) add_root_of_states();
   if (segment.peers) place = Expr::variable("place", segment.peers->rows_per_tile * segment.peers->pitch);

@@ -112,6 +112,10 @@ struct KernelSegment {
   std::shared_ptr<const ir::PeerKernel> peers;  ///< if it talks to any. All its members then go row-major.
   /// Some of its Elements are scans or sorts of the frame's rows. It then has no other frame, and no tiles.
   bool orders_rows = false;
+  /// Tensors behind a `cat` that it must not load, since they may be computed later or never stored. The
+  /// first 3 columns of `cat([a, b], 1)` need no `b` if `a` has 3. Fusion sees that, but the kernel's own
+  /// indices may not: they can run on into padding, or be quotients of a merged index.
+  std::vector<ir::TensorId> never_loaded;
 
   bool operator==(const KernelSegment&) const = default;
   const Frame& frame_of(const Member& member) const { return member.frame ? *member.frame : frame; }

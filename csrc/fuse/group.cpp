@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "dataflow/kernel_problem.h"
 #include "fuse/fold_small_kernels.h"
@@ -91,6 +92,27 @@ dataflow::Frame with_counts(const dataflow::Frame& frame, const Substitution& co
   for (const dataflow::Frame::Run& run : frame.runs)
     counted.append(substitute(run.extent, counts), run.reduced);
   return counted;
+}
+
+/// The tensors in memory that lie behind a `cat` in some member's expression, and that the step does not
+/// read. `reads` is ascending.
+std::vector<TensorId> find_never_loaded(const host::Program& program, const dataflow::KernelSegment& segment,
+                                        std::span<const TensorId> reads) {
+  std::vector<TensorId> found;
+  std::set<std::pair<TensorId, bool>> seen;
+  const auto look_behind = [&](const auto& self, TensorId user, bool is_behind_cat) -> void {
+    is_behind_cat = is_behind_cat || program.graph[user].as<ir::Concat>() != nullptr;
+    for (const TensorId operand : program.graph[user].operands) {
+      if (program.graph[operand].is_number || !seen.emplace(operand, is_behind_cat).second) continue;
+      if (!program.memory.contains(operand)) {
+        self(self, operand, is_behind_cat);
+      } else if (is_behind_cat && !std::ranges::binary_search(reads, operand)) {
+        found.push_back(operand);
+      }
+    }
+  };
+  for (const dataflow::Member& member : segment.members) look_behind(look_behind, member.tensor, false);
+  return found;
 }
 
 class KernelFormer {
@@ -358,7 +380,9 @@ class KernelFormer {
       step.writes.push_back(program_.region_of(member.tensor));
       if (member.role == Role::Scatter) step.reads.push_back(step.writes.back());
     }
-    for (const TensorId read : reads_of(group, new_ids)) step.reads.push_back(program_.region_of(read));
+    const std::vector<TensorId> reads = reads_of(group, new_ids);
+    for (const TensorId read : reads) step.reads.push_back(program_.region_of(read));
+    launch.segment.never_loaded = find_never_loaded(program_, launch.segment, reads);
     step.work = std::move(launch);
     return step;
   }

@@ -18,6 +18,7 @@ KernelOutline::KernelOutline(const Program& program, const dataflow::KernelSegme
                              const Guards& guards)
     : program_(&program), guards_(&guards), segment_(segment) {
   for (dataflow::Member& member : segment_.members) member.tensor = number_of(member.tensor, true);
+  for (ir::TensorId& id : segment_.never_loaded) id = number_of(id, false);
   const auto mix = [&](size_t value) { hash_ = hash_ * 1000003 + value; };
   for (const int64_t entry : structure_) mix(entry);
   for (const dataflow::Window& window : segment.windows) mix(window.start.hash());
