@@ -7,6 +7,7 @@
 #include "ir/factored_call.h"
 #include "support/arena.h"
 #include "support/check.h"
+#include "support/integers.h"
 #include "support/overloaded.h"
 
 namespace meshfuse::compile {
@@ -41,8 +42,7 @@ std::vector<PlaceInBucket> merge_buckets(const Plan& plan, std::vector<ArenaBloc
   const auto append_to = [&](dataflow::BufferId first, dataflow::BufferId buffer) {
     ArenaBlock& bucket = blocks[first];
     const ArenaBlock block = std::exchange(blocks[buffer], {});
-    places.push_back(
-        {buffer, first, (bucket.bytes + kBufferAlignment - 1) / kBufferAlignment * kBufferAlignment});
+    places.push_back({buffer, first, rounded_up(bucket.bytes, kBufferAlignment)});
     bucket = {places.back().offset + block.bytes, kBufferAlignment,
               std::min(bucket.first_use, block.first_use), std::max(bucket.last_use, block.last_use)};
   };
@@ -177,7 +177,7 @@ std::vector<TransferValues> evaluate_transfers(const CallPlan& call, const host:
 CopyValues evaluate_copy(const host::Step& step, const host::Copy& copy, const Values& values) {
   CopyValues evaluated{step.reads.empty() ? 0 : values(step.reads[0].bytes), values(step.writes[0].bytes)};
   if (const auto& crossing = copy.crossing)
-    evaluated.rounds = (values(crossing->longest_bytes) + crossing->round_bytes - 1) / crossing->round_bytes;
+    evaluated.rounds = divided_up(values(crossing->longest_bytes), crossing->round_bytes);
   return evaluated;
 }
 

@@ -1,7 +1,8 @@
 #include "dataflow/interleavings.h"
 
 #include <algorithm>
-#include <bit>
+
+#include "support/integers.h"
 
 namespace meshfuse::dataflow {
 namespace {
@@ -46,8 +47,7 @@ std::vector<Interleaving> find_interleavings(std::span<const Access> accesses, c
     for (size_t i = 0; i + 1 < alike.size(); ++i) {
       const Access& lead = accesses[alike[i]];
       const int64_t run = start_of(i + 1) - start_of(i);
-      if (!std::has_single_bit(static_cast<std::uint64_t>(run)) || run * size_of(lead.dtype) >= kLongRunBytes)
-        continue;
+      if (!is_power_of_two(run) || run * size_of(lead.dtype) >= kLongRunBytes) continue;
       int64_t in_step = 2;
       while (i + in_step < alike.size() && start_of(i + in_step) == start_of(i) + in_step * run) ++in_step;
       for (layout::AxisId root = domain.root_count(); root-- > 0;) {

@@ -14,12 +14,12 @@
 #include "dataflow/peer_messages.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 
 #include "ir/op_info.h"
 #include "layout/cuts.h"
 #include "support/dtype.h"
+#include "support/integers.h"
 
 namespace meshfuse::dataflow {
 namespace {
@@ -137,9 +137,8 @@ class MessageWriter {
   }
 
   void sum_in_two_shots() {
-    const auto share = static_cast<std::uint64_t>(kernel_.rows_per_tile * kernel_.pitch / group_.size());
-    const int64_t run =
-        std::clamp(static_cast<int64_t>(std::bit_floor(share)), kShortestOwnedRun, kLongestOwnedRun);
+    const int64_t share = kernel_.rows_per_tile * kernel_.pitch / group_.size();
+    const int64_t run = std::clamp(power_of_two_below(share), kShortestOwnedRun, kLongestOwnedRun);
     const Expr owner = point_.place / run % group_.size(), owns = eq(owner, group_.position());
     message().parts.push_back({source_at(point_.at), owner, group_.position()});
     const ValueId total = all_planes_combined(owns);

@@ -1,9 +1,10 @@
 #include "fuse/seams.h"
 
 #include <algorithm>
-#include <bit>
 #include <map>
 #include <numeric>
+
+#include "support/integers.h"
 
 namespace meshfuse::fuse {
 namespace {
@@ -213,8 +214,7 @@ class FactorFinder {
     const bool is_one_run = is_outermost(problem_, factor.root) &&
                             factor.inner * factor.ways == problem_.domain[factor.root].extent;
     if (is_one_run || guards_.holds(le(kSectorBytes, run))) return true;
-    return run.constant() && std::has_single_bit(static_cast<std::uint64_t>(run.value())) &&
-           run.value() * factor.ways <= most_bytes;
+    return run.constant() && is_power_of_two(run.value()) && run.value() * factor.ways <= most_bytes;
   }
 
   const KernelProblem& problem_;

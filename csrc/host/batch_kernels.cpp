@@ -7,7 +7,6 @@
 //
 // Each such *party* then agrees on a block size, and takes as many launches as its table needs.
 #include <algorithm>
-#include <bit>
 #include <map>
 #include <unordered_set>
 #include <utility>
@@ -16,6 +15,7 @@
 #include "host/kernel_generator.h"
 #include "host/wave_finder.h"
 #include "ir/op_info.h"
+#include "support/integers.h"
 
 namespace meshfuse::host {
 namespace {
@@ -202,7 +202,7 @@ class Batcher {
         members, {}, [&](const Candidate& member) { return std::pair(is_rigid(member), member.bytes); });
     const auto [fewest, most] = std::ranges::minmax(members, {}, threads_of);
     if (is_rigid(leader) || threads_of(fewest) == threads_of(most)) return threads_of(leader);
-    return std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(threads_of(most)))), kCommonThreads);
+    return std::min(static_cast<int>(power_of_two_above(threads_of(most))), kCommonThreads);
   }
 
   static bool runs_in(const codegen::GeneratedKernel& kernel, int threads) {
@@ -215,7 +215,7 @@ class Batcher {
   bool adapt(Candidate& member, int threads) {
     if (runs_in(*member.kernel, threads)) return true;
     const dataflow::KernelSegment& segment = launch_of(member.step).segment;
-    if (member.bytes > kSmallBytes || !std::has_single_bit(static_cast<unsigned>(threads)) ||
+    if (member.bytes > kSmallBytes || !is_power_of_two(threads) ||
         std::ranges::none_of(segment.members, &dataflow::Member::reduces))
       return false;
     codegen::GeneratedKernel adapted = generate_for_batch(member.step, threads);

@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "support/check.h"
+#include "support/integers.h"
 
 namespace meshfuse::lower {
 namespace {
@@ -186,7 +187,7 @@ void ReductionState::receive(Builder& builder, const schedule::Combination& roun
     combine(builder, read_state(sender));
     return builder.close_to(depth);
   }
-  const auto lanes = static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(round.ways)));
+  const int64_t lanes = power_of_two_above(round.ways);
   builder.open_if(lt(threads.variable % lanes, round.ways));
   const std::vector<ValueRef> fields = read_state(threads.variable % lanes);
   for (int number = 0; number < fields_; ++number) builder.write(buffer_, at(number), fields[number]);

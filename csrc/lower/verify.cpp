@@ -1,4 +1,3 @@
-#include <bit>
 #include <map>
 #include <unordered_set>
 
@@ -6,6 +5,7 @@
 #include "lower/passes.h"
 #include "lower/verify_exchanges.h"
 #include "support/check.h"
+#include "support/integers.h"
 
 namespace meshfuse::lower {
 namespace {
@@ -27,7 +27,7 @@ void verify_move(const Kernel& kernel, const Move& move, const Target& target, L
     reject("its two ends differ");
   if (bytes >
           (buffer.space == schedule::MemorySpace::Shared ? kMaxSharedVectorBytes : target.max_vector_bytes) ||
-      !std::has_single_bit(static_cast<std::uint64_t>(bytes))) {
+      !is_power_of_two(bytes)) {
     reject("the target has no access of that many bytes");
   }
   if (kernel.buffers[move.registers.buffer()].space == schedule::MemorySpace::Shared &&

@@ -1,13 +1,13 @@
 #include "peer/tiling.h"
 
 #include <algorithm>
-#include <bit>
 #include <set>
 
 #include "cost/peer_kernel_time.h"
 #include "dataflow/peer_messages.h"
 #include "ir/op_info.h"
 #include "schedule/scopes.h"
+#include "support/integers.h"
 #include "support/peer_layout.h"
 
 namespace meshfuse::peer {
@@ -20,12 +20,6 @@ using Place = ir::InPeerKernel::Role;
 constexpr int64_t kElementsOfStackedRows = 8192, kMostRowsInTile = 64;
 /// A smaller tile would not give each thread of a few warps a whole vector.
 constexpr int64_t kFewestElementsInTile = 1024;
-
-int64_t power_of_two_from(int64_t count) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(count)));
-}
-
-int64_t ceiling_of(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 
 class Tiler {
  public:
@@ -42,10 +36,10 @@ class Tiler {
   std::optional<Tiling> run() && {
     if (!choose_tile()) return std::nullopt;
     const ir::PeerKernel& kernel = tiling_.kernel;
-    const int64_t tiles = region_.has_rows() ? ceiling_of(nominal(region_.frame.rows()), kernel.rows_per_tile)
-                                             : ceiling_of(nominal(region_.frame.elements()), kernel.pitch);
+    const int64_t tiles = region_.has_rows() ? divided_up(nominal(region_.frame.rows()), kernel.rows_per_tile)
+                                             : divided_up(nominal(region_.frame.elements()), kernel.pitch);
     const int64_t blocks = std::clamp<int64_t>(tiles, 1, kernel.max_blocks),
-                  turns = ceiling_of(tiles, blocks);
+                  turns = divided_up(tiles, blocks);
     cost::PeerKernelLoad load{blocks, memory_bytes(), 0, exchanges_ * turns};
     for (const auto& [id, op] : tiling_.reshards) load.bytes_received += bytes_on_the_wire(id, turns);
     tiling_.kernel.predicted_seconds = cost::peer_kernel_seconds(setting_.links, load);
@@ -105,17 +99,17 @@ class Tiler {
   bool choose_tile() {
     ir::PeerKernel& kernel = tiling_.kernel;
     const auto for_each_block = [&](const Expr& count) {
-      return setting_.forced.turns ? 1 : power_of_two_from(ceiling_of(nominal(count), kernel.max_blocks));
+      return setting_.forced.turns ? 1 : power_of_two_above(divided_up(nominal(count), kernel.max_blocks));
     };
     if (!region_.has_rows()) {
-      const int64_t all = std::max<int64_t>(power_of_two_from(nominal(region_.frame.elements())), kWarpSize);
+      const int64_t all = std::max<int64_t>(power_of_two_above(nominal(region_.frame.elements())), kWarpSize);
       const int64_t fewest = setting_.forced.turns ? 2 * kWarpSize : kFewestElementsInTile;
       kernel.pitch = std::min(
           all, std::clamp(for_each_block(region_.frame.elements()), fewest, schedule::kMaxRowInRegisters));
       while (kernel.pitch > kWarpSize && !fits_slabs()) kernel.pitch /= 2;
       return fits_slabs();
     }
-    kernel.pitch = power_of_two_from(nominal(region_.frame.columns()));
+    kernel.pitch = power_of_two_above(nominal(region_.frame.columns()));
     const auto sends_elements = [&](const auto& reshard) { return !is_of_rows(reshard.first); };
     if (kernel.pitch > schedule::kMaxRowInRegisters && std::ranges::any_of(tiling_.reshards, sends_elements))
       return false;

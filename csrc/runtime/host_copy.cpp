@@ -4,6 +4,7 @@
 #include "meshfuse/piece.h"
 #include "runtime/device_memory.h"
 #include "support/check.h"
+#include "support/integers.h"
 
 // Copies between dense host tensors and strided device tensors.
 namespace meshfuse {
@@ -60,7 +61,7 @@ DeviceTensor upload(const Device& device, const HostTensor& tensor, std::vector<
   // Only the offset's effect on alignment can matter, so it costs less than one aligned block.
   constexpr int64_t kBlock = 256;
   const int64_t lead =
-      (-span.begin + kBlock - 1) / kBlock * kBlock + (offset & (kBlock - 1)) * view.element_bytes % kBlock;
+      rounded_up(-span.begin, kBlock) + (offset & (kBlock - 1)) * view.element_bytes % kBlock;
   result.owner = share_device_memory(device, nullptr, lead + span.end, nullptr);
   std::byte* first = static_cast<std::byte*>(result.owner.get()) + lead;
   result.data = first;

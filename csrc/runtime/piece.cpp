@@ -6,6 +6,7 @@
 #include "compile/memory_view.h"
 #include "layout/local_layout.h"
 #include "support/check.h"
+#include "support/integers.h"
 
 namespace meshfuse {
 namespace {
@@ -44,7 +45,7 @@ void for_each_stored_element(const Piece& piece, int64_t count, const Visit& vis
       places[dim] = {rest % piece.shape[dim], piece.shape[dim]};
     for (const layout::DomainStep& step : piece.allocation->steps) {
       const auto split = [&](Place whole) {
-        const int64_t other = (whole.extent + step.factor - 1) / step.factor;
+        const int64_t other = divided_up(whole.extent, step.factor);
         const auto [outer, inner] = step.kind == layout::DomainStep::Kind::Split
                                         ? std::pair(other, step.factor)
                                         : std::pair(step.factor, other);

@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <bit>
 
 #include "schedule/schedulers.h"
 #include "schedule/scopes.h"
 #include "support/check.h"
+#include "support/integers.h"
 #include "vectorize/explanation.h"
 #include "vectorize/proposal.h"
 
@@ -120,7 +120,7 @@ class HandScheduler {
              context_.target.max_vector_bytes);
     }
     if (lanes <= 1 || context_.guards.holds(problem_.is_empty())) return;
-    if (!std::has_single_bit(static_cast<std::uint64_t>(lanes))) {
+    if (!is_power_of_two(lanes)) {
       refuse(step, "cannot vectorize {} by {}: an aligned vector has a power of two of elements", name_,
              lanes);
     }

@@ -1,9 +1,9 @@
 #include "schedule/row_launch.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "schedule/scopes.h"
+#include "support/integers.h"
 
 namespace meshfuse::schedule {
 namespace {
@@ -122,8 +122,7 @@ Prefetch choose_prefetch(const SchedulingContext& context, const RowLaunch& laun
   }
   if (row_bytes == 0) return {};
   const int64_t room = room_for_rows(context), for_rows = room - scalar_bytes;
-  const int64_t turns =
-      std::min({(wanted + row_bytes - 1) / row_bytes, kMaxTurnsAhead, for_rows / row_bytes - 1});
+  const int64_t turns = std::min({divided_up(wanted, row_bytes), kMaxTurnsAhead, for_rows / row_bytes - 1});
   return {std::max<int64_t>(turns, 0), room, (turns + 1) * row_bytes + invariant_bytes <= for_rows};
 }
 
@@ -174,8 +173,7 @@ int64_t choose_cluster(const SchedulingContext& context, bool crosses) {
   if (guards.holds(both(lt(kMaxLoneRowBytes, bytes), le(bytes, most * room_for_rows(context)))))
     blocks = guards.magnitude(ceil_div(bytes, kClusterShareBytes), 1, most);
   if (blocks < most && guards.holds(lt(kept > 0 ? kMaxRowInRegisters : kMaxLoneReduction, frame.columns()))) {
-    const auto to_fill =
-        static_cast<int64_t>(std::bit_floor(2U * static_cast<unsigned>(context.target.multiprocessors)));
+    const int64_t to_fill = power_of_two_below(int64_t{2} * context.target.multiprocessors);
     blocks = std::max(
         blocks, to_fill / guards.magnitude(frame.rows(), std::max<int64_t>(to_fill / most, 1), to_fill));
   }

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
+
+#include "support/integers.h"
 
 namespace meshfuse::schedule {
 namespace {
@@ -185,9 +186,8 @@ void give_scopes(const dataflow::KernelProblem& problem, KernelSchedule& schedul
           continue;
         }
         const int64_t threads = axis->extent.value();
-        const bool shuffles =
-            block_threads % kWarpSize == 0 && std::has_single_bit(static_cast<std::uint64_t>(stride)) &&
-            (stride * threads % kWarpSize == 0 || std::has_single_bit(static_cast<std::uint64_t>(threads)));
+        const bool shuffles = block_threads % kWarpSize == 0 && is_power_of_two(stride) &&
+                              (stride * threads % kWarpSize == 0 || is_power_of_two(threads));
         const int64_t in_warp = shuffles ? std::clamp<int64_t>(kWarpSize / stride, 1, threads) : 1;
         if (is_reduced && in_warp > 1)
           entry->second.push_back({dataflow::Scope::Warp, axis->parallel, in_warp});

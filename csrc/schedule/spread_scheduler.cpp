@@ -9,13 +9,13 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 #include <functional>
 #include <numeric>
 
 #include "schedule/row_launch.h"
 #include "schedule/schedulers.h"
 #include "schedule/scopes.h"
+#include "support/integers.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {
@@ -28,10 +28,6 @@ constexpr int64_t kSpreadThreads = 256;
 constexpr int64_t kManyStateBytes = 32 << 10;
 constexpr int64_t kSpreadLoadBytesPerThread = 64;
 constexpr int64_t kMaxVectorsAcross = 64;
-
-int64_t next_power_of_two(int64_t n) {
-  return static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(n)));
-}
 
 /// How blocks and threads divide the frame.
 struct SpreadTile {
@@ -75,7 +71,7 @@ class SpreadScheduler {
     const bool rows_along_x = !frame.reduces_innermost();
     const int64_t rows = domain_[tile.rows].extent.value();
     const int64_t mergers =
-        std::min(tile.threads / next_power_of_two(rows), next_power_of_two((states_ + 1) / 2));
+        std::min(tile.threads / power_of_two_above(rows), power_of_two_above((states_ + 1) / 2));
     add_merge_stage(tile, mergers, rows_along_x);
     const std::vector<int> results = add_result_stages(
         tile, {tile.row_blocks,
@@ -204,7 +200,7 @@ class SpreadScheduler {
     if (bytes_merged_for(count * unit) > kManyStateBytes) tile.threads *= 2;
     // A thread reads its rows four at a time. These lie in two planes, so that neighbouring threads use all
     // banks.
-    const int64_t plane = (4 * count + kWarpSize - 1) / kWarpSize * kWarpSize + kWarpSize / 2;
+    const int64_t plane = rounded_up(4 * count, kWarpSize) + kWarpSize / 2;
     const Expr in_unit = domain_[units.inner].index, number = domain_[tiles.inner].index;
     tile.slot = unit == 8 ? in_unit / 4 * plane + number * 4 + in_unit % 4 : number * unit + in_unit;
     tile.slots = unit == 8 ? 2 * plane : count * unit;
@@ -238,8 +234,8 @@ class SpreadScheduler {
   void add_merge_stage(const SpreadTile& tile, int64_t mergers, bool rows_along_x) {
     constexpr int64_t kStateBytesInFlight = 128;
     const layout::SplitAxes rows = domain_.split(tile.rows, tile.threads / mergers);
-    const int64_t unroll = std::min(std::clamp<int64_t>(kStateBytesInFlight / state_bytes_, 1, 4),
-                                    (states_ + mergers - 1) / mergers);
+    const int64_t unroll =
+        std::min(std::clamp<int64_t>(kStateBytesInFlight / state_bytes_, 1, 4), divided_up(states_, mergers));
     const layout::SplitAxes rounds = domain_.split(*problem_.states, mergers * unroll);
     const layout::SplitAxes threads = domain_.split(rounds.inner, mergers);
     schedule_.stages.push_back(

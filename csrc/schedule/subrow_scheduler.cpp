@@ -4,11 +4,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 
 #include "schedule/row_launch.h"
 #include "schedule/schedulers.h"
 #include "schedule/scopes.h"
+#include "support/integers.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {
@@ -30,18 +30,16 @@ struct SubrowLaunch {
   int64_t rounds = 1;  ///< sweeps over a subrow; 0 if that is left to run time
 };
 
-int64_t divided_up(int64_t whole, int64_t part) { return (whole + part - 1) / part; }
-
 /// About `threads` in all, and whole warps unless the row needs less than one. For 224 subrows of 4 vectors
 /// and 512 threads, 4 go along and 112 across, in 2 turns.
 SubrowLaunch arrange_threads(int64_t threads, int64_t subrows, const Expr& vectors, Guards& guards) {
-  const auto power_of_two = static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(subrows)));
+  const int64_t power_of_two = power_of_two_above(subrows);
   const int64_t for_whole_lines = subrows <= kMaxSubrowBlockThreads ? 8 : 4;
   SubrowLaunch launch{.along =
                           guards.magnitude(vectors, 1, std::max(threads / power_of_two, for_whole_lines))};
   launch.turns = divided_up(subrows * launch.along, std::max(threads, launch.along));
   const int64_t in_warp = std::clamp<int64_t>(kWarpSize / launch.along, 1, power_of_two);
-  launch.across = divided_up(divided_up(subrows, launch.turns), in_warp) * in_warp;
+  launch.across = rounded_up(divided_up(subrows, launch.turns), in_warp);
   return launch;
 }
 
@@ -69,8 +67,7 @@ SubrowLaunch choose_subrow_launch(const SchedulingContext& context, int64_t subr
   // Such a block has its SM to itself, and must keep its memory busy alone.
   if (!in_cluster && launch.along * launch.across < 3 * kMaxSubrowBlockThreads / 4 && launch.turns == 1)
     launch = arrange_threads(2 * kMaxSubrowBlockThreads, subrows, vectors, guards);
-  launch.unroll = guards.magnitude(ceil_div(vectors, launch.along), 1,
-                                   static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(unroll))));
+  launch.unroll = guards.magnitude(ceil_div(vectors, launch.along), 1, power_of_two_below(unroll));
   const Expr rounds = ceil_div(vectors, launch.along * launch.unroll);
   const int64_t round_bytes = RowPasses::of(problem, RowHome::Shared).kept_bytes_per_element(problem) *
                               launch.turns * launch.across * launch.along * launch.unroll * lanes;

@@ -1,10 +1,11 @@
 #include "schedule/tile_box.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <map>
 #include <numeric>
+
+#include "support/integers.h"
 
 namespace meshfuse::schedule {
 namespace {
@@ -118,10 +119,9 @@ class BoxChooser {
     cost /= std::max(weight, 1.0);
     double covered = 1;  // what the tiles cover, over what there is
     for (size_t d = 0; d < box.size(); ++d) {
-      const int64_t extent = dims_[d].extent, tiles = (extent + box[d] - 1) / box[d];
+      const int64_t extent = dims_[d].extent, tiles = divided_up(extent, box[d]);
       if (!dims_[d].may_change) covered *= static_cast<double>(tiles * box[d]) / static_cast<double>(extent);
-      if (box[d] > kLongestFreeOddSide && !std::has_single_bit(static_cast<std::uint64_t>(box[d])))
-        cost += kCostOfOddSide;
+      if (box[d] > kLongestFreeOddSide && !is_power_of_two(box[d])) cost += kCostOfOddSide;
     }
     const double size = static_cast<double>(elements_in(box)) / static_cast<double>(wanted_);
     return cost + kCostOfIdleThreads * (covered - 1) + kCostOfTwiceOrHalfTheSize * std::abs(std::log2(size));

@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 
+#include "support/integers.h"
 #include "support/interrupt.h"
 #include "support/target.h"
 
@@ -52,10 +53,7 @@ int conflicts_in(std::span<const int64_t> byte_offsets, int64_t access_bytes) {
 class LayoutSearch {
  public:
   LayoutSearch(const TileBox& box, std::span<const TileWalk> walks, int element_bytes)
-      : box_(box),
-        walks_(walks),
-        element_bytes_(element_bytes),
-        elements_(std::accumulate(box.begin(), box.end(), int64_t{1}, std::multiplies())) {}
+      : box_(box), walks_(walks), element_bytes_(element_bytes), elements_(elements_in(box)) {}
 
   /// Each further freedom is tried only while conflicts are left.
   TileLayout run() && {
@@ -109,8 +107,7 @@ class LayoutSearch {
                                      int64_t thread, int64_t lane) const {
     int64_t position = 0;
     for (size_t b = 0; b < walk.bands.size(); ++b) {
-      const int64_t threads = walk.bands[b].threads,
-                    parts = (walk.places_in(box_, b) + threads - 1) / threads;
+      const int64_t threads = walk.bands[b].threads, parts = divided_up(walk.places_in(box_, b), threads);
       int64_t rest = part % parts * threads + thread % threads;
       if (b == 0) rest = rest * walk.lanes + lane;
       part /= parts;
@@ -131,7 +128,7 @@ class LayoutSearch {
     int64_t threads = 1, parts = 1;
     for (size_t b = 0; b < walk.bands.size(); ++b) {
       threads *= walk.bands[b].threads;
-      parts *= (walk.places_in(box_, b) + walk.bands[b].threads - 1) / walk.bands[b].threads;
+      parts *= divided_up(walk.places_in(box_, b), walk.bands[b].threads);
     }
     const int64_t warps = threads / kWarpSize, count = std::min(warps * parts, most);
     std::vector<std::vector<int64_t>> sampled;
@@ -199,8 +196,8 @@ class LayoutSearch {
       layout.all.push_back(positions_of(walks_[w], layout.strides, elements_));
     const Cost cost = cost_of(layout, layout.all, swizzle, bound);
     if (cost.total() >= to_beat) return cost;
-    const int64_t groups = (layout.elements + swizzle.group - 1) / swizzle.group;
-    const TileLayout found{layout.strides, swizzle, groups * swizzle.group, cost.conflicts};
+    const TileLayout found{layout.strides, swizzle, rounded_up(layout.elements, swizzle.group),
+                           cost.conflicts};
     if (is_unrotated) {
       best_unrotated_ = found;
       unrotated_cost_ = cost.total();

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "support/integers.h"
+
 namespace meshfuse::schedule {
 namespace {
 
@@ -13,8 +15,7 @@ constexpr double kTolerableOvershoot = 1.25;
 constexpr std::int64_t kFewestThreadsAlong = 4;
 
 double overshoot_of(std::int64_t places, std::int64_t threads) {
-  const std::int64_t rounds = (places + threads - 1) / threads;
-  return static_cast<double>(rounds * threads) / static_cast<double>(places);
+  return static_cast<double>(rounded_up(places, threads)) / static_cast<double>(places);
 }
 
 /// The dim that `other` has just inside the lanes of `walk`, if it is short.
@@ -36,7 +37,7 @@ std::vector<int> TileWalk::order() const {
 std::int64_t TileWalk::places_in(const TileBox& box, size_t band) const {
   std::int64_t elements = 1;
   for (const int dim : bands[band].dims) elements *= box[dim];
-  return band == 0 ? (elements + lanes - 1) / lanes : elements;
+  return band == 0 ? divided_up(elements, lanes) : elements;
 }
 
 void TileWalk::spread(const TileBox& box, std::int64_t threads) {

@@ -22,6 +22,7 @@
 #include "schedule/tile_layout.h"
 #include "schedule/tile_loops.h"
 #include "schedule/tile_work.h"
+#include "support/integers.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {
@@ -232,8 +233,7 @@ class Tiler {
   /// Whole warps, near the number that is wanted, and few of them idle in any walk's last round.
   int64_t choose_threads(const TileBox& box, std::vector<TileWalk> walks) const {
     const int64_t unroll = context_.varied_unroll(elements_per_thread());
-    const auto wanted =
-        static_cast<double>(context_.varied_threads((elements_in(box) + unroll - 1) / unroll));
+    const auto wanted = static_cast<double>(context_.varied_threads(divided_up(elements_in(box), unroll)));
     std::pair<double, int64_t> best(std::numeric_limits<double>::max(), kWarpSize);
     // Shuffles need a power of two.
     for (int64_t threads = kWarpSize; threads <= kMaxTileThreads;

@@ -1,9 +1,9 @@
 #include "schedule/validate.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "support/check.h"
+#include "support/integers.h"
 
 namespace meshfuse::schedule {
 namespace {
@@ -67,8 +67,7 @@ class Validator {
       if (axis.parallel == ParallelType::Serial || layout::is_block_index(axis.parallel)) continue;
       require(axis.extent.constant().has_value(),
               "a loop over threads, lanes or unrolled turns has no constant extent");
-      require(axis.parallel != ParallelType::Vectorize ||
-                  std::has_single_bit(static_cast<std::uint64_t>(axis.extent.value())),
+      require(axis.parallel != ParallelType::Vectorize || is_power_of_two(axis.extent.value()),
               "a vector is no power of two");
     }
     for (const int store : stage.stores)

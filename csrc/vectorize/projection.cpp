@@ -8,10 +8,10 @@
 #include "vectorize/projection.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 #include <vector>
 
+#include "support/integers.h"
 #include "symbolic/linearize.h"
 #include "symbolic/memo.h"
 
@@ -136,8 +136,7 @@ class Projector {
     const auto gets_past = [&](const Expr& part, int64_t step) {
       const bool has_pieces = step != 0 && (is_division(part) || part.kind() == Kind::NonNegative);
       const Expr divisor = is_division(part) ? part.operands()[1] : 0;
-      const auto window =
-          static_cast<int64_t>(std::bit_ceil(static_cast<std::uint64_t>(std::abs(step) * width_)));
+      const int64_t window = power_of_two_above(std::abs(step) * width_);
       const bool breaks_at_vectors = has_pieces && is_multiple(divisor, window);
       if (breaks_at_vectors && stays_within(part.operands()[0], step, window)) return true;
       if (of_condition) return note({*of_condition});
