@@ -1,7 +1,7 @@
 #include <algorithm>
 
+#include "schedule/give_scopes.h"
 #include "schedule/schedulers.h"
-#include "schedule/scopes.h"
 #include "support/check.h"
 #include "support/integers.h"
 #include "vectorize/explanation.h"

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "schedule/give_scopes.h"
 #include "schedule/row_launch.h"
 #include "schedule/schedulers.h"
 #include "schedule/scopes.h"

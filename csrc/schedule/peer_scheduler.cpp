@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "schedule/give_scopes.h"
 #include "schedule/row_launch.h"
 #include "schedule/schedulers.h"
 #include "schedule/scopes.h"

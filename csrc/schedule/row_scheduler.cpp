@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
+#include "schedule/give_scopes.h"
 #include "schedule/row_launch.h"
 #include "schedule/schedulers.h"
-#include "schedule/scopes.h"
 #include "vectorize/proposal.h"
 
 namespace meshfuse::schedule {

@@ -2,8 +2,8 @@
 
 #include <array>
 
+#include "schedule/give_scopes.h"
 #include "schedule/load_before_overwriting.h"
-#include "schedule/scopes.h"
 #include "support/check.h"
 
 namespace meshfuse::schedule {

@@ -2,8 +2,8 @@
 
 #include "schedule/kernel_schedule.h"
 
-// The scopes of reductions. Whether one spans the grid is asked before kernels are formed, since its result
-// then belongs to a later kernel; the rest follows from a kernel's loops.
+// How widely a reduction should be spread. This is asked before kernels are formed, since the result of one
+// that spans the grid belongs to a later kernel. Narrower scopes follow from a kernel's loops: give_scopes.h.
 namespace meshfuse::schedule {
 
 /// 32-bit words of one row that a block keeps in registers, leaving room for a second block on its SM.
@@ -62,10 +62,5 @@ int64_t blocks_per_reduction(const dataflow::Frame& frame, bool normalizes, cons
 /// How many blocks share a column of each batch of rows.
 int64_t blocks_per_cross_reduction(const dataflow::Frame& frame, const Expr& batches, int reductions,
                                    const Target& target, Guards& guards);
-
-/// Gives each reduction the rounds that the launch dims of its stages call for.
-void give_scopes(const dataflow::KernelProblem& problem, KernelSchedule& schedule);
-
-std::string_view name_of(dataflow::Scope scope);
 
 }  // namespace meshfuse::schedule

@@ -12,6 +12,7 @@
 #include <functional>
 #include <numeric>
 
+#include "schedule/give_scopes.h"
 #include "schedule/row_launch.h"
 #include "schedule/schedulers.h"
 #include "schedule/scopes.h"

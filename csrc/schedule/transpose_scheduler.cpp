@@ -17,8 +17,8 @@
 #include <map>
 #include <numeric>
 
+#include "schedule/give_scopes.h"
 #include "schedule/schedulers.h"
-#include "schedule/scopes.h"
 #include "schedule/tile_layout.h"
 #include "schedule/tile_loops.h"
 #include "schedule/tile_work.h"
