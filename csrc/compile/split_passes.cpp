@@ -8,12 +8,13 @@
 #include <unordered_set>
 #include <utility>
 
+#include "compile/pass_program.h"
 #include "compile/pipeline.h"
-#include "ir/factored_call.h"
 #include "meshfuse/passes.h"
 #include "ops/access.h"
 #include "ops/fusion_access.h"
 #include "recompute/keep_or_recompute.h"
+#include "support/check.h"
 #include "transforms/simplify.h"
 
 namespace meshfuse {
@@ -35,41 +36,6 @@ std::vector<TensorId> saved_tensors(const ir::Graph& graph) {
       saved.push_back(id);
   }
   return saved;
-}
-
-/// Drops what the outputs do not need, inputs too.
-ir::Graph pruned(ir::Graph graph) {
-  const std::vector<ir::InputDeclaration> declared = std::exchange(graph.inputs, {});
-  std::vector<bool> needed(graph.size());
-  for (const ir::OutputDeclaration& output : graph.outputs) {
-    needed[output.tensor] = true;
-    if (output.into) needed[declared[*output.into].tensor] = true;
-  }
-  for (TensorId id = graph.size(); id-- > 0;) {
-    if (!needed[id]) continue;
-    for (const TensorId operand : graph[id].operands) needed[operand] = true;
-    for (const TensorId fellow : ir::fellow_results(graph, id)) needed[fellow] = true;
-  }
-  std::vector<int> positions(declared.size());
-  for (size_t old = 0; old < declared.size(); ++old) {
-    if (!needed[declared[old].tensor]) continue;
-    positions[old] = static_cast<int>(graph.inputs.size());
-    graph[declared[old].tensor].op = ir::Input{positions[old]};
-    graph.inputs.push_back(declared[old]);
-  }
-  for (ir::OutputDeclaration& output : graph.outputs) {
-    if (output.into) output.into = positions[*output.into];
-  }
-  std::vector<TensorId> new_ids(graph.size());
-  std::vector<ir::Tensor> tensors = graph.take_tensors();
-  for (size_t id = 0; id < tensors.size(); ++id) {
-    if (!needed[id]) continue;
-    for (TensorId& operand : tensors[id].operands) operand = new_ids[operand];
-    if (tensors[id].pass == ir::Pass::Saved) tensors[id].pass = ir::Pass::Forward;
-    new_ids[id] = graph.add(std::move(tensors[id]));
-  }
-  graph.redirect(new_ids);
-  return graph;
 }
 
 class PassSplitter {
@@ -115,6 +81,7 @@ class PassSplitter {
     return names;
   }
 
+  /// This and the next still hold the tensors that only the other pass needs.
   ir::Graph forward() const {
     ir::Graph graph = graph_;
     for (const SavedTensor& saved : saved_) {
@@ -131,7 +98,7 @@ class PassSplitter {
     }
     std::erase_if(graph.outputs,
                   [&](const auto& output) { return graph[output.tensor].is_in_backward_pass(); });
-    return pruned(std::move(graph));
+    return graph;
   }
 
   ir::Graph backward() const {
@@ -152,7 +119,7 @@ class PassSplitter {
       graph.inputs.resize(std::max<size_t>(graph.inputs.size(), position + 1));
       graph.inputs[position] = {.name = saved.name, .tensor = saved.tensor};
     }
-    return pruned(std::move(graph));
+    return graph;
   }
 
  private:
@@ -184,67 +151,6 @@ class PassSplitter {
   std::vector<SavedTensor> saved_;
   double bytes_ = 0;
 };
-
-Fusion part_of(const Fusion& whole, std::string_view name, ir::Graph graph) {
-  Fusion part = whole;
-  ops::Access::builder(part).become_part(std::string(name), std::move(graph));
-  return part;
-}
-
-/// By tensor: whether it is one of the named inputs, or is computed from one.
-std::vector<bool> reached_from(const ir::Graph& graph, const std::vector<std::string>& inputs) {
-  std::vector<bool> reached(graph.size());
-  for (const std::string& name : inputs) {
-    const auto input = std::ranges::find(graph.inputs, name, &ir::InputDeclaration::name);
-    if (input == graph.inputs.end()) fail("restrict_backward: the pass has no input named '{}'", name);
-    reached[input->tensor] = true;
-  }
-  for (TensorId id = 0; id < graph.size(); ++id) {
-    if (std::ranges::any_of(graph[id].operands, [&](TensorId x) { return reached[x]; })) reached[id] = true;
-  }
-  return reached;
-}
-
-TensorId add_zeros_like(ir::Graph& graph, const ir::Tensor& like) {
-  TensorId zero = graph.add({.op = ir::Constant{0.0}, .dtype = DType::F64, .is_number = true});
-  if (like.dtype != DType::F64) {
-    zero = graph.add({.op = ir::Pointwise{ir::PointwiseKind::Cast},
-                      .operands = {zero},
-                      .dtype = like.dtype,
-                      .is_number = true});
-  }
-  return graph.add({.op = ir::Broadcast{},
-                    .operands = {zero},
-                    .dtype = like.dtype,
-                    .shape = like.shape,
-                    .origin = like.origin,
-                    .pass = ir::Pass::Backward});
-}
-
-/// The users of the tensors that `is_zero` marks read constants instead, and a sum with one is its other
-/// term.
-ir::Graph with_zeros(ir::Graph graph, const std::vector<bool>& is_zero) {
-  std::vector<ir::Tensor> tensors = graph.take_tensors();
-  std::vector<TensorId> new_ids(tensors.size()), read_as(tensors.size());
-  for (size_t id = 0; id < tensors.size(); ++id) {
-    ir::Tensor& tensor = tensors[id];
-    const auto* pointwise = tensor.as<ir::Pointwise>();
-    if (pointwise != nullptr && pointwise->kind == ir::PointwiseKind::Add && !is_zero[id]) {
-      const TensorId left = tensor.operands[0], right = tensor.operands[1];
-      const TensorId other = read_as[is_zero[left] ? right : left];
-      if ((is_zero[left] || is_zero[right]) && graph[other].dtype == tensor.dtype &&
-          graph[other].shape == tensor.shape) {
-        new_ids[id] = read_as[id] = other;
-        continue;
-      }
-    }
-    for (TensorId& operand : tensor.operands) operand = read_as[operand];
-    if (!is_zero[id] || tensor.as<ir::Input>() != nullptr) new_ids[id] = read_as[id] = graph.add(tensor);
-    if (is_zero[id]) read_as[id] = add_zeros_like(graph, tensor);
-  }
-  graph.redirect(new_ids);
-  return graph;
-}
 
 }  // namespace
 
@@ -280,8 +186,9 @@ ForwardAndBackward split_passes(const Fusion& fusion, const SplitOptions& option
         fail(
             "split_passes: the forward pass would have no output, since every output needs `grad` and "
             "nothing is worth saving");
-      return {part_of(fusion, "forward", std::move(forward)), part_of(fusion, "backward", split.backward()),
-              split.saved_names(), static_cast<int64_t>(split.saved_bytes())};
+      return {compile::pass_program(fusion, "forward", std::move(forward)),
+              compile::pass_program(fusion, "backward", split.backward()), split.saved_names(),
+              static_cast<int64_t>(split.saved_bytes())};
     }
     if (assumed > aim || assumed == 0) {
       fail(
@@ -291,18 +198,6 @@ ForwardAndBackward split_passes(const Fusion& fusion, const SplitOptions& option
     }
     aim = assumed * budget / split.saved_bytes();
   }
-}
-
-// A backward pass is linear in its cotangents, so what only absent ones reach is zero. It must not be
-// computed: where the derivative of an unused result is infinite, zero times that would be NaN.
-Fusion restrict_backward(const Fusion& backward, const std::vector<std::string>& given,
-                         const std::vector<std::string>& absent) {
-  ir::Graph graph = graph_of(backward);
-  const std::vector<bool> is_reached = reached_from(graph, given);
-  std::vector<bool> is_zero = reached_from(graph, absent);
-  for (TensorId id = 0; id < graph.size(); ++id) is_zero[id] = is_zero[id] && !is_reached[id];
-  std::erase_if(graph.outputs, [&](const auto& output) { return !is_reached[output.tensor]; });
-  return part_of(backward, "backward", pruned(with_zeros(std::move(graph), is_zero)));
 }
 
 }  // namespace meshfuse
