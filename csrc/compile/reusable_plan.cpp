@@ -136,21 +136,17 @@ std::shared_ptr<const ReusablePlan> make_plan(const Program& program, const Dist
   std::vector<ReusablePlan::Buffer> buffers = buffer_sizes(plan);
   for (const auto& buffer : buffers)
     expressions.insert(expressions.end(), {buffer.tensor_bytes, buffer.workspace_bytes});
-  std::vector<std::string> labels;
   std::vector<StepOrigins> origins;
   for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
     add_step_expressions(plan.steps[id], expressions);
-    labels.push_back(plan.label_of(id));
-    origins.push_back(shows_origins(program.fusion()) ? origins_of_step(plan, id)
-                                                      : StepOrigins{.title = labels.back()});
+    origins.push_back(origins_of_step(plan, id, shows_origins(program.fusion())));
   }
 
   ExpressionTable guard_table(parameters.symbols, parameters.coordinates, plan.guards);
   ExpressionTable expression_table(parameters.symbols, parameters.coordinates, expressions);
-  return std::make_shared<const ReusablePlan>(
-      ReusablePlan{std::move(plan), std::move(parameters), std::move(outputs), std::move(buffers),
-                   std::move(labels), std::move(origins), std::move(numbers), negative_values(signature),
-                   std::move(guard_table), std::move(expression_table)});
+  return std::make_shared<const ReusablePlan>(ReusablePlan{
+      std::move(plan), std::move(parameters), std::move(outputs), std::move(buffers), std::move(origins),
+      std::move(numbers), negative_values(signature), std::move(guard_table), std::move(expression_table)});
 }
 
 std::optional<ExpressionTable::Values> ReusablePlan::match(const Program& program,

@@ -31,7 +31,6 @@ struct ReusablePlan {
   PlanParameters parameters;
   std::vector<std::optional<Output>> outputs;  ///< nothing where the rank holds no piece
   std::vector<Buffer> buffers;
-  std::vector<std::string> step_labels;
   std::vector<StepOrigins> step_origins;
   NumberProgram numbers;
   std::vector<int> negative_strides;  ///< the signature's values that the plan takes to be negative

@@ -27,8 +27,10 @@ std::vector<ir::TensorId> tensors_with_origins(const host::Program& plan, host::
 
 }  // namespace
 
-StepOrigins origins_of_step(const host::Program& plan, host::StepId step) {
-  StepOrigins origins{.title = plan.label_of(step)};
+StepOrigins origins_of_step(const host::Program& plan, host::StepId step, bool show_origins) {
+  const std::string label = plan.label_of(step);
+  StepOrigins origins{.label = label, .title = label};
+  if (!show_origins) return origins;
   const std::vector<ir::TensorId> tensors = tensors_with_origins(plan, step);
   if (tensors.empty()) return origins;
 

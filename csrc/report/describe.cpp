@@ -88,7 +88,7 @@ void describe_kernel(const compile::CallPlan& call, const host::Launch& launch, 
 StepDescription describe_step(const compile::CallPlan& call, host::StepId id, const Bindings& bound,
                               const LinkModel& links) {
   const host::Step& planned = call.plan().steps[id];
-  StepDescription step{id, std::string(call.plan().kind_of(id)), call.reusable->step_labels[id]};
+  StepDescription step{id, std::string(call.plan().kind_of(id)), call.reusable->step_origins[id].label};
   step.stream = planned.stream;
   step.after = planned.after;
   step.origins = call.reusable->step_origins[id].all;

@@ -49,8 +49,8 @@ std::string segments_text(const compile::ReusablePlan& reusable) {
   std::string text;
   for (host::StepId id = 0; id < std::ssize(plan.steps); ++id) {
     const host::Step& step = plan.steps[id];
-    text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_labels[id], names_of(step.reads),
-                        names_of(step.writes));
+    text += fmt::format("{}:\n  reads {}\n  writes {}\n", reusable.step_origins[id].label,
+                        names_of(step.reads), names_of(step.writes));
     for (const std::string& origin : reusable.step_origins[id].all) text += "  from " + origin + "\n";
     const auto* launch = step.as<host::Launch>();
     if (launch == nullptr) continue;

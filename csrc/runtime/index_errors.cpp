@@ -58,7 +58,7 @@ void IndexErrors::add_plan(const compile::ReusablePlan& reusable) {
     for (size_t part = 0; part < parts.size(); ++part) {
       if (!checks_an_index(parts[part].kernel)) continue;
       std::string message =
-          index_message(plan.graph, parts[part].kernel, reusable.step_labels[position], rank_);
+          index_message(plan.graph, parts[part].kernel, reusable.step_origins[position].label, rank_);
       const std::scoped_lock lock(mutex_);
       messages_[plan.error_number(position, part)].insert(std::move(message));
       are_possible_ = true;

@@ -195,7 +195,7 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load_call(compile::CallPlan call,
       MESHFUSE_ASSERT(!transfer.collective || communicator() != nullptr);
       loaded->steps[id].groups.push_back(
           transfer.collective
-              ? communicator()->prepare(transfer.collective->groups, call.reusable->step_labels[id])
+              ? communicator()->prepare(transfer.collective->groups, call.reusable->step_origins[id].label)
               : 0);
     }
   }

@@ -80,7 +80,7 @@ void StepRunner::run_on_emulated_streams(Stream stream, RunMeasurements* measure
   constexpr std::uint64_t kSeedsBetweenRanks = 1000003;
   emulator::StreamQueues queues(
       stream, runtime_.emulator_seed() + kSeedsBetweenRanks * runtime_.rank(),
-      {runtime_.rank(), [this](host::StepId id) { return plan_->call.reusable->step_labels[id]; },
+      {runtime_.rank(), [this](host::StepId id) { return plan_->call.reusable->step_origins[id].label; },
        [this](host::StepId id, std::uintptr_t address) { return buffers_at(id, address); }});
   launch_steps(stream, measurements, /*are_queued=*/true);
   try {
@@ -127,7 +127,7 @@ void StepRunner::reach(Moment moment, Stream callers, bool are_queued) const {
 }
 
 void StepRunner::blame(host::StepId id, const Error& error) const {
-  const std::string& label = plan_->call.reusable->step_labels[id];
+  const std::string& label = plan_->call.reusable->step_origins[id].label;
   if (std::string_view(error.what()).find(label) != std::string_view::npos) throw;
   fail("{} on rank {}: {}", plan_->call.reusable->step_origins[id].title, runtime_.rank(), error.what());
 }
