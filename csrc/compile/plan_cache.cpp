@@ -91,18 +91,18 @@ PlanCache::DistributionPlans& PlanCache::plans_for(const Signature& signature, P
   const auto found = std::ranges::find(distributions_, distribution, &DistributionPlans::distribution);
   if (found != distributions_.end()) return *found;
 
-  const RankPosition position(distribution->graph, rank_);
+  const Bindings coordinates = coordinates_of_rank(rank_, distribution->graph);
   std::vector<std::optional<layout::Shape>> shapes(program_.arguments().size());
   std::vector<Expr> extents;
   for (size_t i = 0; i < shapes.size(); ++i) {
     const ir::Tensor& tensor = tensor_of_argument(program_, *distribution, i);
-    if (!position.holds(tensor)) continue;
+    if (!rank_holds(rank_, tensor)) continue;
     const layout::Shape& shape =
         shapes[i].emplace(tensor.layout({.steps = program_.allocation_steps(i)}).stored_extents());
     extents.insert(extents.end(), shape.begin(), shape.end());
   }
   DistributionPlans added{std::move(distribution), std::move(shapes),
-                          ExpressionTable(program_.dims(), position.coordinates(), extents)};
+                          ExpressionTable(program_.dims(), coordinates, extents)};
   const ForkDelay delay;
   return distributions_.emplace_back(std::move(added));
 }

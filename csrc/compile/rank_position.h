@@ -1,40 +1,15 @@
 #pragma once
 
-#include <unordered_map>
-
 #include "ir/graph.h"
 
+// Where one rank is in the meshes of a graph.
 namespace meshfuse::compile {
 
-/// Where one rank is in each mesh of a graph.
-class RankPosition {
- public:
-  RankPosition(const ir::Graph& graph, int rank) {
-    for (const auto& mesh : graph.meshes) locate(*mesh, rank);
-    for (const ir::Tensor& tensor : graph.tensors) {
-      if (tensor.sharding && tensor.sharding->mesh) locate(*tensor.sharding->mesh, rank);
-    }
-  }
+inline bool rank_holds(int rank, const ir::Tensor& tensor) {
+  return !tensor.sharding || tensor.sharding->includes(rank);
+}
 
-  bool holds(const ir::Tensor& tensor) const {
-    return !tensor.sharding || !tensor.sharding->mesh || is_member_.at(tensor.sharding->mesh.get());
-  }
-  /// The meshes' coordinate parameters; 0 in a mesh that the rank is not in.
-  const Bindings& coordinates() const { return coordinates_; }
-
- private:
-  void locate(const layout::Mesh& mesh, int rank) {
-    if (is_member_.contains(&mesh)) return;
-    const auto coordinate = mesh.coordinate_of(rank);
-    is_member_[&mesh] = coordinate.has_value();
-    for (size_t axis = 0; axis < mesh.axes.size(); ++axis) {
-      const Expr& parameter = mesh.axes[axis].coordinate;
-      if (!parameter.constant()) coordinates_[parameter] = coordinate ? (*coordinate)[axis] : 0;
-    }
-  }
-
-  std::unordered_map<const layout::Mesh*, bool> is_member_;
-  Bindings coordinates_;
-};
+/// The value of each mesh's coordinate parameters; 0 in a mesh that the rank is not in.
+Bindings coordinates_of_rank(int rank, const ir::Graph& graph);
 
 }  // namespace meshfuse::compile

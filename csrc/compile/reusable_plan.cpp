@@ -114,18 +114,17 @@ std::shared_ptr<const ReusablePlan> make_plan(const Program& program, const Dist
                                               const Signature& signature, const PipelineOptions& options) {
   const SimplificationCache simplifications;
   PlanParameters parameters{signature_symbols(program, signature),
-                            RankPosition(distribution.graph, options.rank).coordinates()};
+                            coordinates_of_rank(options.rank, distribution.graph)};
   const dataflow::ExternalViews views = external_views(program, signature, parameters.symbols);
   Guards guards(parameters.bind(signature));
   Plan plan = plan_rank(distribution.graph, views, options, guards);
 
   NumberProgram numbers = numbers_of_steps(plan);
   std::vector<Expr> expressions = numbers.sizes();
-  const RankPosition position(plan.graph, options.rank);
   std::vector<std::optional<ReusablePlan::Output>> outputs(views.outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     const ir::Tensor& tensor = plan.graph[plan.graph.outputs[i].tensor];
-    if (!position.holds(tensor)) continue;
+    if (!rank_holds(options.rank, tensor)) continue;
     const layout::LocalLayout layout = tensor.layout(plan.memory[plan.graph.outputs[i].tensor].allocation);
     const auto& supplied = views.outputs[i];
     const auto& output = outputs[i].emplace(ReusablePlan::Output{

@@ -30,8 +30,8 @@ bool is_reachable_from(const DLDevice& memory, const DLDevice& device) {
 ArgumentReader::ArgumentReader(const compile::Program& program, int rank, const Device& device)
     : program_(program), rank_(rank), device_(to_dlpack(device)), size_inference_(program, rank) {
   const ir::Graph& graph = program.graph();
-  const compile::RankPosition position(graph, rank);
-  for (const auto& input : graph.inputs) holds_input_.push_back(position.holds(graph[input.tensor]));
+  for (const auto& input : graph.inputs)
+    holds_input_.push_back(compile::rank_holds(rank, graph[input.tensor]));
 }
 
 void ArgumentReader::read(const TensorArguments& inputs, const TensorArguments& outputs,

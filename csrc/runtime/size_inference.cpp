@@ -21,12 +21,12 @@ bool is_whole_dim(const ir::Tensor& tensor, int dim) {
 SizeInference::SizeInference(const compile::Program& program, int rank)
     : program_(program), rank_(rank), solver_(program.graph()) {
   const ir::Graph& graph = program.graph();
-  const compile::RankPosition position(graph, rank);
   std::unordered_set<Expr> seen;
   for (size_t input = 0; input < graph.inputs.size(); ++input) {
     const ir::Tensor& tensor = graph[graph.inputs[input].tensor];
     const auto dims = layout::dims_of_stored_axes(tensor.rank(), graph.inputs[input].steps);
-    for (int axis = 0; position.holds(tensor) && axis < std::ssize(dims); ++axis) {
+    if (!compile::rank_holds(rank, tensor)) continue;
+    for (int axis = 0; axis < std::ssize(dims); ++axis) {
       const std::optional<int> dim = dims[axis];
       if (!dim || !is_whole_dim(tensor, *dim) || !seen.insert(tensor.shape[*dim]).second) continue;
       solver_.add_observation(tensor.shape[*dim], program.inputs()[input].extent_index(axis));
