@@ -14,19 +14,15 @@ namespace {
 
 using Role = Member::Role;
 
-bool is_stored_by_other_axes(const MemoryMap& memory, ir::TensorId id) {
-  return memory.contains(id) && !memory[id].allocation.steps.empty();
-}
-
 /// A scan, a sort or a reduction says which roots are reduced; otherwise the finest division of the frame is
 /// best.
 const Member* reference_of(const ir::Graph& graph, const MemoryMap& memory, const KernelSegment& segment) {
   return &*std::ranges::max_element(segment.members, {}, [&](const Member& member) {
-    const bool is_blocked =
-        member.role == Role::Elements && !segment.peers && is_stored_by_other_axes(memory, member.tensor);
+    const bool has_own_axes =
+        member.role == Role::Elements && !segment.peers && memory.is_stored_by_other_axes(member.tensor);
     return std::tuple(ir::ordered_dim(graph[member.tensor]) && !member.padding,
                       member.role == Role::RowReduction && !member.frame,
-                      member.role != Role::Rows && member.role != Role::Merge, is_blocked,
+                      member.role != Role::Rows && member.role != Role::Merge, has_own_axes,
                       member.order.size());
   });
 }
@@ -81,7 +77,7 @@ KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, co
 
 void KernelProblem::choose_roots() {
   const bool by_stored_axes = reference->role == Role::Elements && by_hand == nullptr && !segment.peers &&
-                              !segment.orders_rows && is_stored_by_other_axes(memory, iterated);
+                              !segment.orders_rows && memory.is_stored_by_other_axes(iterated);
   for (const int d : reference->order) frame_axes_.push_back(start.local[d]);
   if (segment.second_frame() != nullptr || segment.merges()) {
     split_at_runs();

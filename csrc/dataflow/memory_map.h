@@ -23,6 +23,10 @@ class MemoryMap {
  public:
   bool contains(ir::TensorId id) const { return storage_.contains(id); }
   const Storage& operator[](ir::TensorId id) const { return storage_.at(id); }
+  /// Whether it is in memory, with an allocation that splits or merges its dims. It may then have padding.
+  bool is_stored_by_other_axes(ir::TensorId id) const {
+    return contains(id) && !(*this)[id].allocation.steps.empty();
+  }
 
   void place(ir::TensorId id, layout::Allocation allocation) {
     storage_[id] = {.allocation = std::move(allocation)};

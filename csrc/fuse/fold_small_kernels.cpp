@@ -84,13 +84,13 @@ class KernelFolder {
   }
 
   bool may_fold(const Group& guest, const Group& host) const {
-    const auto is_blocked = [&](const Member& member) {
-      return !memory_[member.tensor].allocation.steps.empty();
+    const auto has_own_axes = [&](const Member& member) {
+      return memory_.is_stored_by_other_axes(member.tensor);
     };
     return guest.open && !host.row_blocks && !guest.row_blocks && guest.segment.second_frame() == nullptr &&
            host.has_room(guest.values, guest.reads.size() + guest.segment.members.size()) &&
-           std::ranges::none_of(guest.segment.members, is_blocked) &&
-           std::ranges::none_of(host.segment.members, is_blocked) && !overwrites_a_read(guest, host) &&
+           std::ranges::none_of(guest.segment.members, has_own_axes) &&
+           std::ranges::none_of(host.segment.members, has_own_axes) && !overwrites_a_read(guest, host) &&
            !overwrites_a_read(host, guest);
   }
 

@@ -125,7 +125,7 @@ class Materializer {
       materialized_[output.tensor] = true;
       if (output.into) overwritten_.insert(graph_.inputs[*output.into].tensor);
       if (!(output.into ? graph_.inputs[*output.into].steps : output.steps).empty())
-        blocked_.insert(output.tensor);
+        by_other_axes_.insert(output.tensor);
     }
     for (const TensorId id : demanded) materialized_[id] = true;
     const std::vector<bool> viewed = viewed_by_libraries_in_several_ways(graph_);
@@ -169,7 +169,7 @@ class Materializer {
     const ir::Tensor& tensor = graph_[id];
     const auto* concat = tensor.as<ir::Concat>();
     return (tensor.as<ir::Pointwise>() != nullptr || (concat != nullptr && concat->dim == dim)) &&
-           tensor.hand_schedule.empty() && !tensor.allocation && !blocked_.contains(id) &&
+           tensor.hand_schedule.empty() && !tensor.allocation && !by_other_axes_.contains(id) &&
            (!tensor.sharding || tensor.sharding->dims[dim].empty());
   }
 
@@ -293,8 +293,8 @@ class Materializer {
   const Guards& guards_;
   std::vector<bool> materialized_;
   std::vector<Recipe> recipes_;
-  std::unordered_set<TensorId> overwritten_;  ///< inputs
-  std::unordered_set<TensorId> blocked_;      ///< outputs that are not stored by their dims
+  std::unordered_set<TensorId> overwritten_;    ///< inputs
+  std::unordered_set<TensorId> by_other_axes_;  ///< outputs that are not stored by their dims
 };
 
 }  // namespace

@@ -51,14 +51,14 @@ class PieceStorer {
  private:
   /// A cheap test, which spares most kernels the search.
   bool may_gain(const host::Step& step) const {
-    const std::vector<dataflow::Member>& members = step.as<host::Launch>()->segment.members;
+    const KernelSegment& segment = step.as<host::Launch>()->segment;
+    const std::vector<dataflow::Member>& members = segment.members;
     const auto has_own_loops = [&](const dataflow::Member& member) {
       return member.role == dataflow::Member::Role::Scatter ||
              !program_.graph[member.tensor].hand_schedule.empty();
     };
-    if (step.as<host::Launch>()->segment.peers || std::ranges::any_of(members, has_own_loops) ||
-        step.writes.empty() || step.as<host::Launch>()->segment.merges() ||
-        step.as<host::Launch>()->segment.reduces_in_tiles || step.as<host::Launch>()->segment.orders_rows)
+    if (segment.peers || std::ranges::any_of(members, has_own_loops) || step.writes.empty() ||
+        segment.merges() || segment.reduces_in_tiles || segment.orders_rows)
       return false;
     const auto elements = [&](const host::Region& region) {
       return guards_.hint(program_.graph[program_.buffers()[region.buffer].tensor].layout().element_count());
@@ -86,7 +86,7 @@ class PieceStorer {
       written.written_out.push_back(*factor);
     }
     std::vector<dataflow::Window> windows;
-    if (has_seams && !has_blocked_result(segment))
+    if (has_seams && !stores_by_other_axes(segment))
       windows = windows_between_seams(KernelProblem(program_.graph, program_.memory, segment), guards_);
     if (windows.empty()) parts.push_back(std::move(written));
     for (const dataflow::Window& window : windows) {
@@ -101,9 +101,9 @@ class PieceStorer {
     return problem.reductions.empty() && schedule::has_several_orders(problem, guards_);
   }
 
-  bool has_blocked_result(const KernelSegment& segment) const {
+  bool stores_by_other_axes(const KernelSegment& segment) const {
     return std::ranges::any_of(segment.members, [&](const dataflow::Member& member) {
-      return !program_.memory[member.tensor].allocation.steps.empty();
+      return program_.memory.is_stored_by_other_axes(member.tensor);
     });
   }
 
