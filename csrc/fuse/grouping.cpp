@@ -11,6 +11,8 @@
 namespace meshfuse::fuse {
 namespace {
 
+using Role = dataflow::Member::Role;
+
 // Past these a kernel runs out of registers or parameters, and is slow to compile.
 constexpr int kMaxValuesInKernel = 400;
 constexpr size_t kMaxTensorsInKernel = 40;
@@ -31,10 +33,10 @@ layout::Shape extents_in_order(const Node& node, const std::vector<int>& order) 
 bool Group::has_room(int more_values, size_t more_tensors) const {
   return open && values + more_values <= kMaxValuesInKernel &&
          reads.size() + segment.members.size() + more_tensors <= kMaxTensorsInKernel &&
-         count(dataflow::Member::Role::RowReduction) < kMaxReductionsInKernel;
+         count(Role::RowReduction) < kMaxReductionsInKernel;
 }
 
-int Group::count(dataflow::Member::Role role) const {
+int Group::count(Role role) const {
   return static_cast<int>(std::ranges::count(segment.members, role, &dataflow::Member::role));
 }
 
@@ -71,10 +73,6 @@ std::vector<int> Grouping::fellow_readers(const Node& node) const {
   const bool merges_states = reduce != nullptr && reduce->merges_states;
   std::vector<int> found;
   for (const Node::Read& read : node.reads) {
-    const auto steps_through = [&](const Expr& variable) {
-      return variable == 0 ||
-             std::ranges::any_of(read.at, [&](const Expr& e) { return depends_on(e, variable); });
-    };
     // The merges of one kernel's states belong together too.
     if (merges_states && graph_[read.tensor].as<ir::Reduce>() != nullptr && group_of_.contains(read.tensor)) {
       for (const dataflow::Member& sibling : groups_[group_of_.at(read.tensor)].segment.members) {
@@ -83,7 +81,7 @@ std::vector<int> Grouping::fellow_readers(const Node& node) const {
       }
     }
     const auto readers = readers_.find(read.tensor);
-    if (readers == readers_.end() || !std::ranges::all_of(node.variables, steps_through)) continue;
+    if (readers == readers_.end() || !node.steps_through(read)) continue;
     std::copy_n(readers->second.rbegin(), std::min(kFellowReadersTried, readers->second.size()),
                 std::back_inserter(found));
   }
@@ -136,7 +134,7 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
     } else if (group.extents == extents_in_order(node, node.write_order) ||
                (!group.transposes && node.write_order == node.read_order)) {
       auto fit = fit_in_order(node, candidate, node.write_order);
-      if (fit && (picks || fit->member.role != dataflow::Member::Role::Rows)) return fit;
+      if (fit && (picks || fit->member.role != Role::Rows)) return fit;
     }
   }
   for (const int group : left_for_tiles) {
@@ -146,7 +144,6 @@ std::optional<Grouping::Fit> Grouping::find_fit(const Node& node) {
 }
 
 std::optional<Grouping::Fit> Grouping::find_fit_of_scatter(const Node& node) const {
-  using Role = dataflow::Member::Role;
   const ir::TensorId target = graph_[node.tensor].operands[0];
   for (const int index : producers(node)) {
     const Group& group = groups_[index];
@@ -188,10 +185,9 @@ Grouping::Fit Grouping::new_group(const Node& node, bool open) {
                      .extents = extents_in_order(node, node.write_order),
                      .starter = node.tensor,
                      .separation = why_apart(node)});
-  const dataflow::Member::Role role = node.scatters ? dataflow::Member::Role::Scatter
-                                      : graph_[node.tensor].as<ir::Reduce>() != nullptr
-                                          ? dataflow::Member::Role::RowReduction
-                                          : dataflow::Member::Role::Elements;
+  const Role role = node.scatters                                     ? Role::Scatter
+                    : graph_[node.tensor].as<ir::Reduce>() != nullptr ? Role::RowReduction
+                                                                      : Role::Elements;
   return {static_cast<int>(groups_.size()) - 1, {node.tensor, role, node.write_order}};
 }
 
@@ -205,7 +201,7 @@ void Grouping::absorb(const Node& node, const Fit& fit, int other) {
   Group& host = groups_[fit.group];
   Group& guest = groups_[other];
   if (node.avoids_row_kernels && guest.reduces_rows()) return;
-  const bool as_rows = fit.member.role == dataflow::Member::Role::Rows && !guest.reduces();
+  const bool as_rows = fit.member.role == Role::Rows && !guest.reduces();
   if (!guest.open || guest.first_reader <= host.time || guest.row_blocks || guest.cross_blocks ||
       host.row_blocks || !host.has_room(guest.values, guest.reads.size() + guest.segment.members.size())) {
     return;
@@ -228,7 +224,7 @@ void Grouping::absorb(const Node& node, const Fit& fit, int other) {
   if (orders_rows && (host.segment.second_frame() != nullptr || guest.segment.second_frame() != nullptr))
     return;
   dataflow::Member as = fit.member;
-  if (as_rows) as.role = dataflow::Member::Role::Elements;
+  if (as_rows) as.role = Role::Elements;
   if (!reads_in_place(node, other, as, guest.segment.frame)) return;
 
   if (guest.reduces()) host.segment.frame = guest.segment.frame;
@@ -236,7 +232,7 @@ void Grouping::absorb(const Node& node, const Fit& fit, int other) {
   for (dataflow::Member& member : guest.segment.members) {
     group_of_[member.tensor] = fit.group;
     if (!as_rows) continue;
-    member.role = dataflow::Member::Role::Rows;
+    member.role = Role::Rows;
     member.frame = fit.member.frame;
   }
   host.segment.members.insert(host.segment.members.begin(), guest.segment.members.begin(),
@@ -255,12 +251,12 @@ void Grouping::join(const Node& node, const Fit& fit) {
   if (node.scatters || (!makers.empty() && groups_[makers.front()].time > group.time)) group.time = ++now_;
   if (node.scatters) group.open = false;  // any thread may have written any element
   for (dataflow::Member& member : group.segment.members) {
-    if (fit.rows == Fit::Rows::Stay || member.role == dataflow::Member::Role::Elements) continue;
-    if (fit.rows == Fit::Rows::Cross) member.role = dataflow::Member::Role::CrossReduction;
+    if (fit.rows == Fit::Rows::Stay || member.role == Role::Elements) continue;
+    if (fit.rows == Fit::Rows::Cross) member.role = Role::CrossReduction;
     member.frame = group.segment.frame;
   }
   if (fit.rows == Fit::Rows::Cross) group.cross_blocks = std::exchange(group.row_blocks, std::nullopt);
-  const bool has_rows = node.orders || fit.member.role == dataflow::Member::Role::RowReduction;
+  const bool has_rows = node.orders || fit.member.role == Role::RowReduction;
   if (has_rows && !fit.member.frame && !fit.member.padding)
     group.segment.frame = node.frame(fit.member.order);
   group.segment.orders_rows = group.segment.orders_rows || node.orders;
@@ -271,12 +267,11 @@ void Grouping::join(const Node& node, const Fit& fit) {
     // In tiles no direction is that of the rows.
     group.row_blocks = std::exchange(group.cross_blocks, std::nullopt);
     for (dataflow::Member& member : group.segment.members) {
-      if (member.reduces()) member.role = dataflow::Member::Role::RowReduction;
+      if (member.reduces()) member.role = Role::RowReduction;
     }
   }
   group.values += node.values;
-  if (fit.member.role == dataflow::Member::Role::Elements && node.transposes_in(fit.member.order))
-    group.transposes = true;
+  if (fit.member.role == Role::Elements && node.transposes_in(fit.member.order)) group.transposes = true;
   group_of_[fit.member.tensor] = fit.group;
   for (const int maker : makers) {
     if (maker != fit.group && group.open) absorb(node, fit, maker);
@@ -307,8 +302,6 @@ void Grouping::record_reads(int group, std::span<const ir::TensorId> reads) {
     first_reader = std::min(first_reader, groups_[group].time);
   }
 }
-
-using Role = dataflow::Member::Role;
 
 std::vector<std::vector<int>> Grouping::candidate_orders(const Node& node, int group) const {
   std::vector<std::vector<int>> orders;

@@ -136,6 +136,13 @@ Expr Node::position(const std::vector<int>& order) const {
   return flat;
 }
 
+bool Node::steps_through(const Read& read) const {
+  return std::ranges::all_of(variables, [&](const Expr& variable) {
+    return variable == 0 ||
+           std::ranges::any_of(read.at, [&](const Expr& e) { return depends_on(e, variable); });
+  });
+}
+
 bool Node::shares_a_read(const ir::Graph& graph, const std::vector<int>& order, const Node& other,
                          const std::vector<int>& others_order) const {
   const std::vector<Expr> there = delinearize(position(order), ir::entries_at(other.extents, others_order));
@@ -150,11 +157,7 @@ bool Node::shares_a_read(const ir::Graph& graph, const std::vector<int>& order, 
              recombine(substitute(linearize(theirs.at, read.shape), in_step)) ==
                  recombine(linearize(own.at, read.shape));
     };
-    const auto moves_it = [&](const Expr& variable) {
-      return variable == 0 ||
-             std::ranges::any_of(own.at, [&](const Expr& e) { return depends_on(e, variable); });
-    };
-    return std::ranges::all_of(variables, moves_it) && std::ranges::any_of(other.reads, is_same);
+    return steps_through(own) && std::ranges::any_of(other.reads, is_same);
   });
 }
 

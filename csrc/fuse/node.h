@@ -59,6 +59,8 @@ struct Node {
                                         const dataflow::Frame& rows, Guards& guards) const;
   /// The row-major position of the current element when dims are taken in `order`.
   Expr position(const std::vector<int>& order) const;
+  /// Whether the read moves with each of the node's dims, and so is not broadcast along any.
+  bool steps_through(const Read& read) const;
   /// Whether, at each position, both read the same element of some tensor that is not broadcast.
   bool shares_a_read(const ir::Graph& graph, const std::vector<int>& order, const Node& other,
                      const std::vector<int>& others_order) const;
