@@ -18,7 +18,6 @@
 #include <bit>
 #include <map>
 
-#include "codegen/prelude.h"
 #include "support/check.h"
 
 namespace meshfuse::codegen {
@@ -87,9 +86,7 @@ class BatchWriter {
         "  const i32 at = part.first_word;\n"
         "{}}}\n",
         threads_, result_.function, result_.parameters.size(), text_);
-    result_.source = prelude_for(function);
-    result_.function_start = result_.source.size();
-    result_.source += function;
+    result_.set_source(function);
     return std::move(result_);
   }
 

@@ -7,7 +7,6 @@
 
 #include "codegen/identifiers.h"
 #include "codegen/index_printer.h"
-#include "codegen/prelude.h"
 #include "codegen/value_text.h"
 #include "support/check.h"
 #include "support/overloaded.h"
@@ -73,9 +72,7 @@ class CudaWriter {
                                                         : fmt::format("KERNEL({})", threads);
     const std::string function = fmt::format("{} void {}({}) {{\n{}}}\n", attributes, result_.function,
                                              signature(), launch_indices + body_.statements());
-    result_.source = prelude_for(function);
-    result_.function_start = result_.source.size();
-    result_.source += function;
+    result_.set_source(function);
     result_.body = std::make_shared<const KernelBody>(std::move(body_));
     return std::move(result_);
   }

@@ -5,7 +5,15 @@
 #include <algorithm>
 #include <cctype>
 
+#include "codegen/prelude.h"
+
 namespace meshfuse::codegen {
+
+void GeneratedKernel::set_source(const std::string& function_text) {
+  source = prelude_for(function_text);
+  function_start = source.size();
+  source += function_text;
+}
 
 void GeneratedKernel::move_to_step(int step, int error_number) {
   readable_names[function] = name = fmt::format("step{}_{}", step, scheduler);

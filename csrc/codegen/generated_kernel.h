@@ -50,6 +50,8 @@ struct GeneratedKernel {
   int threads() const { return block[0] * block[1] * block[2]; }
   /// Whether its threads need a block to themselves.
   bool needs_whole_block() const { return body->has_barriers || shared_bytes > 0; }
+  /// Makes `source` of the function's text and the part of the prelude that it needs.
+  void set_source(const std::string& function_text);
   /// Names it after a step. An index out of range then reports `error_number`.
   void move_to_step(int step, int error_number);
 
