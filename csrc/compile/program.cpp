@@ -37,8 +37,6 @@ Program::Program(const Fusion& fusion, SharedOptions options)
       size_conditions_(dims_, {}, conditions_on_sizes(graph_)),
       signature_length_(static_cast<int>(dims_.size())) {
   if (graph_.outputs.empty()) fail("the program has no output");
-  if (options_.overlap_budget.value_or(0) < 0)
-    fail("the overlap budget must not be negative; got {}", options_.overlap_budget.value_or(0));
   const auto declare = [&](const std::string& name, ir::TensorId id, bool is_output,
                            std::optional<int> into) {
     const ir::Tensor& tensor = graph_[id];

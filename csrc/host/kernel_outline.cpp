@@ -21,7 +21,6 @@ KernelOutline::KernelOutline(const Program& program, const dataflow::KernelSegme
   for (ir::TensorId& id : segment_.never_loaded) id = number_of(id, false);
   const auto mix = [&](size_t value) { hash_ = hash_ * 1000003 + value; };
   for (const int64_t entry : structure_) mix(entry);
-  for (const dataflow::Window& window : segment.windows) mix(window.start.hash());
   for (const ir::TensorId id : tensors_) {
     const ir::Tensor& tensor = program.graph[id];
     for (const Expr& extent : tensor.shape) mix(extent.hash());
