@@ -4,8 +4,9 @@
 //
 //   word 0        3                                   the number of parts
 //   words 1-3     {0, 4, 0} {40, 7, 0} {42, 10, 1}    each one's first block, first word and body
-//   words 4-6     x0, y0, 5000                        its arguments, and the constants in which the parts
-//   differ words 7-9     x1, y1, 250 words 10-11   a, b
+//   words 4-6     x0, y0, 5000                        its arguments, and constants that differ among parts
+//   words 7-9     x1, y1, 250
+//   words 10-11   a, b
 //
 // A block finds its part by bisection, reads that part's words, and works out the block and thread indices
 // that the part would have had in a launch of its own. The text depends on the bodies, and on the size of the

@@ -21,8 +21,8 @@ struct GeneratedKernel {
   /// The portable prelude and the function. A device puts its own intrinsics in front. It holds no name of a
   /// tensor or step, so equal kernels have one text and compile once.
   std::string source;
-  std::unordered_map<std::string, std::string>
-      readable_names;         ///< for the identifiers that stand in for those
+  /// Those names, by the identifiers that stand in for them.
+  std::unordered_map<std::string, std::string> readable_names;
   size_t function_start = 0;  ///< where in `source` the prelude ends
   bool synchronizes = false;  ///< has barriers or shuffles, so its threads cannot run one after another
   bool has_clusters = false;  ///< its text says which blocks run together, so it needs a grid of its own

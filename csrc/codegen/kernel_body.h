@@ -13,8 +13,10 @@ namespace meshfuse::codegen {
 /// A kernel's statements with holes where its indices have constants. Kernels that differ only in constant
 /// sizes and offsets then have one pattern, and a batch holds one copy of it:
 ///
-///   if (i < 250) load<f32, 4>(registers1, 0, global0, i * 4);     pattern: if (i < _) load<f32, 4>(..., i *
-///   _); if (i < 768) load<f32, 4>(registers1, 0, global0, i * 4);     constants: {250, 4} and {768, 4}
+///   text                                               constants
+///   if (i < 250) load<f32, 4>(r, 0, global0, i * 4);   {250, 4}
+///   if (i < 768) load<f32, 4>(r, 0, global0, i * 4);   {768, 4}
+///   if (i < _) load<f32, 4>(r, 0, global0, i * _);     the pattern of both
 struct KernelBody {
   /// In text on its way to a pattern, such a mark precedes a constant. A divisor's call has its own mark.
   static constexpr char kConstant = '\1', kDivisor = '\2', kDivision = '\3';

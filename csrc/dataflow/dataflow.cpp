@@ -147,8 +147,8 @@ ValueId Dataflow::concatenate(ir::TensorId id, int dim, const Coordinates& at, c
   const ir::Tensor& tensor = (*graph_)[id];
   const int last = static_cast<int>(tensor.operands.size()) - 1;
   Seams seams{at[dim]};
-  std::vector<std::pair<Expr, ValueId>>
-      candidates;  // each operand, after the condition that it is not passed
+  // Each operand that may be selected, with the condition that the coordinate is not past its end.
+  std::vector<std::pair<Expr, ValueId>> candidates;
   std::optional<ValueId> masked_load;
   int not_zero = 0;
   Coordinates inner = at;

@@ -145,8 +145,7 @@ Expr position_in(const ir::Graph& graph, const Member& member, const std::vector
   const std::vector<layout::LocalDim> dims = graph[member.tensor].layout().dims;
   Expr position = 0;
   for (const int d : result_order(graph, member)) {
-    // A sharded dim of 1 is read at 0 by every device, and that is the first element of the one that holds
-    // it.
+    // Every device reads a sharded dim of 1 at 0, which is the first element on the device that holds it.
     const Expr local = dims[d].extent().range().max <= 1 ? 0 : dims[d].to_local(at[d]);
     const bool is_padded = member.padding && !member.reduces() && member.padding->dim == d;
     const Expr& extent = is_padded ? member.padding->extent : dims[d].extent();

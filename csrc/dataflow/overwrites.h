@@ -8,12 +8,11 @@
 namespace meshfuse::dataflow {
 
 /// Whether a kernel can write a result over the buffer `old`. Each load of that buffer must be one of
-///   - an element that the same thread goes on to store, or likewise a result of its row, as a running mean
-///   is;
-///   - one for each row, from anywhere in that row, as a loss picks the logit of its label. The threads of
-///   the
-///     row own all of it, so the load only has to come before they store.
-/// Gives the loads of the second kind, or nothing if some load is of neither.
+///   - an element that the same thread goes on to store;
+///   - a result of a row that the same thread goes on to store, as a running mean is;
+///   - one element for each row, from anywhere in that row, as a loss picks the logit of its label. The
+///     row's threads own all of it, so the load only has to come before they store.
+/// Gives the loads of the last kind, or nothing if some load is of none.
 std::optional<std::vector<ValueId>> loads_before_overwriting(const KernelProblem& problem,
                                                              ir::TensorId result, BufferId old);
 

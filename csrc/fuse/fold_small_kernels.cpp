@@ -1,9 +1,8 @@
-// Two kinds of kernel are nearly all launch:
+// Two kinds of kernel are nearly all launch, and become the *guest* of a neighbour, their *host*:
 //
-//   - One that merges states, or makes some other small reduction, for a pointwise kernel that spreads the
-//   results
-//     over rows. Each block of that kernel can merge the states of its own rows. No block waits for another,
-//     and nothing has to be zeroed first, as a count of finished blocks would.
+//   - One that merges states, or makes some other small reduction, for a pointwise kernel that spreads
+//     the results over rows. Each block of that kernel can merge the states of its own rows. No block waits
+//     for another, and nothing has to be zeroed first, as a count of finished blocks would.
 //   - One that picks an element from each row that a neighbour reduces, as a loss picks its label's logit.
 //
 // This waits until all kernels are formed, so that it keeps no larger node out of any.

@@ -21,8 +21,8 @@ struct Separation {
 struct Group {
   static constexpr int kNever = std::numeric_limits<int>::max();
 
-  dataflow::KernelSegment
-      segment;        ///< without members for a library call, and once merged into another group
+  /// It has no members for a library call, or once they have moved to another group.
+  dataflow::KernelSegment segment;
   bool open = false;  ///< may take more members
   int time = 0;       ///< steps run in this order, and only read from earlier ones: there can be no cycle
   int first_reader = kNever;  ///< no later than the time of any step that reads it

@@ -31,8 +31,8 @@ struct Node {
   std::vector<int> write_order;  ///< that of its result where that is already fixed, else `read_order`
 
   bool stands_alone = false;  ///< it takes a kernel of its own
-  dataflow::Scope scope =
-      dataflow::Scope::Block;  ///< the widest that a reduction has, unless its kernel has another
+  /// The widest scope of a reduction, unless the kernel that it joins has another.
+  dataflow::Scope scope = dataflow::Scope::Block;
   bool avoids_row_kernels = false;
   bool normalizes = false;  ///< it is a reduction whose results are spread back over a larger tensor
 

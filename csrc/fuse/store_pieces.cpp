@@ -1,8 +1,9 @@
 // Makes kernels go over the operands of a `cat`, `pad` or broadcast, and store each value to its place.
 //
-//   cat([f(g, u), h(g, u)], 1), with g and u the halves of a row    one kernel over half a row, with two
-//   stores cat([q, k, v], 1), of widths 4096, 1000 and 1000                a kernel for each, to share a
-//   launch later
+//   cat([f(g, u), h(g, u)], 1), where g and u are the halves of a row
+//     becomes one kernel over half a row, with two stores;
+//   cat([q, k, v], 1), of widths 4096, 1000 and 1000
+//     becomes a kernel for each operand, and the three share a launch later.
 #include <algorithm>
 
 #include "fuse/passes.h"

@@ -333,8 +333,8 @@ class Batcher {
   std::vector<Batch> batches_;
   /// By old step: the last new one of the stretch in which it has moved.
   std::vector<StepId> new_ids_;
-  std::vector<std::pair<size_t, std::vector<StepId>>>
-      waits_;  ///< a new step, and the old ones that it waits for
+  /// Each is a new step, and the old ones that it waits for.
+  std::vector<std::pair<size_t, std::vector<StepId>>> waits_;
 };
 
 }  // namespace

@@ -1,9 +1,9 @@
-// Lets the gradient of the logits take the place of the logits, and a step never hold both:
+// Finds where a result can take the place of an operand, so that a call never holds both, as the gradient of
+// the logits can take the place of the logits. In
 //
-//   step 7   y = exp(x - m) * g     reads x for the last time, and stores each element where it has loaded
-//   one
+//   step 7   y = exp(x - m) * g
 //
-// gives y `may_replace = x`.
+// x is read for the last time, and each thread stores y where it has loaded x. So y gets `may_replace = x`.
 #include <algorithm>
 #include <unordered_set>
 

@@ -134,8 +134,8 @@ struct Step {
 /// ends.
 struct Program {
   int rank = 0;
-  ir::Graph
-      graph;  ///< with the copies and states that the steps need; an output names the tensor that fills it
+  /// With the copies and states that the steps need. An output names the tensor that fills it.
+  ir::Graph graph;
   dataflow::MemoryMap memory;
   std::vector<Step> steps;     ///< in the order of their launch
   std::string tensor_domains;  ///< for the `fusion_ir` dump, and filled only where asked for

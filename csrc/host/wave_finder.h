@@ -5,9 +5,9 @@
 
 namespace meshfuse::host {
 
-/// Sorts consecutive kernels into *waves*: each needs only the waves before it, and
-/// its own kernels need no order. Waves are as early and so as few as they can be, except where that would
-/// keep much more workspace in use at once.
+/// Sorts consecutive kernels into *waves*: each needs only the waves before it, and its own kernels need no
+/// order. Waves are as early, and so as few, as they can be, except where that would keep much more workspace
+/// in use at once.
 ///
 ///   s0 = sum(a)   y0 = a / s0   s1 = sum(b)   y1 = b / s1        gives {s0, s1}, {y0, y1}
 class WaveFinder {

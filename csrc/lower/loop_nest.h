@@ -23,10 +23,10 @@ struct LoopNest {
   /// Holds in one of the threads that differ only along launch dims that the stage does not use.
   Expr leader = 1;
   layout::LoopIndexing indexing;
-  std::unordered_map<Expr, layout::RootSet>
-      moves;  ///< for each variable of the tile, the roots that it moves
-  std::unordered_map<Expr, layout::RootSet>
-      covers;  ///< for each variable, the roots that its axis was made of
+  /// For each variable of the tile, the roots that it moves.
+  std::unordered_map<Expr, layout::RootSet> moves;
+  /// For each variable, the roots that its axis was made of.
+  std::unordered_map<Expr, layout::RootSet> covers;
 
   /// The tile's variables that move any of these roots, always ending with the lane or 0.
   std::vector<Expr> tile_over(layout::RootSet roots) const;

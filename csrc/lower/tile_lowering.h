@@ -113,8 +113,8 @@ class TileLowering {
   std::vector<dataflow::ValueId> needed_;
   std::unordered_map<dataflow::ValueId, Held> held_;
   std::unordered_map<dataflow::ValueId, Computed> computed_;
-  std::unordered_set<dataflow::ValueId>
-      varies_everywhere_;  ///< read from stagings, so indexed by the whole tile
+  /// The values that come from stagings, or need some that do. They are indexed by the whole tile.
+  std::unordered_set<dataflow::ValueId> varies_everywhere_;
   std::vector<std::pair<dataflow::ValueId, Held>> results_;  ///< to be written in the current loop over lanes
 };
 

@@ -15,8 +15,8 @@ struct RowPasses {
   struct Pass {
     std::vector<dataflow::ValueId> reductions;
     std::vector<int> stores;
-    std::vector<dataflow::ValueId> keeps,
-        reuses;  ///< values that it leaves for later passes, and takes from earlier ones
+    /// The values that it leaves for later passes, and those that it takes from earlier ones.
+    std::vector<dataflow::ValueId> keeps, reuses;
     /// Messages of the tile's own elements that it sends, and that it receives.
     std::vector<int> sends, receives;
     std::optional<int> exchange;  ///< that follows it

@@ -232,8 +232,8 @@ class TileWorkPlanner {
   std::map<int, int> walk_of_store_;
   /// By value: the stage that makes it. None if any stage can, as for a bias.
   std::vector<std::optional<Moment>> origins_;
-  std::vector<bool>
-      streams_;  ///< by value: whether it needs the tile's loads, other than through a reduction
+  /// By value: whether it needs the tile's loads, other than through a reduction.
+  std::vector<bool> streams_;
   std::map<ValueId, std::set<Moment>> users_;  ///< the stages that take a value from an earlier one
   std::map<Moment, Stage> stages_;
   TileWork work_;
