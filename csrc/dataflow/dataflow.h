@@ -52,6 +52,14 @@ struct Value {
 
 /// Inlines ops by substitution: each maps its result's coordinates to its operands', down to tensors
 /// that are in memory. Equal values are made once, and operands come before their users.
+///
+/// With x and b in memory, y = transpose(x) + b at {i, j} gives
+///
+///   0  Load x at {j, i}
+///   1  Load b at {j}
+///   2  Compute Add of 0 and 1
+///
+/// The transpose and the broadcast leave no value behind, only other coordinates.
 class Dataflow {
  public:
   struct Addend {

@@ -31,6 +31,9 @@ int64_t ways_along(const Access& access, int64_t run, const layout::Domain& doma
 
 }  // namespace
 
+// Accesses that differ by constants are sorted by those. x[4 i], x[4 i + 1], x[4 i + 2] and x[4 i + 3] start
+// 1 apart, so a run is 1, and a step along i passes 4 runs. All 4 are there, so they interleave. The first
+// two alone would leave gaps, and do not.
 std::vector<Interleaving> find_interleavings(std::span<const Access> accesses, const layout::Domain& domain,
                                              const Dataflow& flow) {
   std::vector<Interleaving> found;

@@ -75,6 +75,8 @@ KernelProblem::KernelProblem(const ir::Graph& graph, const MemoryMap& memory, co
   }
 }
 
+// Roots start as the reference's dims, in its order, or as its stored axes. A factor that is written out is
+// then taken off its root, a window shortens its root, and each copy is indexed back to the tensor's dims.
 void KernelProblem::choose_roots() {
   const bool by_stored_axes = reference->role == Role::Elements && by_hand == nullptr && !segment.peers &&
                               !segment.orders_rows && memory.is_stored_by_other_axes(iterated);

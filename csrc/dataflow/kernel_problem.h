@@ -41,7 +41,13 @@ struct Interleaving {
   int64_t run = 1;            ///< a power of two
 };
 
-/// What a kernel must compute, before anyone has said how: values and stores over root axes.
+/// What a kernel must compute, before anyone has said how: values and stores over *roots*, the axes from
+/// which a scheduler makes its loops. For y = x - amax(x, 1, keepdim=True) over [m, n]:
+///
+///   roots      i < m, and j < n, which is reduced
+///   flow       0 Load x at {i, j};  1 Reduction of 0;  2 Field of 1;  3 Compute Sub of 0 and 2
+///   stores     value 3 to y at {i, j}
+///   accesses   a load of x and a store of y, each at the offset i * n + j
 struct KernelProblem {
   KernelProblem(const ir::Graph& graph, const MemoryMap& memory, const KernelSegment& segment);
 

@@ -11,6 +11,8 @@ namespace meshfuse::dataflow {
 
 /// The space that a kernel iterates over, as alternating runs of kept and reduced elements,
 /// outermost first. A *row* is one choice of the kept indices; its elements are the *columns*.
+/// A sum of [8, 4, 8, 10] over dims 0 and 3 has runs of 8 reduced, 32 kept and 10 reduced: 32 rows of 80
+/// columns. A pointwise kernel has one kept run.
 struct Frame {
   struct Run {
     Expr extent;

@@ -57,6 +57,8 @@ class MemoryMap {
 
 /// A caller's view in the simplest terms that its guards allow: a dense stride becomes the product of
 /// the extents inside it, which is what lets neighbouring dims merge.
+/// For [m, n, 4], the symbols {s0, s1, s2} become {4 * n, 4, 1} if the call at hand is dense, and {s0, 4, 1}
+/// if there are gaps between its matrices.
 Storage storage_of_view(const ir::Tensor& tensor, const std::vector<layout::DomainStep>& steps,
                         const ExternalView& view, Guards& guards);
 

@@ -1,3 +1,10 @@
+// Goes through the stored tensors, producers first. Each takes the first of these layouts that applies:
+//
+//   1. That of the output that *claims* it, which it is computed straight into. A library that cannot write
+//      that layout writes its own, and the output becomes a copy.
+//   2. The allocation that the program gives it.
+//   3. The *wish* of a collective that sends it, which spares that collective a copy.
+//   4. The order in which its largest operand lies, which `group` may still change.
 #include "fuse/call_layouts.h"
 #include "fuse/matmul_views.h"
 #include "fuse/passes.h"

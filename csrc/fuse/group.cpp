@@ -1,3 +1,10 @@
+// Turns the agenda's tasks into steps:
+//
+//   1. Each node joins the group that `Grouping` finds for it, or starts one. A reduction that its kernel
+//      cannot finish is factored in two: the kernel stores states, and their merge is added as a new node.
+//   2. Once every kernel has its frame, the numbers of blocks that share its reductions are settled.
+//   3. Kernels that are nearly all launch are folded into their neighbours.
+//   4. Tensors are renumbered, those that another step reads get buffers, and each group becomes a step.
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -324,7 +331,7 @@ class KernelFormer {
     add_node(Node::of(graph_, memory_, guards_, merges.back(), false));
   }
 
-  /// Once asked for, it stays.
+  /// The first answer holds, even if the group's frame changes later, since a shape may already rely on it.
   Expr count_row_blocks(const Group& group) {
     const auto [count, is_new] = block_counts_.try_emplace(*group.row_blocks);
     if (!is_new) return count->second;

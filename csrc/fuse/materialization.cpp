@@ -1,3 +1,9 @@
+// Reductions, library calls, collectives and outputs must be stored. Any other tensor is inlined into its
+// users, unless that makes their expressions too large, or it has several users and is dear to repeat. With
+// two users of t, and all tensors of one size and dtype:
+//
+//   t = exp(a)       is inlined: the second user reads a, where storing would write t and read it
+//   t = a * b + c    is stored: the second user would read three tensors
 #include "fuse/materialization.h"
 
 #include <algorithm>

@@ -10,7 +10,7 @@
 // The passes from a graph to a host program, in the order that `fuse` runs them.
 namespace meshfuse::fuse {
 
-/// All that a rank has to do, before it is put into kernels.
+/// All that a rank has to do, as a list of tasks, before it is put into kernels.
 struct Agenda {
   host::Program program;  ///< without steps
   /// Producers first: what some kernel must compute, and the steps that every rank has in this order:

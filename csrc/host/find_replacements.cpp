@@ -16,7 +16,7 @@ namespace {
 using dataflow::BufferId;
 using dataflow::PlanBuffer;
 
-/// For less, to ask whether the memory can be had takes the host longer than it is worth.
+/// For a smaller buffer, asking the caller whether it can be reused costs more time than its memory is worth.
 constexpr int64_t kFewestBytes = 32 << 10;
 
 bool has_parameter(const Launch& launch, BufferId buffer) {
@@ -25,7 +25,7 @@ bool has_parameter(const Launch& launch, BufferId buffer) {
   });
 }
 
-/// The others are scheduled with more care where they are known to overwrite something.
+/// Any other kernel must be scheduled for an overwrite, and by now it is too late for that.
 bool stores_as_it_loads(const dataflow::KernelSegment& segment) {
   return !segment.peers && segment.written_out.empty() && segment.windows.empty();
 }

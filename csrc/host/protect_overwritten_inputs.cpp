@@ -1,3 +1,8 @@
+// An output that goes `into` an input must not be written while some thread has yet to read the old value.
+// With y into x:
+//
+//   y = x + 1               is safe: each thread stores the elements that it has loaded
+//   y = x + transpose(x)    is not, so y goes to workspace, and a last kernel copies it to x
 #include <algorithm>
 #include <set>
 

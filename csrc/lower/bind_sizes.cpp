@@ -1,3 +1,9 @@
+// Moves all arithmetic on sizes alone to the host, so that the kernel gets each result as one argument:
+//
+//   x[row * (2 * n + 6) + column]   becomes   x[row * size0 + column], and the host passes 2 * n + 6
+//
+// It also bounds every value that an index passes through. If all those bounds fit 32 bits in the call at
+// hand, indices get 32 bits, and the plan holds for as long as they do.
 #include <fmt/core.h>
 
 #include <algorithm>

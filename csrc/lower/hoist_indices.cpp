@@ -1,3 +1,8 @@
+// Names each quotient and remainder as soon as its variables are in scope, outside the loops that do not
+// change it:
+//
+//   for lane: y[i / 5 * 8 + lane] = x[i / 5]   becomes   k0 = i / 5
+//                                                        for lane: y[k0 * 8 + lane] = x[k0]
 #include <algorithm>
 #include <unordered_set>
 

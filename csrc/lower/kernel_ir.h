@@ -106,7 +106,7 @@ struct Barrier {
   enum class Kind : std::uint8_t {
     OfBlock,
     OfCluster,
-    AnnounceStart,  ///< with the next, a barrier in two halves that orders no access
+    AnnounceStart,  ///< this and AwaitClusterStart are the halves of a barrier that orders no access
     AwaitClusterStart,
   };
   Kind kind = Kind::OfBlock;

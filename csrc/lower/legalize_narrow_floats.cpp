@@ -1,3 +1,11 @@
+// A kernel holds bf16, f16 and fp8 as integers, and computes on them in f32. Each op still rounds its result
+// to its own type. For y = (a + b) * c in bf16:
+//
+//   t = from_bf16(a) + from_bf16(b)
+//   u = round_bf16(t) * from_bf16(c)
+//   y = to_bf16(u)                      which rounds by itself, so u needs no round_bf16
+//
+// A value that is only copied keeps its bits, and is never converted.
 #include <fmt/core.h>
 
 #include <algorithm>

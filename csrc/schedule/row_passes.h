@@ -11,6 +11,14 @@ namespace meshfuse::schedule {
 /// Where a row waits between passes.
 enum class RowHome : std::uint8_t { Registers, Shared, Global };
 
+/// A value belongs to the first pass in which all the reductions that it needs have ended. For a softmax
+/// whose row stays in registers:
+///
+///   pass 1   load x; reduce m = amax(x)               keeps x
+///   pass 2   e = exp(x - m); reduce s = sum(e)        reuses x, keeps e
+///   pass 3   store e / s                              reuses e
+///
+/// A row whose home is global memory keeps nothing, and each pass loads it again.
 struct RowPasses {
   struct Pass {
     std::vector<dataflow::ValueId> reductions;

@@ -72,7 +72,7 @@ SubrowLaunch choose_subrow_launch(const SchedulingContext& context, int64_t subr
   const Expr rounds = ceil_div(vectors, launch.along * launch.unroll);
   const int64_t round_bytes = RowPasses::of(problem, RowHome::Shared).kept_bytes_per_element(problem) *
                               launch.turns * launch.across * launch.along * launch.unroll * lanes;
-  // Another block may send a state at any time, so those of a cluster do not take turns in one scratch.
+  // In a cluster, another block may send a state at any time, so each reduction needs scratch of its own.
   const int64_t scratch = kSubrowScratchBytes * (in_cluster ? 1 + std::ssize(problem.reductions) : 1);
   const bool fits =
       round_bytes > 0 && guards.holds(le(rounds * round_bytes, context.target.max_shared_bytes - scratch));
