@@ -7,6 +7,9 @@
 namespace meshfuse {
 namespace {
 
+/// Of batches, and of heads, in one call: the kernels lay each along a grid's y or z.
+constexpr std::int64_t kMostBatchesOrHeads = 65535;
+
 /// Some of a device's batches and heads, as one call of the kernels takes them.
 struct HeadRange {
   std::int64_t first_batch, batches, first_head, heads, first_key_head, key_heads;
@@ -86,10 +89,11 @@ void for_each_head_range(const FunctionCall& call, const Visit& visit) {
   for (std::int64_t done = 0, heads = 0; done < q.extents[1]; done += heads) {
     const std::int64_t head = q.starts[1] + done, left = q.extents[1] - done;
     const bool in_whole_groups = head % group == 0 && left >= group;
-    heads = in_whole_groups ? left - left % group : std::min(left, group - head % group);
-    const std::int64_t batches = heads == q.extents[1] ? q.extents[0] : 1;
+    const std::int64_t most = std::min(left, std::max(kMostBatchesOrHeads, group));
+    heads = in_whole_groups ? most - most % group : std::min(left, group - head % group);
+    const std::int64_t batches = heads == q.extents[1] ? kMostBatchesOrHeads : 1;
     for (std::int64_t batch = 0; batch < q.extents[0]; batch += batches)
-      visit(HeadRange{batch, batches, done, heads, head / group - k.starts[1],
+      visit(HeadRange{batch, std::min(batches, q.extents[0] - batch), done, heads, head / group - k.starts[1],
                       in_whole_groups ? heads / group : 1});
   }
 }

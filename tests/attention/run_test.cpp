@@ -50,6 +50,20 @@ TEST(FusedAttention, SpansSeveralTilesOfAKernel) {
   run_fused(program.text());
 }
 
+TEST(FusedAttention, TakesAnyScale) {
+  for (const char* arguments : {"causal=True, scale=-0.3", "causal=True, scale=0"})
+    run_fused(AttentionProgram{.arguments = arguments}.text());
+}
+
+TEST(FusedAttention, TakesMoreBatchesOrHeadsThanAGridHasBlocks) {
+  for (const char* leading : {"65538, 1", "1, 65538"}) {
+    const std::string program = fmt::format(
+        "q = input(f16, [{0}, 1, 8])\nk = input(f16, [{0}, 2, 8])\ny = attention(q, k, k)\noutput(y)",
+        leading);
+    EXPECT_EQ(run_fused(program).count("attention"), 1);
+  }
+}
+
 TEST(FusedAttention, ReadsSizesAndTheScaleAtEachCall) {
   const AttentionProgram program{
       .batch = "b",

@@ -1,6 +1,8 @@
 // The stand-in for cuBLASLt: a plain column-major product, written from the library's manual. Like some
-// real algorithms, it needs a bias aligned to 16 bytes and has no bias epilogue for f64. For fp8 it
+// real algorithms, it needs a bias aligned to 16 bytes and has no bias epilogue for f64. It refuses
+// a bias for a single column only when asked to multiply, as the manual allows. For fp8 it
 // has the rules of the manual's sections on cublasLtMatmul, Tensor Core Usage and narrow precisions.
+#include <array>
 #include <cstring>
 #include <map>
 #include <stdexcept>
@@ -111,8 +113,8 @@ struct Product {
     if (operation[pointer] == 0) return all;
     const std::byte* stored = stand_in::view_to_read(std::bit_cast<const void*>(operation[pointer]),
                                                      (scales_lines() ? lines : 1) * sizeof(float));
-    for (std::int64_t i = 0; i < lines; ++i)
-      all[i] = read_element(stored, scales_lines() ? i : 0, CUDA_R_32F);
+    const bool reads_each = scales_lines() && !stand_in::is_set("bad_row_scales");
+    for (std::int64_t i = 0; i < lines; ++i) all[i] = read_element(stored, reads_each ? i : 0, CUDA_R_32F);
     return all;
   }
 
@@ -268,9 +270,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t 
   const Product product{descriptor(operation), descriptor(a), descriptor(b), descriptor(d)};
   if (const cublasStatus_t status = product.check(); status != CUBLAS_STATUS_SUCCESS) return status;
   if (addend != result || c != d) return broken("only in-place products", CUBLAS_STATUS_NOT_SUPPORTED);
+  if (product.has_bias() && product.d.columns == 1) return CUBLAS_STATUS_NOT_SUPPORTED;
+  const std::array matrices{&product.a, &product.b, &product.d, &product.d};
   for (int i = 0; const void* pointer : {left, right, addend, addend}) {
-    if (reinterpret_cast<std::uintptr_t>(pointer) % algorithm->data[i++] != 0) {
-      return broken("a matrix is less aligned than the preferences said", CUBLAS_STATUS_NOT_SUPPORTED);
+    const Descriptor& matrix = *matrices[i];
+    const size_t batch_bytes = matrix.batches() > 1 ? matrix.index(1, 0, 0) * matrix.element_bytes() : 0;
+    if ((reinterpret_cast<std::uintptr_t>(pointer) | batch_bytes) % algorithm->data[i++] != 0) {
+      return broken("a batch's matrix is less aligned than the preferences said",
+                    CUBLAS_STATUS_EXECUTION_FAILED);
     }
     if (product.a.is_fp8() && reinterpret_cast<std::uintptr_t>(pointer) % 16 != 0)
       return broken("a matrix of an fp8 product is not aligned to 16 bytes", CUBLAS_STATUS_NOT_SUPPORTED);

@@ -1,4 +1,4 @@
-// The stand-in for the CUDA runtime: the few calls that cuDNN's frontend makes.
+// The stand-in for the CUDA runtime: the few calls that go with cuDNN.
 #include <cstring>
 
 #include "stand_ins/gpu.h"
@@ -8,6 +8,15 @@
 #pragma GCC visibility pop
 
 const char* cudaGetErrorString(cudaError_t /*error*/) { return "an error of the stand-in"; }
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* pCaptureStatus) {
+  void* of_the_driver = nullptr;
+  cuGetProcAddress("cuStreamIsCapturing", &of_the_driver, 10000, 0, nullptr);
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult asked = reinterpret_cast<decltype(&cuStreamIsCapturing)>(of_the_driver)(stream, &status);
+  *pCaptureStatus = static_cast<cudaStreamCaptureStatus>(status);
+  return asked == CUDA_SUCCESS ? cudaSuccess : cudaErrorUnknown;
+}
 
 cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t stream) {
   if (stand_in::current_gpu() < 0)

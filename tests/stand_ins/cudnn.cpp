@@ -1,11 +1,17 @@
 // The stand-in for cuDNN's backend, under the real frontend. Its one engine takes any graph, and needs
 // workspace.
 #include <algorithm>
+#include <atomic>
 #include <stdexcept>
 
 #include "stand_ins/cudnn_descriptor.h"
 #include "stand_ins/gpu.h"
 #include "stand_ins/settings.h"
+
+/// How many execution plans exist.
+extern "C" {
+__attribute__((visibility("default"))) std::atomic<int> stand_in_cudnn_plans;
+}
 
 struct cudnnContext {
   int gpu = 0;
@@ -41,8 +47,11 @@ void complete(CudnnDescriptor& descriptor) {
     descriptor.values[name].resize(sizeof value);
     std::memcpy(descriptor.values[name].data(), &value, sizeof value);
   };
-  if (descriptor.type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
+  if (descriptor.type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
     set(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, kEngineWorkspaceBytes);
+    descriptor.kernels = std::make_shared<char>();
+    ++stand_in_cudnn_plans;
+  }
   if (descriptor.type != CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR) return;
   CudnnDescriptor engine{CUDNN_BACKEND_ENGINE_DESCRIPTOR, true},
       configuration{CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, true};
@@ -90,6 +99,7 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t descript
 }
 
 cudnnStatus_t cudnnBackendDestroyDescriptor(cudnnBackendDescriptor_t descriptor) {
+  if (backend(descriptor).kernels) --stand_in_cudnn_plans;
   delete &backend(descriptor);
   return CUDNN_STATUS_SUCCESS;
 }
@@ -161,7 +171,9 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, cudnnBackendDescriptor_t
     const CUresult queued = stand_in::enqueue(
         handle->gpu, handle->stream,
         [workspace = pack.one<void*>(CUDNN_ATTR_VARIANT_PACK_WORKSPACE),
+         kernels = std::weak_ptr(backend(executionPlan).kernels),
          run = stand_in::work_of_graph(engine[CUDNN_ATTR_ENGINE_OPERATION_GRAPH], std::move(addresses))] {
+          if (kernels.expired()) throw std::runtime_error("the kernels of a cuDNN plan that is destroyed");
           std::memset(stand_in::view_to_write(workspace, kEngineWorkspaceBytes), 0xff, kEngineWorkspaceBytes);
           run();
         });

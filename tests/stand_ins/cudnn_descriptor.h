@@ -4,6 +4,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <memory>
 #include <vector>
 
 #pragma GCC visibility push(default)
@@ -18,6 +19,7 @@ struct CudnnDescriptor {
   bool is_final = false;
   std::map<cudnnBackendAttributeName_t, std::vector<std::byte>> values;
   std::map<cudnnBackendAttributeName_t, std::vector<CudnnDescriptor>> parts;
+  std::shared_ptr<void> kernels;  ///< of a finalized execution plan, which go when it does
 
   const CudnnDescriptor& operator[](cudnnBackendAttributeName_t name) const { return parts.at(name).at(0); }
 

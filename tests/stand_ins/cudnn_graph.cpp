@@ -27,6 +27,13 @@ std::int64_t uid_of(const CudnnDescriptor& tensor) {
   return tensor.one<std::int64_t>(CUDNN_ATTR_TENSOR_UNIQUE_ID);
 }
 
+/// As with real engines, a plan is made whatever the batches and heads, and it is the launch that fails.
+void check_grid_of(const CudnnDescriptor& tensor) {
+  const Index extents = extents_of(tensor);
+  if (std::max(extents[0], extents[1]) > 65535)
+    throw std::runtime_error("a cuDNN tensor with more batches or heads than a grid has blocks");
+}
+
 void for_each_index(const Index& extents, const std::function<void(const Index&)>& visit) {
   for (std::int64_t i = 0; i < extents[0] * extents[1] * extents[2] * extents[3]; ++i) {
     visit({i / (extents[1] * extents[2] * extents[3]), i / (extents[2] * extents[3]) % extents[1],
@@ -107,6 +114,7 @@ class GraphRun {
       : ops_(graph.parts.at(CUDNN_ATTR_OPERATIONGRAPH_OPS)), addresses_(std::move(addresses)) {
     for (const CudnnDescriptor& op : ops_) {
       for (const auto& [name, parts] : op.parts) {
+        if (parts.at(0).type == CUDNN_BACKEND_TENSOR_DESCRIPTOR) check_grid_of(parts[0]);
         if (parts.at(0).is_true(CUDNN_ATTR_TENSOR_IS_BY_VALUE))
           by_value_.emplace(uid_of(parts[0]), load(parts[0]));
       }

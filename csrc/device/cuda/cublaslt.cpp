@@ -57,9 +57,11 @@ cudaDataType cuda_type(DType dtype) {
   }
 }
 
-/// Finer steps than these would only multiply the plans.
-std::uint32_t alignment_of(const void* pointer) {
-  const auto address = static_cast<std::uint32_t>(reinterpret_cast<std::uintptr_t>(pointer) % 256);
+/// Of `pointer`, and of every address that lies a multiple of `step_bytes` after it. Finer grades than these
+/// would only multiply the plans.
+std::uint32_t alignment_of(const void* pointer, std::uint64_t step_bytes = 0) {
+  const auto address =
+      static_cast<std::uint32_t>((reinterpret_cast<std::uintptr_t>(pointer) | step_bytes) % 256);
   return address == 0 ? 256 : std::min(16U, address & -address);
 }
 
@@ -73,13 +75,14 @@ struct Stored {
   static Stored of(const GemmMatrix& matrix, std::int64_t rows, std::int64_t columns, DType dtype,
                    bool batched) {
     const auto [row_major, pitch] = layout_of(matrix, rows, columns);
+    const std::int64_t batch_stride = batched ? matrix.batch_stride : 0;
     return {dtype,
             !row_major,
             row_major ? columns : rows,
             row_major ? rows : columns,
             pitch,
-            batched ? matrix.batch_stride : 0,
-            alignment_of(matrix.data)};
+            batch_stride,
+            alignment_of(matrix.data, batch_stride * size_of(dtype))};
   }
   auto operator<=>(const Stored&) const = default;
 };
@@ -228,12 +231,14 @@ class CublasLt::State {
     if (!plan.algorithm) return false;
     point_at_vectors(lt, plan.operation.get(), gemm, bias);
     const auto call = [&](auto alpha, auto scale) {
-      lt.check(lt.cublasLtMatmul(lt.handle, plan.operation.get(), &alpha, gemm.b.data, plan.left.get(),
-                                 gemm.a.data, plan.right.get(), &scale, gemm.result.data, plan.result.get(),
-                                 gemm.result.data, plan.result.get(), &*plan.algorithm, gemm.workspace,
-                                 problem.workspace_bytes, static_cast<cudaStream_t>(stream)));
+      return lt.cublasLtMatmul(lt.handle, plan.operation.get(), &alpha, gemm.b.data, plan.left.get(),
+                               gemm.a.data, plan.right.get(), &scale, gemm.result.data, plan.result.get(),
+                               gemm.result.data, plan.result.get(), &*plan.algorithm, gemm.workspace,
+                               problem.workspace_bytes, static_cast<cudaStream_t>(stream));
     };
-    gemm.result_type == DType::F64 ? call(1.0, double{beta}) : call(1.0F, beta);
+    const cublasStatus_t status = gemm.result_type == DType::F64 ? call(1.0, double{beta}) : call(1.0F, beta);
+    if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;  // even of an algorithm that it proposed
+    lt.check(status);
     return true;
   }
 

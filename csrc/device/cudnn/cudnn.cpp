@@ -5,10 +5,11 @@
 
 #include <cudnn_frontend.h>
 
+#include <algorithm>
 #include <array>
 #include <map>
 #include <mutex>
-#include <optional>
+#include <set>
 
 #include "device/cuda/shared_library.h"
 #include "support/check.h"
@@ -25,6 +26,8 @@ using GraphTensor = std::shared_ptr<frontend::graph::Tensor_attributes>;
 /// The frontend refuses 9.10.0 and 9.10.1, and earlier versions cannot mask a single query.
 constexpr size_t kOldestVersion = 91002;
 constexpr int kOldestComputeCapability = 80;
+/// Each holds kernels of its own. Those that a CUDA graph has captured come on top.
+constexpr size_t kMostGraphs = 1024;
 
 /// The ids by which a graph's tensors get their addresses.
 enum TensorUid : std::uint8_t {
@@ -50,6 +53,8 @@ struct CudnnLibrary {
   MESHFUSE_IMPORT(cudnnGetErrorString);
   MESHFUSE_IMPORT(cudnnCreate);
   MESHFUSE_IMPORT(cudnnSetStream);
+  decltype(&::cudaStreamIsCapturing) stream_is_capturing =
+      reinterpret_cast<decltype(stream_is_capturing)>(runtime.require("cudaStreamIsCapturing"));
   cudnnHandle_t handle = nullptr;  ///< lasts as long as the process, like its device
 
   CudnnLibrary() {
@@ -63,6 +68,13 @@ struct CudnnLibrary {
   }
   void check(cudnnStatus_t status) const {
     if (status != CUDNN_STATUS_SUCCESS) fail("cuDNN failed: {}", cudnnGetErrorString(status));
+  }
+  /// The default stream never is, and asking fails while another stream captures. Any other failure to ask
+  /// is left for the launch to report.
+  bool is_capturing(cudaStream_t stream) const {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    if (stream != nullptr && stream != cudaStreamLegacy) stream_is_capturing(stream, &status);
+    return status != cudaStreamCaptureStatusNone;
   }
 };
 
@@ -192,7 +204,7 @@ class Cudnn::State {
 
   std::size_t workspace_bytes(const FusedAttention& a) {
     const std::scoped_lock lock(mutex_);
-    const frontend::graph::Graph& graph = graph_for(a);
+    const frontend::graph::Graph& graph = *graph_for(a).graph;
     int64_t bytes = 0;
     call_frontend(a, [&] { return graph.get_workspace_size(bytes); });
     return bytes;
@@ -201,7 +213,9 @@ class Cudnn::State {
   // A handle has one stream, and may not be used by two threads at once.
   void run(const FusedAttention& a, void* stream) {
     const std::scoped_lock lock(mutex_);
-    const frontend::graph::Graph& graph = graph_for(a);
+    const KnownGraph& known = graph_for(a);
+    const frontend::graph::Graph& graph = *known.graph;
+    if (library().is_capturing(static_cast<cudaStream_t>(stream))) captured_.insert(known.graph);
     auto scale = static_cast<float>(a.scale);
     std::unordered_map<int64_t, void*> addresses{{kQueries, a.q.data},     {kKeys, a.k.data},
                                                  {kValues, a.v.data},      {kScale, &scale},
@@ -217,15 +231,29 @@ class Cudnn::State {
   }
 
  private:
+  struct KnownGraph {
+    std::shared_ptr<const frontend::graph::Graph> graph;
+    std::uint64_t last_use = 0;
+  };
+
   const CudnnLibrary& library() {
     if (!library_) library_ = std::make_unique<const CudnnLibrary>();
     return *library_;
   }
 
-  /// Graphs are never dropped: a CUDA graph may hold their kernels.
-  const frontend::graph::Graph& graph_for(const FusedAttention& a) {
-    std::unique_ptr<frontend::graph::Graph>& known = graphs_[without_addresses(a)];
-    if (known) return *known;
+  const KnownGraph& graph_for(const FusedAttention& a) {
+    const FusedAttention key = without_addresses(a);
+    auto found = graphs_.find(key);
+    if (found == graphs_.end()) {
+      if (graphs_.size() == kMostGraphs)
+        graphs_.erase(std::ranges::min_element(graphs_, {}, [](const auto& x) { return x.second.last_use; }));
+      found = graphs_.emplace(key, KnownGraph{build_graph(a)}).first;
+    }
+    found->second.last_use = ++uses_;
+    return found->second;
+  }
+
+  std::shared_ptr<const frontend::graph::Graph> build_graph(const FusedAttention& a) {
     // cuDNN 9.28 crashes while it plans this, and 9.19 does not.
     if (a.is_backward && a.batches * a.heads * a.queries == 1 && library().cudnnGetVersion() >= 92000) {
       fail(
@@ -235,20 +263,22 @@ class Cudnn::State {
     cudnnHandle_t handle = library().handle;
     // The stream of the last run may have been destroyed since.
     library().check(library().cudnnSetStream(handle, nullptr));
-    auto graph = std::make_unique<frontend::graph::Graph>();
+    auto graph = std::make_shared<frontend::graph::Graph>();
     call_frontend(a, [&] {
       graph->set_sm_version(compute_capability_);
       GraphMaker(a, *graph).add_attention();
       return graph->build(handle, {frontend::HeurMode_t::A, frontend::HeurMode_t::FALLBACK});
     });
-    known = std::move(graph);
-    return *known;
+    return graph;
   }
 
   int compute_capability_;
   std::mutex mutex_;
   std::unique_ptr<const CudnnLibrary> library_;
-  std::map<FusedAttention, std::unique_ptr<frontend::graph::Graph>> graphs_;
+  std::map<FusedAttention, KnownGraph> graphs_;
+  std::uint64_t uses_ = 0;
+  /// Never dropped: a CUDA graph may launch their kernels at any time.
+  std::set<std::shared_ptr<const frontend::graph::Graph>> captured_;
 };
 
 Cudnn::Cudnn(int compute_capability) : state_(std::make_unique<State>(compute_capability)) {}
