@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import lzma
 import os
 import re
 import shutil
@@ -31,14 +32,17 @@ SUITES = [
     "comm",
 ]
 TEST_PROGRAMS = [
-    *(f"{name}_test" for name in [*SUITES, "sharding", "attention", "guest", "one_gpu"]),
-    "api_page",
+    *(f"{name}_test" for name in [*SUITES, "sharding", "overlap", "peer", "attention", "guest", "one_gpu"]),
+    "random_programs",
 ]
 BENCHMARK_PROGRAMS = ["beside_copy", "host_overhead", "libc_interface.so"]
 # What the programs and the Python tests read, at the same paths as in the checkout.
 SOURCES = ["README.md", "benchmarks", "docs", "examples", "include", "pyproject.toml", "python/tests"]
 # Every Linux has these, and a copy would hide the newer one that PyTorch needs.
 SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
+# Each test program holds most of the compiler. Unlike gzip, xz looks back far enough to find the last copy.
+_PACKED_PROGRAMS = "programs.tar.xz"
+_FAR_LOOKING_XZ = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 32 << 20}]
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,12 @@ def install_gpu_machine_packages(checkout: Path, version: str) -> Path:
     return python
 
 
+def _test_programs(checkout: Path) -> list[str]:
+    """With one for each page of the manual that has C++."""
+    pages = re.findall(r"(?m)^page_test\((\w+)", (checkout / "tests/docs/Tests.cmake").read_text())
+    return [*TEST_PROGRAMS, *(f"{page}_page" for page in pages)]
+
+
 def _compile(checkout: Path, folder: Path, definitions: list[str], python: Path) -> None:
     settings = [
         "MESHFUSE_WITH_MPI=OFF",  # its libraries would need a newer glibc than meshfuse does
@@ -112,16 +122,15 @@ def _compile(checkout: Path, folder: Path, definitions: list[str], python: Path)
     subprocess.run(command, env=os.environ | {"MESHFUSE_BUILD": str(folder)}, check=True)
     if not (folder / "stand_ins/libnccl.so").exists():
         raise SystemExit("error: this build has no GPU support; the bundle needs the CUDA Toolkit and nccl.h")
-    targets = [*TEST_PROGRAMS, "reordered_copy", "meshfuse_python"]
+    targets = [*_test_programs(checkout), "reordered_copy", "meshfuse_python"]
     jobs = f"-j{_output_of('nproc')}"
     subprocess.run(["cmake", "--build", folder, jobs, "--target", *targets], check=True)
 
 
-def _copy_programs(folder: Path, root: Path, version: str) -> None:
+def _copy_programs(checkout: Path, folder: Path, root: Path, version: str) -> None:
     names = ["meshfuse", "examples/reordered_copy", "python/meshfuse/bin/meshfuse"]
-    names += [f"tests/{name}" for name in TEST_PROGRAMS] + [
-        f"benchmarks/{name}" for name in BENCHMARK_PROGRAMS
-    ]
+    names += [f"tests/{name}" for name in _test_programs(checkout)]
+    names += [f"benchmarks/{name}" for name in BENCHMARK_PROGRAMS]
     paths = [folder / name for name in names]
     paths += folder.glob(f"python/meshfuse/_core.cpython-{version.replace('.', '')}*.so")
     needed = re.findall(r"(\S+) => (/.*) \(0x", _output_of("ldd", *paths))
@@ -132,6 +141,23 @@ def _copy_programs(folder: Path, root: Path, version: str) -> None:
     for name, path in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["strip", "--strip-unneeded", "-o", root / name, path], check=True)
+
+
+def pack_programs(root: Path) -> None:
+    with (
+        lzma.open(root / _PACKED_PROGRAMS, "w", filters=_FAR_LOOKING_XZ) as packed,
+        tarfile.open(fileobj=packed, mode="w") as file,
+    ):
+        for folder in ("lib", "build"):
+            file.add(root / folder, folder)
+            shutil.rmtree(root / folder)
+
+
+def unpack_programs(root: Path) -> None:
+    """Does nothing after the first time."""
+    if (root / _PACKED_PROGRAMS).exists():
+        shutil.unpack_archive(root / _PACKED_PROGRAMS, root)
+        (root / _PACKED_PROGRAMS).unlink()
 
 
 def _copy_sources(checkout: Path, folder: Path, root: Path) -> None:
@@ -175,7 +201,8 @@ def build(checkout: Path, archive: Path, definitions: list[str], interpreter: st
 
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
-        _copy_programs(folder, root, version)
+        _copy_programs(checkout, folder, root, version)
+        pack_programs(root)
         _copy_sources(checkout, folder, root)
         # PyTorch's samples of its ops import it, but PyTorch does not install it.
         expecttest = (pin for pin in pins if pin.startswith("expecttest"))

@@ -17,7 +17,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from enum import Enum
@@ -29,6 +29,7 @@ GPU_FAULT = re.compile(r"must restart|CUDA error")
 _ANNOUNCEMENT = re.compile(r"\[(started|passed|failed|skipped)\] (.+)\n")
 _TRACED_STEP = re.compile(r"meshfuse: (rank \d+) (starts|has ended) (.+)\n")
 _POLL_SECONDS = 0.05
+_CUT_SHORT = "was running when the part's time ran out"
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,18 @@ class Result:
     problem: str = ""
     # A GPU reports a fault late and a hang never, so such a test is run again step by step.
     step_is_unknown: bool = False
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        return self.state == State.NOT_RUN or self.problem == _CUT_SHORT
+
+    def alone(self) -> Job | None:
+        """A job that runs just this test. None if it never ended, or if a process failed between tests."""
+        job = self.job
+        if self.ran_out_of_time or (job.command_for and self.test == job.name):
+            return None
+        command = job.command_for(self.test) if job.command_for else job.command
+        return replace(job, name=self.test, command=command, command_for=None)
 
 
 @dataclass(frozen=True)
@@ -89,11 +102,21 @@ class Runner:
         self._cancelled = threading.Event()
 
     def run(self, jobs: Sequence[Job], at_once: int) -> list[Result]:
+        with self._pool(at_once) as pool:
+            results = [result for each in pool.map(self._run_job, jobs) for result in each]
+            # Last, so that looking into one failure takes no time from the other tests.
+            return list(pool.map(self._find_step, results))
+
+    def run_once(self, jobs: Sequence[Job], at_once: int) -> list[Result]:
+        """One process and one result for each job. A job that time cuts short counts as not run."""
+        with self._pool(at_once) as pool:
+            return list(pool.map(self._run_process, jobs))
+
+    @contextlib.contextmanager
+    def _pool(self, at_once: int) -> Iterator[ThreadPoolExecutor]:
         with ThreadPoolExecutor(at_once) as pool:
             try:
-                results = [result for each in pool.map(self._run_job, jobs) for result in each]
-                # Last, so that looking into one failure takes no time from the other tests.
-                return list(pool.map(self._find_step, results))
+                yield pool
             except BaseException:
                 self._cancelled.set()
                 raise
@@ -123,6 +146,11 @@ class Runner:
             attempt += 1
         return [*results, Result(job, f"the rest of {job.name}" if attempt else job.name, State.NOT_RUN)]
 
+    def _run_process(self, job: Job) -> Result:
+        if self._out_of_time() or (ending := self._execute(job, job.name)).problem == _CUT_SHORT:
+            return Result(job, job.name, State.NOT_RUN)
+        return self._verdict_on_process(job, ending, [])[0]
+
     def _verdict_on_process(self, job: Job, ending: _Ending, announced: list[Result]) -> list[Result]:
         """Nothing if the tests that it announced account for how it ended."""
         explained = not ending.abrupt and any(result.state == State.FAILED for result in announced)
@@ -136,11 +164,9 @@ class Runner:
         return [Result(job, job.name, State.FAILED, ending.output, ending.problem, unknown)]
 
     def _find_step(self, result: Result) -> Result:
-        if not result.step_is_unknown or self._out_of_time():
+        if not result.step_is_unknown or self._out_of_time() or (job := result.alone()) is None:
             return result
-        job = result.job
-        command = job.command_for(result.test) if job.command_for else job.command
-        traced = replace(job, command=command, environment={**job.environment, "MESHFUSE_TRACE_STEPS": "1"})
+        traced = replace(job, environment={**job.environment, "MESHFUSE_TRACE_STEPS": "1"})
         ending = self._execute(traced, f"{result.test}.traced")
         if not ending.problem:
             return replace(result, problem=f"{result.problem}, but passed alone and step by step")
@@ -184,6 +210,6 @@ class Runner:
                 if _ANNOUNCEMENT.search(file.read().decode(errors="replace")):
                     last_progress = time.monotonic()
                 if self._out_of_time():
-                    return "was running when the part's time ran out"
+                    return _CUT_SHORT
                 if time.monotonic() - last_progress > patience:
                     return f"hung for {patience:g} s"

@@ -6,7 +6,7 @@ import runpy
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,13 @@ from gpu_checker.jobs import Job, Result, State
 # These need a package index, or MPI and libtorch's build.
 _TESTS_OF_THE_CHECKOUT = {"test_install.py", "test_libtorch.py", "test_llama_example.py"}
 _USES_TORCH = re.compile(r"import torch|from torch|meshfuse\.torch|from compiling|torchrun")
+_STARTS_RANKS = re.compile(r"torchrun|torch\.distributed\.run")
+
+# Ranks on one card wait for each other inside kernels, so no launch may wait for a load or share a queue.
+_PEERS_ON_ONE_CARD = {"CUDA_MODULE_LOADING": "EAGER", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+_FEATURE_PROGRAMS = Path(__file__).parent / "programs"
+_FEATURES_OF_PEER_MEMORY = {"fused_collectives", "chunked_matmuls"}
+_ON_DEMAND_AMONG_PEERS = "RanksOnDemand.RingsAndKernelsReachTheirPeers"
 
 
 @dataclass(frozen=True)
@@ -47,15 +54,28 @@ class Part:
     # For jobs that take times, or whose kernels spin while they wait for another process.
     one_at_a_time: bool = False
     needs_packages: bool = False  # those of requirements.txt
+    runs_meshfuse: Callable[[str], bool] = lambda _: True  # whether the test of this name does
+
+
+def _output_of(setting: Setting, *command: str, **environment: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, cwd=setting.root, env=setting.environment | environment, capture_output=True, text=True
+    )
+
+
+def feature_names(setting: Setting) -> list[str]:
+    """All that MESHFUSE_DISABLE takes. The command lists them when it is given another."""
+    command = ["build/meshfuse", "plan", "examples/bias_gelu.fusion"]
+    refusal = _output_of(setting, *command, MESHFUSE_DISABLE="?").stderr
+    if not (listed := re.search(r"\w+(, \w+)+$", refusal.strip())):
+        raise PartError(f"meshfuse does not list its features. {refusal.strip()}")
+    return listed[0].split(", ")
 
 
 def _google_tests(setting: Setting, program: str, pattern: str = "*", **environment: str) -> list[Job]:
     """A process for each test, so that a GPU fault takes only its own test with it."""
     path = f"build/tests/{program}"
-    command = [path, "--gtest_list_tests", f"--gtest_filter={pattern}"]
-    listing = subprocess.run(
-        command, cwd=setting.root, env=setting.environment, capture_output=True, text=True
-    )
+    listing = _output_of(setting, path, "--gtest_list_tests", f"--gtest_filter={pattern}")
     names, suite = [], ""
     for indent, name in re.findall(r"^( *)(\S+)", listing.stdout, re.MULTILINE):
         if not indent:
@@ -82,6 +102,19 @@ def _without_stand_ins(setting: Setting) -> dict[str, str]:
     return {"LD_LIBRARY_PATH": machine.library_path(setting.root / "lib"), "MESHFUSE_TEST_DEVICE": device}
 
 
+def _features(setting: Setting) -> list[Job]:
+    """Programs that each need one feature. Many tests name an architecture, and so stay on the emulator."""
+    jobs = []
+    for path in sorted(_FEATURE_PROGRAMS.glob("*.fusion")):
+        command = ["build/meshfuse", "run", str(path), "--check", "--device", "cuda"]
+        environment: Mapping[str, str] = {}
+        if path.stem in _FEATURES_OF_PEER_MEMORY:
+            command.append("--peer-memory")
+            environment = {**_PEERS_ON_ONE_CARD, "MESHFUSE_FORCE": path.stem}
+        jobs.append(Job(path.stem, command, 40, environment))
+    return jobs
+
+
 def _bias_gelu(setting: Setting) -> list[Job]:
     sizes = "" if setting.on_gpu else "rows 16"
     return [
@@ -104,9 +137,8 @@ def _examples(setting: Setting) -> list[Job]:
         Job(path.name, ["build/meshfuse", "run", str(path), "--check", "--device", "cuda"], 40)
         for path in sorted(setting.root.glob("examples/*.fusion"))
     ]
-    jobs += [
-        Job(Path(name).name, [f"build/{name}"], 40) for name in ("examples/reordered_copy", "tests/api_page")
-    ]
+    programs = [setting.root / "build/examples/reordered_copy", *setting.root.glob("build/tests/*_page")]
+    jobs += [Job(path.name, [str(path)], 40) for path in sorted(programs)]
     return jobs + _google_tests(setting, "runtime_test", "Manual.*")
 
 
@@ -118,7 +150,7 @@ def _workloads(setting: Setting) -> list[Job]:
 
 
 def _tests(setting: Setting) -> list[Job]:
-    not_in_other_parts = "-Manual.*:ExecutorOfFp8.*"
+    not_in_other_parts = f"-Manual.*:ExecutorOfFp8.*:{_ON_DEMAND_AMONG_PEERS}"
     return [job for suite in SUITES for job in _google_tests(setting, f"{suite}_test", not_in_other_parts)]
 
 
@@ -127,7 +159,16 @@ def _graphs(setting: Setting) -> list[Job]:
 
 
 def _sharded(setting: Setting) -> list[Job]:
-    return _google_tests(setting, "sharding_test", "ShardedRun*")
+    overlapped = _google_tests(setting, "overlap_test", "Overlap.*:Grouping.*")
+    return _google_tests(setting, "sharding_test", "ShardedRun*") + overlapped
+
+
+def _random_programs(setting: Setting) -> list[Job]:
+    environment = {"MESHFUSE_TEST_SHRINK": "0"}  # which would take minutes for each failure
+    return [
+        Job(f"seed {seed}", ["build/tests/random_programs", "mixed", str(seed), "1", "0"], 70, environment)
+        for seed in range(240 if setting.on_gpu else 6)
+    ]
 
 
 def _attention(setting: Setting) -> list[Job]:
@@ -143,10 +184,17 @@ def _nccl(setting: Setting, pattern: str) -> list[Job]:
 
 
 def _peers(setting: Setting) -> list[Job]:
-    # Ranks on one card wait for each other inside kernels, so no launch may wait for a load or share a queue.
-    environment = {"CUDA_MODULE_LOADING": "EAGER", "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
-    jobs = _google_tests(setting, "guest_test", "PeersOnOneCard.*", **environment)
+    jobs = _google_tests(setting, "guest_test", "PeersOnOneCard.*", **_PEERS_ON_ONE_CARD)
     return jobs + _nccl(setting, "PeersByIpc.*")
+
+
+def _peer_programs(setting: Setting) -> list[Job]:
+    suites = {"peer": "FusedCollectives.*", "overlap": "Rings.*", "runtime": _ON_DEMAND_AMONG_PEERS}
+    return [
+        job
+        for suite, pattern in suites.items()
+        for job in _google_tests(setting, f"{suite}_test", pattern, **_PEERS_ON_ONE_CARD)
+    ]
 
 
 def _python_tests(setting: Setting, with_torch: bool) -> list[Job]:
@@ -158,12 +206,14 @@ def _python_tests(setting: Setting, with_torch: bool) -> list[Job]:
         )
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short"]
     jobs = []
-    for path in sorted(setting.root.glob("python/tests/test_*.py")):
+    # A process for each file. Those that start several ranks take longest, and so go first.
+    paths = sorted(setting.root.glob("python/tests/test_*.py"))
+    for path in sorted(paths, key=lambda path: not _STARTS_RANKS.search(path.read_text())):
         if path.name in _TESTS_OF_THE_CHECKOUT or bool(_USES_TORCH.search(path.read_text())) != with_torch:
             continue
         progress = ["-p", "gpu_checker.pytest_progress", f"--started-tests={setting.scratch / path.stem}"]
         command = [*pytest, *progress, str(path.relative_to(setting.root))]
-        environment = _without_stand_ins(setting) if with_torch else {}
+        environment = {"OMP_NUM_THREADS": "1", **(_without_stand_ins(setting) if with_torch else {})}
         jobs.append(Job(path.name, command, 150, environment, lambda test: [*pytest, "-s", test]))
     return jobs
 
@@ -194,11 +244,27 @@ def _benchmark_figures(setting: Setting, _: list[Result]) -> list[str]:
     return [*tables.splitlines(), *([f"{missed} speed targets MISSED"] if missed else [])]
 
 
+def _benchmark_part(name: str, cases: str) -> Part:
+    return Part(
+        name,
+        450,
+        lambda setting: _benchmark(setting, cases),
+        _benchmark_figures,
+        one_at_a_time=True,
+        needs_packages=True,
+        runs_meshfuse=lambda test: test.endswith(" with meshfuse"),
+    )
+
+
 def _sanitizer(setting: Setting) -> list[Job]:
     program = machine.compute_sanitizer()
     if program is None or not setting.on_gpu:
         raise NotAvailableError("there is no compute-sanitizer" if setting.on_gpu else "it needs a real GPU")
-    programs = _workload_arguments(setting, "workloads", "patterns", small=True)
+    programs = {
+        name: [str(_FEATURE_PROGRAMS / f"{name}.fusion"), "--device", "cuda"]
+        for name in ("clusters", "prefetch", "tiles", "folding", "batching")
+    }
+    programs |= _workload_arguments(setting, "workloads", "patterns", small=True)
     programs |= {
         path.stem: [str(path), "--device", "cuda"] for path in setting.root.glob("examples/*copy.fusion")
     }
@@ -236,27 +302,38 @@ def _tuning_figures(setting: Setting, results: list[Result]) -> list[str]:
     return lines
 
 
-PARTS = {
-    part.name: part
-    for part in [
+# Each round is meant for one command of ten minutes.
+ROUNDS = {
+    1: [
+        Part("features", 80, _features),
         Part("bias_gelu", 70, _bias_gelu, _bias_gelu_figures, one_at_a_time=True),
         Part("examples", 100, _examples),
         Part("workloads", 200, _workloads),
-        Part("tests", 300, _tests),
         Part("fp8", 120, lambda setting: _google_tests(setting, "runtime_test", "ExecutorOfFp8.*")),
-        Part("sharded", 220, _sharded),
         Part("attention", 220, _attention),
         Part("graphs", 220, _graphs),
+        Part("tests", 300, _tests),
+        Part("sharded", 220, _sharded),
+        Part("random", 220, _random_programs),
+    ],
+    2: [
+        Part("python", 320, lambda setting: _python_tests(setting, with_torch=False), needs_packages=True),
+        Part("backend", 450, lambda setting: _python_tests(setting, with_torch=True), needs_packages=True),
         Part("nccl", 300, lambda setting: _nccl(setting, "Nccl*-*Overlapped*"), one_at_a_time=True),
         Part("overlap", 220, lambda setting: _nccl(setting, "*Overlapped*"), one_at_a_time=True),
         Part("peers", 400, _peers, one_at_a_time=True),
-        Part("python", 320, lambda setting: _python_tests(setting, with_torch=False), needs_packages=True),
-        Part("backend", 450, lambda setting: _python_tests(setting, with_torch=True), needs_packages=True),
-        Part("benchmark", 450, lambda s: _benchmark(s, "workloads"), _benchmark_figures, needs_packages=True),
-        Part("patterns", 450, lambda s: _benchmark(s, "patterns"), _benchmark_figures, needs_packages=True),
+        Part("peer_tests", 220, _peer_programs),
+    ],
+    3: [
+        _benchmark_part("benchmark", "workloads"),
+        _benchmark_part("patterns", "patterns"),
         Part("sanitizer", 360, _sanitizer),
+    ],
+    4: [
         Part("tuning", 450, _tuning, _tuning_figures, one_at_a_time=True),
-        Part("sweep", 450, lambda s: _benchmark(s, "sweep"), _benchmark_figures, needs_packages=True),
-        Part("hidden", 450, lambda s: _benchmark(s, "hidden"), _benchmark_figures, needs_packages=True),
-    ]
+        _benchmark_part("sweep", "sweep"),
+        _benchmark_part("hidden", "hidden"),
+    ],
 }
+SECONDS_OF_A_ROUND = 540
+PARTS = {part.name: part for parts in ROUNDS.values() for part in parts}
