@@ -7,10 +7,13 @@ if(NOT libtorch_include OR NOT libtorch_library OR NOT TARGET meshfuse::mpi)
 endif()
 
 cmake_path(GET libtorch_library PARENT_PATH libtorch_folder)
-add_executable(train_mlp EXCLUDE_FROM_ALL train_mlp.cpp)
-target_include_directories(train_mlp SYSTEM PRIVATE ${libtorch_include} ${libtorch_include}/torch/csrc/api/include)
-set_target_properties(train_mlp PROPERTIES UNITY_BUILD OFF)  # so that the .clang-tidy here applies
-target_link_directories(train_mlp PRIVATE ${libtorch_folder})
+add_library(libtorch INTERFACE)
+target_include_directories(libtorch SYSTEM INTERFACE ${libtorch_include} ${libtorch_include}/torch/csrc/api/include)
+target_link_directories(libtorch INTERFACE ${libtorch_folder})
 # No symbol of libtorch.so is used, but loading it is what registers CUDA.
-target_link_options(train_mlp PRIVATE LINKER:--no-as-needed)
-target_link_libraries(train_mlp PRIVATE meshfuse::mpi torch torch_cpu c10)
+target_link_options(libtorch INTERFACE LINKER:--no-as-needed)
+target_link_libraries(libtorch INTERFACE torch torch_cpu c10)
+
+add_executable(train_mlp EXCLUDE_FROM_ALL train_mlp.cpp)
+set_target_properties(train_mlp PROPERTIES UNITY_BUILD OFF)  # so that the .clang-tidy here applies
+target_link_libraries(train_mlp PRIVATE meshfuse::mpi libtorch)
