@@ -7,6 +7,8 @@
 namespace meshfuse {
 namespace {
 
+static_assert(kBlockAlignment == compile::kWidestAccess);
+
 bool is_aligned(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) % compile::kWidestAccess == 0;
 }

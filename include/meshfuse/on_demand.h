@@ -16,6 +16,9 @@
 // Calls that hold each piece of memory only while their steps need it. docs/api.md has a worked example.
 namespace meshfuse {
 
+/// In bytes. Memory that a caller allocates is aligned to it, and a plan depends on addresses only modulo it.
+inline constexpr std::size_t kBlockAlignment = 32;
+
 /// Memory that comes and goes as one.
 struct Block {
   enum class Role : std::uint8_t { Input, Output, Temporary };
@@ -47,7 +50,7 @@ struct DelegatedStep {
 class MESHFUSE_API BlockSource {
  public:
   virtual ~BlockSource() = default;
-  /// The first element of an output or a temporary, aligned to 32 bytes.
+  /// The first element of an output or a temporary, aligned to `kBlockAlignment`.
   virtual void* acquire(int block) = 0;
   /// Like `acquire`, where the next kernel is the last to read the block `dying`, of the same dtype and size,
   /// and could write over it. If nothing else needs that memory, this may return its address. `dying` is
@@ -87,7 +90,8 @@ class MESHFUSE_API OnDemandCall {
 
   void set_scalar(std::string_view name, const Number& value);
   /// Asynchronous on the stream. `inputs` are the addresses of the first elements, by position, and equal
-  /// modulo 32 to those that it was made with. If it throws, the caller may release all blocks at once.
+  /// modulo `kBlockAlignment` to those that it was made with. If it throws, the caller may release all
+  /// blocks at once.
   void run(std::span<const void* const> inputs, BlockSource& source, Stream stream = nullptr);
 
  private:

@@ -31,13 +31,18 @@ inline void* pointer_from(std::uintptr_t address) {
 void bind_fusion(nb::module_& m);
 void bind_ops(nb::module_& m);
 void bind_device(nb::module_& m);
+void bind_reference(nb::module_& m);
 void bind_external_ops(nb::module_& m);
 void bind_program_text(nb::module_& m);
 void bind_communicator(nb::module_& m);
+void bind_piece(nb::module_& m);
+void bind_link_model(nb::module_& m);
+void bind_plan_description(nb::module_& m);
 void bind_planner(nb::module_& m);
-void bind_profiling(nb::module_& m);
+void bind_passes(nb::module_& m);
 void bind_executor(nb::module_& m);
 void bind_torch_calls(nb::module_& m);
+void bind_profiling(nb::module_& m);
 
 }  // namespace meshfuse::python
 

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "exchange.h"
+#include "meshfuse/on_demand.h"
 
 namespace meshfuse::python {
 namespace {
@@ -23,9 +24,9 @@ class CallableAllocator final : public Allocator {
     constexpr std::string_view kName = "the allocator's result";
     const DeviceTensor tensor = import_tensor(kName, function_(bytes), Use::Write, stream);
     const std::span memory = bytes_of(kName, tensor, device_);
-    if (memory.size() < bytes || reinterpret_cast<std::uintptr_t>(tensor.data) % 32 != 0) {
-      throw Error(fmt::format("the allocator must give {} bytes aligned to 32, and gave {} at {}", bytes,
-                              memory.size(), tensor.data));
+    if (memory.size() < bytes || reinterpret_cast<std::uintptr_t>(tensor.data) % kBlockAlignment != 0) {
+      throw Error(fmt::format("the allocator must give {} bytes aligned to {}, and gave {} at {}", bytes,
+                              kBlockAlignment, memory.size(), tensor.data));
     }
     const std::scoped_lock lock(mutex_);
     owners_.emplace(tensor.data, tensor.owner);

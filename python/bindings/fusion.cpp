@@ -1,8 +1,5 @@
-#include <nanobind/stl/filesystem.h>
-
 #include "bindings.h"
 #include "meshfuse/ops.h"
-#include "meshfuse/program_text.h"
 
 namespace meshfuse::python {
 namespace {
@@ -236,23 +233,6 @@ void bind_fusion(nb::module_& m) {
       .def_prop_ro("outputs", &Fusion::outputs)
       .def_prop_ro("default_sizes", &Fusion::default_sizes)
       .def_prop_ro("default_scalars", &Fusion::default_scalars);
-}
-
-void bind_program_text(nb::module_& m) {
-  using ExternalOps = std::vector<ExternalOp>;
-  m.def(
-      "read_program",
-      [](std::string_view text, const ScalarValues& defaults, const std::string& file_name,
-         const ExternalOps& ops) { return read_program(text, {file_name, defaults, ops}); },
-      "text"_a, "defaults"_a = ScalarValues(), "file_name"_a = ReadOptions().file_name,
-      "external_ops"_a = nb::tuple(), WithoutGil());
-  m.def(
-      "read_program_file",
-      [](const std::filesystem::path& path, const ScalarValues& defaults, const ExternalOps& ops) {
-        return read_program_file(path, defaults, ops);
-      },
-      "path"_a, "defaults"_a = ScalarValues(), "external_ops"_a = nb::tuple(), WithoutGil());
-  m.def("write_program", &write_program, "fusion"_a);
 }
 
 }  // namespace meshfuse::python

@@ -12,10 +12,15 @@ NB_MODULE(_core, m) {
   bind_fusion(m);
   bind_ops(m);
   bind_device(m);
+  bind_reference(m);
   bind_external_ops(m);
   bind_program_text(m);
   bind_communicator(m);
+  bind_piece(m);
+  bind_link_model(m);
+  bind_plan_description(m);
   bind_planner(m);
+  bind_passes(m);
   bind_executor(m);
   bind_torch_calls(m);
   bind_profiling(m);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "bindings.h"
+#include "meshfuse/emulator_time.h"
 
 namespace meshfuse::python {
 namespace {
@@ -56,6 +57,9 @@ void bind_profiling(nb::module_& m) {
       },
       "make_range"_a, "work"_a,
       "Returns `work()`. Each step that it launches on this thread is launched in `with make_range(title)`.");
+  m.def("emulator_seconds", &emulator_seconds, "The time that this thread has spent emulating a GPU's work.");
+  m.def("skip_emulation", &skip_emulation, nb::arg("on"),
+        "Leaves that work out on this thread, to measure host time. Results are then garbage.");
 }
 
 }  // namespace meshfuse::python

@@ -11,8 +11,6 @@
 namespace meshfuse::python {
 namespace {
 
-constexpr std::uintptr_t kBlockAlignment = 32;
-
 /// The function from tensors to new tensors that `meshfuse.torch.external.pytorch_op` leaves on an op's
 /// `run`; None for other ops.
 nb::object function_of_tensors(const ExternalOpDefinition& op) {

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "meshfuse/emulator_time.h"
 #include "torch_call.h"
 
 namespace meshfuse::python {
@@ -52,8 +51,7 @@ struct Arguments {
   }
 
   void add_to_key(const DLTensor& view) {
-    constexpr std::uintptr_t kWidestAccess = 32;
-    const auto past_aligned = reinterpret_cast<std::uintptr_t>(view.data) % kWidestAccess;
+    const auto past_aligned = reinterpret_cast<std::uintptr_t>(view.data) % kBlockAlignment;
     key.insert(key.end(), {view.device.device_type, view.device.device_id, view.dtype.code, view.dtype.bits,
                            static_cast<std::int64_t>(past_aligned)});
     key.insert(key.end(), view.shape, view.shape + view.ndim);
@@ -139,9 +137,6 @@ class TorchCalls {
 }  // namespace
 
 void bind_torch_calls(nb::module_& m) {
-  m.def("emulator_seconds", &emulator_seconds, "The time that this thread has spent emulating a GPU's work.");
-  m.def("skip_emulation", &skip_emulation, nb::arg("on"),
-        "Leaves that work out on this thread, to measure host time. Results are then garbage.");
   using Request = TorchCall::Request;
   nb::class_<Request>(m, "TorchRequest",
                       "Sizes, the names of scalars, and the shapes and strides of outputs.")
