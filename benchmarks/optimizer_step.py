@@ -1,15 +1,14 @@
 """Steps, and the CPU time to plan and compile, of an optimizer's step over many sharded parameters.
 
-python benchmarks/optimizer_step.py build             # after: ninja -C build benchmarks
+python benchmarks/optimizer_step.py                   # after: tools/build benchmarks
 python benchmarks/optimizer_step.py --print 300       # the program itself
 """
 
 import argparse
-import json
-import os
-import subprocess
 import tempfile
 from pathlib import Path
+
+from suite import Record, run_program
 
 # A transformer layer's parameters, in units of `k`: matrices, biases and gains. Some shards are uneven.
 SHAPES = (
@@ -56,24 +55,16 @@ def clipped_adamw(tensors: int, devices: int = 8, distinct: bool = False) -> str
     return "\n".join(lines) + "\n"
 
 
-def measure(build: Path, program: str) -> dict[str, float]:
+def measure(program: str) -> Record:
     """With an empty kernel cache."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "step.fusion"
         path.write_text(program)
-        done = subprocess.run(
-            [build / "benchmarks" / "first_call", path],
-            check=True,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"MESHFUSE_CACHE_DIR": folder},
-        )
-    figures: dict[str, float] = json.loads(done.stdout)
-    return figures
+        return run_program("first_call", path, MESHFUSE_CACHE_DIR=folder)[0]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("build", nargs="?", type=Path, default=Path("build"))
     parser.add_argument("--print", type=int, metavar="TENSORS")
     parser.add_argument("--tensors", type=int, nargs="+", default=[300, 5000])
     options = parser.parse_args()
@@ -84,7 +75,7 @@ def main() -> None:
     print("|---|---|---|---|---|---|---|---|")
     for distinct in (False, True):
         for tensors in options.tensors:
-            figures = measure(options.build, clipped_adamw(tensors, distinct=distinct))
+            figures = measure(clipped_adamw(tensors, distinct=distinct))
             seconds = [figures[f"{phase}_seconds"] for phase in ("read", "plan", "compile")]
             times = " | ".join(f"{value:.2f}" for value in (*seconds, sum(seconds)))
             shapes = tensors if distinct else min(tensors, len(SHAPES))
