@@ -29,8 +29,7 @@ def compile_to_steps(module: fx.GraphModule, inputs: Sequence[Any], sizes: Sizes
 
     def plan(graph: fx.GraphModule, settings: Settings, to_fusions: Compile) -> Run:
         """Takes the graph's collectives now, as ranks that agree would at its first call."""
-        finds_sizes = any(x.node.op != "placeholder" for x in Symbols(graph.graph).sources.values())
-        if groups_of(graph.graph) and not finds_sizes:
+        if groups_of(graph.graph) and not Symbols(graph.graph).finds_sizes_in_data:
             graph, _ = recognize(graph, ranks_for(graph.graph, settings))
         compiled = to_fusions(graph)
         graphs.append(list(_steps_of(compiled, graph, sizes)))

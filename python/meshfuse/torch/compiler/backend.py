@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from meshfuse.torch.compiler.calls.boxed_call import boxed_call
+from meshfuse.torch.compiler.calls.boxed_call import Boxed, boxed_call
 from meshfuse.torch.compiler.calls.cuda_graphs import compilers_for
 from meshfuse.torch.compiler.collectives.shared_graph import compile_with_collectives
 from meshfuse.torch.compiler.debugging.cliffs import warn_of_unfused, warn_once
@@ -75,10 +75,8 @@ def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> tuple[fx.Grap
     return forward, backward
 
 
-def compile_graph(
-    module: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings
-) -> Callable[[list[Any]], Any]:
-    """Compiles one forward or backward graph of ATen ops. The result empties its list of arguments."""
+def compile_graph(module: fx.GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Boxed:
+    """Compiles one forward or backward graph of ATen ops."""
     nan_check = NanCheck(module) if settings.check_nans else None
     run = compile_with_collectives(module, settings, functools.partial(to_fusions, settings=settings))
     return boxed_call(nan_check.around(run) if nan_check else run)
@@ -87,7 +85,7 @@ def compile_graph(
 def to_fusions(module: fx.GraphModule, settings: Settings) -> fx.GraphModule:
     """For a graph with collectives, this waits for the first call, and may be called on several versions."""
     report = settings.report
-    merge_index_adds(module.graph)  # it moves reads, so it comes while no op writes in place
+    merge_index_adds(module.graph)
     let_custom_ops_write_inputs(module.graph)
     fates = compile_higher_order_ops(module, functools.partial(to_fusions, settings=settings))
     drop_unused_seeds(module.graph)

@@ -15,6 +15,7 @@ from torch.fx.traceback import preserve_node_meta
 import meshfuse.torch.distribution.rules  # noqa: F401
 from meshfuse.torch.compiler.rules import RULES
 from meshfuse.torch.compiler.tracing.decompositions import decompositions
+from meshfuse.torch.compiler.tracing.dropout import dropout_from
 from meshfuse.torch.distribution import whole_ops
 
 aten = torch.ops.aten
@@ -171,12 +172,7 @@ def _normal_around(x: torch.Tensor, mean: float = 0, std: float = 1, *, generato
     return (mean + _normal(x) * std).to(x.dtype) if generator is None else NotImplemented
 
 
-@_decomposes(aten.native_dropout.default)
-def _dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
-    p = 0 if train is False else p
-    kept = _uniform(x) >= p
-    return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
-
+_decomposes(aten.native_dropout.default)(functools.partial(dropout_from, _uniform))
 
 # Memory that is written later. A fusion has no strides.
 _decomposes(aten.empty.memory_format)(

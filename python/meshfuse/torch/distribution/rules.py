@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import meshfuse as mf
 from meshfuse.torch.compiler.rules.registry import Result, constant, rule
+from meshfuse.torch.compiler.tracing.dropout import scale_of_kept
 from meshfuse.torch.distribution import whole_ops
 from meshfuse.torch.function import rand
 
@@ -91,6 +92,5 @@ def _spelled_out(
         is_blind = mf.eq(mf.amax(mask, -1, keepdim=True), -math.inf)
         weights = mf.where(is_blind, 0, mf.softmax(scores + mf.where(is_blind, 0, mask), -1))
     if dropout != 0:
-        boost = 1 / (1 - dropout) if dropout < 1 else 0.0
-        weights = mf.where(rand(weights.shape) >= dropout, weights * boost, 0)
+        weights = mf.where(rand(weights.shape) >= dropout, weights * scale_of_kept(dropout), 0)
     return mf.matmul(mf.cast(weights, v.dtype), v)

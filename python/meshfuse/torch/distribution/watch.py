@@ -44,9 +44,8 @@ class Watch:
 
     def __init__(self) -> None:
         self.paths: dict[torch.nn.Module, str] = {}
-        self._tables: list[
-            tuple[str, dict[Any, Any], dict[Any, Any]]
-        ] = []  # the owner, the table, and a copy
+        # The owner, the table, and a copy.
+        self._tables: list[tuple[str, dict[Any, Any], dict[Any, Any]]] = []
         self._functions: list[tuple[types.FunctionType, dict[str, Any]]] = []
 
     def add(self, x: object, path: str = "") -> None:

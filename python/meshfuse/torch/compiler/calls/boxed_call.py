@@ -11,9 +11,17 @@ from torch.autograd import profiler
 
 import meshfuse as mf
 
+Boxed = Callable[[list[Any]], Any]  # takes its arguments as one list, which it empties
 
-def boxed_call(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
-    """It empties its list of arguments. While no profiler runs, it costs one test of a flag."""
+
+def marked_as_boxed(run: Boxed) -> Boxed:
+    """AOTAutograd would else pass it the arguments one by one."""
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def boxed_call(run: Boxed) -> Boxed:
+    """While no profiler runs, it costs one test of a flag."""
 
     def boxed(arguments: list[Any]) -> Any:
         try:
@@ -26,8 +34,7 @@ def boxed_call(run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
                 error.add_note(f"The op is {origin}")
             raise
 
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+    return marked_as_boxed(boxed)
 
 
 def _origin_of_failure(error: Exception) -> str | None:

@@ -14,10 +14,11 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from meshfuse.torch.compiler.calls.boxed_call import Boxed, marked_as_boxed
 from meshfuse.torch.compiler.graph.effects import written_by
 from meshfuse.torch.compiler.graph.nodes import results_of
 from meshfuse.torch.compiler.settings import Settings
-from meshfuse.torch.compiler.tracing.cache import Boxed, Compiler, Kind, static_inputs_of
+from meshfuse.torch.compiler.tracing.cache import Compiler, Kind, static_inputs_of
 
 _log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class _Recorder:
             placeholders=tuple(cudagraph_utils.get_placeholder_info(module.graph)),
             mutated_input_idxs=mutated,
         )
-        return _boxed(recorded)
+        return marked_as_boxed(recorded)
 
 
 def why_not_recordable(module: fx.GraphModule) -> str | None:
@@ -131,10 +132,4 @@ def _ending_the_step(backward: Boxed, device: torch.device) -> Boxed:
             manager.set_to_running_backward()
         return backward(arguments)
 
-    return _boxed(run)
-
-
-def _boxed(run: Any) -> Boxed:
-    run._boxed_call = True
-    boxed: Boxed = run
-    return boxed
+    return marked_as_boxed(run)

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 
 import meshfuse as mf
+from meshfuse.torch.compiler.collectives.ranks import group_named
 from meshfuse.torch.compiler.rules.registry import Kind, Result, UnsupportedError, rule
 
 # A reduction over the ranks takes a kernel on each side of its collective. Small tensors, such as the maxima
@@ -61,7 +61,7 @@ def _all_to_all(x: torch.Tensor, joined_dim: int, cut_dim: int, size: int, group
 
 @_in_pytorch("own_chunk", "(Tensor(a) x, int dim, int size, str group) -> Tensor(a)")
 def _own_chunk(x: torch.Tensor, dim: int, size: int, group: str) -> torch.Tensor:
-    return x.tensor_split(size, dim)[dist.distributed_c10d._resolve_process_group(group).rank()]  # type: ignore[arg-type]
+    return x.tensor_split(size, dim)[group_named(group).rank()]
 
 
 ALL_GATHER = torch.ops.meshfuse.all_gather.default

@@ -6,13 +6,14 @@ and the same random numbers. Ranks that share a collective decide that together,
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
 import meshfuse as mf
+from meshfuse.torch.compiler.calls.boxed_call import Boxed
 from meshfuse.torch.compiler.collectives.ranks import groups_of
 from meshfuse.torch.compiler.debugging.nan_trace import NanTrace, can_hold_nans, from_all_ranks
 from meshfuse.torch.compiler.graph.effects import written_by
@@ -37,7 +38,7 @@ class NanCheck:
         values = [node.meta.get("val") for node in graph.nodes]
         self._gpus = list({x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda})
 
-    def around(self, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    def around(self, run: Boxed) -> Boxed:
         def checked(arguments: list[Any]) -> Any:
             inputs = list(arguments)
             before = {i: inputs[i].detach().clone() for i in self._writes}

@@ -10,7 +10,6 @@ the operand is the 240 elements of `qkv`, and the op gets `as_strided([2, 5, 8],
 
 import functools
 import itertools
-import operator
 import string
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -22,8 +21,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import meshfuse as mf
-from meshfuse.torch.compiler.graph.nodes import arguments_of
-from meshfuse.torch.compiler.passes.attention import SEED_NAMES, is_attention_without_dropout
+from meshfuse.torch.compiler.graph.effects import is_attention_without_dropout
+from meshfuse.torch.compiler.graph.nodes import arguments_of, used_results
+from meshfuse.torch.compiler.passes.attention import SEED_NAMES
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.rules.registry import element_count
 from meshfuse.torch.external import pytorch_op
@@ -31,34 +31,6 @@ from meshfuse.torch.tensors import dtype_of, reinterpret
 
 if TYPE_CHECKING:
     from meshfuse.torch.compiler.fusing.translation import Translation
-
-_IMPURE_TAGS = {
-    torch.Tag.nondeterministic_seeded,
-    torch.Tag.dynamic_output_shape,
-    torch.Tag.data_dependent_output,
-}
-
-
-def is_pure(node: fx.Node) -> bool:
-    """Whether the op only makes new tensors of its operands' values, so that a fusion may move or drop it.
-
-    Custom ops are not taken at their word, since they may communicate or keep state.
-    """
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
-        return False
-    if op._schema.is_mutable or any(x.alias_info for x in op._schema.returns) or "as_strided" in op.name():
-        return False
-    return _IMPURE_TAGS.isdisjoint(op.tags) or is_attention_without_dropout(node)
-
-
-def used_results(node: fx.Node) -> dict[int | None, Any]:
-    """The traced results that the graph reads, by position. That of an op's only result is None."""
-    value = node.meta.get("val")
-    if not isinstance(value, list | tuple):
-        return {} if value is None else {None: value}
-    positions: list[Any] = [x.args[1] for x in node.users if x.target is operator.getitem]
-    return {i: value[i] for i in sorted(positions) if not isinstance(value[i], torch.SymInt)}
 
 
 # In a step's arguments, each of these stands for something that is made of its operands at each call.

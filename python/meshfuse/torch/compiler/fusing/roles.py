@@ -9,10 +9,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import meshfuse as mf
-from meshfuse.torch.compiler.fusing.external_step import is_pure, used_results
 from meshfuse.torch.compiler.fusing.translation import Translation
-from meshfuse.torch.compiler.graph.effects import is_write, readers_of
-from meshfuse.torch.compiler.graph.nodes import is_strided, results_of
+from meshfuse.torch.compiler.graph.effects import is_pure, is_write, readers_of
+from meshfuse.torch.compiler.graph.nodes import is_strided, results_of, used_results
 from meshfuse.torch.compiler.graph.sizes import Symbols, expression_of
 from meshfuse.torch.compiler.passes.running_totals import is_running_total
 from meshfuse.torch.compiler.rules import RULES, Kind, UnsupportedError

@@ -1,4 +1,4 @@
-"""What a graph's nodes write, and which of them share memory."""
+"""What effects a graph's nodes have, and which of them share memory."""
 
 import operator
 from typing import Any
@@ -11,6 +11,12 @@ from meshfuse.torch.compiler.graph.nodes import arguments_of
 
 aten = torch.ops.aten
 
+_IMPURE_TAGS = {
+    torch.Tag.nondeterministic_seeded,
+    torch.Tag.dynamic_output_shape,
+    torch.Tag.data_dependent_output,
+}
+
 
 def is_write(node: fx.Node) -> bool:
     return node.target is aten.copy_.default
@@ -20,6 +26,25 @@ def mutates(node: fx.Node) -> bool:
     if node.target is auto_functionalized_v2_dense:
         return True
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether the op only makes new tensors of its operands' values, so that a fusion may move or drop it.
+
+    Custom ops are not taken at their word, since they may communicate or keep state.
+    """
+    op = node.target
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    if op._schema.is_mutable or any(x.alias_info for x in op._schema.returns) or "as_strided" in op.name():
+        return False
+    return _IMPURE_TAGS.isdisjoint(op.tags) or is_attention_without_dropout(node)
+
+
+def is_attention_without_dropout(node: fx.Node) -> bool:
+    if not str(node.target).startswith("aten._scaled_dot_product_"):
+        return False
+    return bool(arguments_of(node).get("dropout_p", 0) == 0)
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:

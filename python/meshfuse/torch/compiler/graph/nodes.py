@@ -1,10 +1,13 @@
 """The nodes of a traced graph, each of which has fake tensors that stand for its results."""
 
+import operator
 from typing import Any, TypeGuard
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+
+aten = torch.ops.aten
 
 
 def is_strided(value: object) -> TypeGuard[torch.Tensor]:
@@ -23,10 +26,23 @@ def results_of(node: fx.Node) -> list[torch.Tensor]:
     return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, torch.Tensor)]
 
 
+def used_results(node: fx.Node) -> dict[int | None, Any]:
+    """The traced results that the graph reads, by position. That of an op's only result is None."""
+    value = node.meta.get("val")
+    if not isinstance(value, list | tuple):
+        return {} if value is None else {None: value}
+    positions: list[Any] = [x.args[1] for x in node.users if x.target is operator.getitem]
+    return {i: value[i] for i in sorted(positions) if not isinstance(value[i], torch.SymInt)}
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     """Those that the call gives, by the names in the op's schema."""
     op: Any = node.target
     return dict(zip((x.name for x in op._schema.arguments), node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_zeros(node: fx.Node) -> bool:
+    return node.target in (aten.full.default, aten.full_like.default) and bool(node.args[1] == 0)
 
 
 def add_call(origin: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -41,9 +57,25 @@ def add_call(origin: fx.Node, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
 
 def lie_alike(a: fx.Node, b: fx.Node) -> bool:
     """Whether they are tensors of one dtype, device, shape and strides."""
-    x, y = a.meta["val"], b.meta["val"]
+    return _have_one_layout(a.meta["val"], b.meta["val"], every_stride=True)
+
+
+def are_one_place(x: Any, y: Any, *, every_stride: bool = False) -> bool:
+    """Whether they are tensors with their elements at the same offsets.
+
+    The stride of a dim of extent 1 moves no element, but PyTorch's ops choose their results' layouts by it.
+    So where one tensor is to be read in place of the other, `every_stride` must agree.
+    """
+    return _have_one_layout(x, y, every_stride) and statically_known_true(
+        x.storage_offset() == y.storage_offset()
+    )
+
+
+def _have_one_layout(x: object, y: object, every_stride: bool) -> bool:
     if not isinstance(x, torch.Tensor) or not isinstance(y, torch.Tensor):
         return False
-    return (x.dtype, x.device, x.ndim) == (y.dtype, y.device, y.ndim) and bool(
-        statically_known_true(sym_eq((*x.shape, *x.stride()), (*y.shape, *y.stride())))
-    )
+    if (x.dtype, x.device, x.ndim) != (y.dtype, y.device, y.ndim):
+        return False
+    dims = [dim for dim in range(x.ndim) if every_stride or not statically_known_true(x.shape[dim] == 1)]
+    first, second = ((*z.shape, *map(z.stride, dims)) for z in (x, y))
+    return statically_known_true(sym_eq(first, second))

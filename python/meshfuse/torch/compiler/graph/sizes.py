@@ -65,6 +65,11 @@ class Symbols:
             self.sources |= from_data
             self.examples |= examples
 
+    @property
+    def finds_sizes_in_data(self) -> bool:
+        """Whether some symbol is known only once an op of the graph has run."""
+        return any(source.node.op != "placeholder" for source in self.sources.values())
+
     def _is_known_at_once(self, node: fx.Node) -> bool:
         """Whether it is an argument or one of a maker's results, which no reader of its symbols precedes."""
         is_item = node.target is operator.getitem and node.args[0] in self.makers

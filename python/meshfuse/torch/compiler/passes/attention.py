@@ -10,15 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from meshfuse.torch.compiler.graph.nodes import arguments_of, first_after_inputs
+from meshfuse.torch.compiler.graph.effects import is_attention_without_dropout
+from meshfuse.torch.compiler.graph.nodes import first_after_inputs
 
 SEED_NAMES = ("philox_seed", "philox_offset", "rng_state", "unused")
-
-
-def is_attention_without_dropout(node: fx.Node) -> bool:
-    if not str(node.target).startswith("aten._scaled_dot_product_"):
-        return False
-    return bool(arguments_of(node).get("dropout_p", 0) == 0)
 
 
 def drop_unused_seeds(graph: fx.Graph) -> None:

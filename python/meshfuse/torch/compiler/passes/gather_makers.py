@@ -15,8 +15,7 @@ from collections.abc import Collection
 import torch
 from torch import fx
 
-from meshfuse.torch.compiler.fusing.external_step import is_pure
-from meshfuse.torch.compiler.graph.effects import mutates
+from meshfuse.torch.compiler.graph.effects import is_pure, mutates
 from meshfuse.torch.compiler.graph.traversal import after_operands
 
 

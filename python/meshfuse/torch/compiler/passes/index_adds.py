@@ -6,7 +6,7 @@
 Each would else copy the whole table before it adds to it. The kernel reads `a` and `b` where they lie.
 """
 
-from typing import Any
+import itertools
 
 import torch
 from torch import fx
@@ -14,6 +14,7 @@ from torch import fx
 from meshfuse.torch.compiler.graph.effects import mutates
 from meshfuse.torch.compiler.graph.nodes import add_call
 from meshfuse.torch.compiler.graph.sizes import extents_from_data
+from meshfuse.torch.compiler.graph.traversal import chains_among
 
 aten = torch.ops.aten
 
@@ -22,21 +23,15 @@ _MOST_MERGED = 8
 
 
 def merge_index_adds(graph: fx.Graph) -> None:
-    chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
-    since_a_write: set[fx.Node] = set()  # the reads of an earlier one must not move past that write
-    for node in graph.nodes:
-        if mutates(node):
-            since_a_write.clear()
-        if not _is_plain_index_add(node):
-            continue
-        since_a_write.add(node)
-        table: Any = node.args[0]
-        chain = chains[table] if table in since_a_write and table in chains else []
-        goes_on = 0 < len(chain) < _MOST_MERGED and len(table.users) == 1 and _are_alike(table, node)
-        chains[node] = [*chains.pop(table), node] if goes_on else [node]
-    for last, chain in chains.items():
-        if len(chain) == 1:
-            continue
+    writes_so_far = dict(zip(graph.nodes, itertools.accumulate(map(mutates, graph.nodes)), strict=True))
+
+    def may_follow(chain: list[fx.Node], node: fx.Node) -> bool:
+        """The reads of the earlier ones move down to it, and must not pass a write."""
+        passes_a_write = writes_so_far[chain[-1]] != writes_so_far[node]
+        return len(chain) < _MOST_MERGED and not passes_a_write and _are_alike(chain[-1], node)
+
+    for chain in chains_among(filter(_is_plain_index_add, graph.nodes), may_follow):
+        last = chain[-1]
         dim = last.args[1]
         with graph.inserting_before(last):
             index = add_call(last, aten.cat.default, [x.args[2] for x in chain], 0)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from meshfuse.torch.compiler.graph.effects import (
@@ -21,7 +20,7 @@ from meshfuse.torch.compiler.graph.effects import (
     readers_of,
     views_to,
 )
-from meshfuse.torch.compiler.graph.nodes import lie_alike
+from meshfuse.torch.compiler.graph.nodes import are_one_place
 
 aten = torch.ops.aten
 
@@ -37,7 +36,7 @@ def return_views_of_inputs(graph: fx.Graph, positions: Iterable[int]) -> None:
     for i in positions:
         chain = views_to(returned[i])
         value = next((x for x in chain if x in writes), None)
-        if value is None or not _lie_in_step(writes[value], value):
+        if value is None or not _can_be_read_for(writes[value], value):
             continue
         returned[i] = writes[value]
         with graph.inserting_before(output):
@@ -69,7 +68,7 @@ def write_inputs_early(graph: fx.Graph) -> None:
             x.op == "output" or is_write(x) for x in old_readers | new_readers
         ):
             continue
-        if not _lie_in_step(target, value) or base_of(value) in targets:
+        if not _can_be_read_for(target, value) or base_of(value) in targets:
             continue
         last = max([value, *old_readers], key=position.__getitem__)
         last.append(write)
@@ -111,7 +110,5 @@ def let_custom_ops_write_inputs(graph: fx.Graph) -> None:
             graph.erase_node(write)
 
 
-def _lie_in_step(a: fx.Node, b: fx.Node) -> bool:
-    return lie_alike(a, b) and statically_known_true(
-        a.meta["val"].storage_offset() == b.meta["val"].storage_offset()
-    )
+def _can_be_read_for(written: fx.Node, value: fx.Node) -> bool:
+    return are_one_place(written.meta["val"], value.meta["val"], every_stride=True)

@@ -11,8 +11,7 @@ from torch import fx
 from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from meshfuse.torch.compiler.graph.nodes import add_call
-from meshfuse.torch.compiler.passes.running_totals import is_zeros
+from meshfuse.torch.compiler.graph.nodes import add_call, is_zeros
 
 aten = torch.ops.aten
 

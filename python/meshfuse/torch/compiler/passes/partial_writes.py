@@ -20,10 +20,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from meshfuse.torch.compiler.graph.effects import base_of, is_view, plain_writes, readers_of, views_to
-from meshfuse.torch.compiler.graph.nodes import add_call
+from meshfuse.torch.compiler.graph.nodes import add_call, are_one_place
 from meshfuse.torch.compiler.graph.traversal import after_operands
 
 aten = torch.ops.aten
@@ -74,13 +74,13 @@ def _paths_between(target: fx.Node, version: fx.Node | None) -> list[list[fx.Nod
     """Of the updates that make `version` of the input, from the oldest. Empty if it is made otherwise."""
     paths = []
     while version is not target:
-        update = _update_of(version) if version and _are_one_place(_fake(version), _fake(target)) else None
-        if update is None or not _are_one_place(update.place, _fake(target)):
+        update = _update_of(version) if version and are_one_place(_fake(version), _fake(target)) else None
+        if update is None or not are_one_place(update.place, _fake(target)):
             return []
         if update.path[0].target is aten.copy.default and not any(map(_is_scatter, update.path)):
             return []  # it replaces every element
         paths.append(update.path)
-        version = next((x for x in views_to(update.old) if _are_one_place(_fake(x), _fake(target))), None)
+        version = next((x for x in views_to(update.old) if are_one_place(_fake(x), _fake(target))), None)
     return paths[::-1]
 
 
@@ -110,7 +110,7 @@ def _reshaped(inner: _Update, node: fx.Node) -> _Update | None:
 def _scattered(inner: _Update | None, node: fx.Node) -> _Update:
     """If the part is no update of just what it replaces, it is copied there."""
     old = node.all_input_nodes[0]
-    if inner and base_of(inner.old) is base_of(old) and _are_one_place(inner.place, _changed_by(node)):
+    if inner and base_of(inner.old) is base_of(old) and are_one_place(inner.place, _changed_by(node)):
         return _Update([*inner.path, node], old, _fake(old))
     return _Update([node], old, _fake(old))
 
@@ -196,12 +196,3 @@ def _apply(op: Any, *args: Any) -> Any:
     # A slice at an index from data gets a symbol for its offset, which nothing here reads.
     with mode, mode.shape_env.ignore_fresh_unbacked_symbols() if mode.shape_env else contextlib.nullcontext():
         return op(*values)
-
-
-def _are_one_place(x: Any, y: torch.Tensor) -> bool:
-    """Whether the two have their elements at the same offsets."""
-    if not isinstance(x, torch.Tensor) or (x.dtype, x.device, x.ndim) != (y.dtype, y.device, y.ndim):
-        return False
-    dims = [dim for dim in range(x.ndim) if not statically_known_true(x.shape[dim] == 1)]
-    first, second = ((*z.shape, *map(z.stride, dims), z.storage_offset()) for z in (x, y))
-    return statically_known_true(sym_eq(first, second))

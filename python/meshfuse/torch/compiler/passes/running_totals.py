@@ -16,8 +16,9 @@ import torch
 from torch import fx
 
 from meshfuse.torch.compiler.graph.effects import mutates
-from meshfuse.torch.compiler.graph.nodes import add_call, lie_alike
+from meshfuse.torch.compiler.graph.nodes import add_call, is_zeros, lie_alike
 from meshfuse.torch.compiler.graph.sizes import extents_from_data
+from meshfuse.torch.compiler.graph.traversal import chains_among
 
 aten = torch.ops.aten
 
@@ -34,14 +35,9 @@ def keep_running_totals(graph: fx.Graph) -> None:
         return  # no fusion would take the adds
     for node in graph.find_nodes(op="call_function", target=aten.add.Tensor):
         _add_rows_directly(_add_before_squeezing(node))
-    chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
-    for node in filter(_adds_rows, graph.nodes):
-        table = node.all_input_nodes[0]
-        goes_on = table in chains and len(table.users) == 1 and node.args.count(table) == 1
-        chains[node] = [*chains.pop(table), node] if goes_on else [node]
-    for chain in chains.values():
-        if len(chain) > 1:
-            _add_in_place(graph, chain)
+    adds = filter(_adds_rows, graph.nodes)
+    for chain in chains_among(adds, lambda chain, node: node.args.count(chain[-1]) == 1):
+        _add_in_place(graph, chain)
 
 
 def _adds_rows(node: fx.Node) -> bool:
@@ -88,10 +84,6 @@ def _add_rows_directly(add: fx.Node) -> None:
     if not any(mutates(node) and rows < node < add for node in add.graph.nodes):
         add.target, add.args, add.kwargs = rows.target, (x, *rows.args[1:]), rows.kwargs
         add.graph.erase_node(rows)
-
-
-def is_zeros(node: fx.Node) -> bool:
-    return node.target in (aten.full.default, aten.full_like.default) and bool(node.args[1] == 0)
 
 
 def _add_in_place(graph: fx.Graph, chain: list[fx.Node]) -> None:

@@ -25,7 +25,7 @@ def index_select(result: Result, x: mf.Tensor, dim: int, index: mf.Tensor) -> mf
 def gather(
     result: Result, x: mf.Tensor, dim: int, index: mf.Tensor, *, sparse_grad: bool = False
 ) -> mf.Tensor:
-    if any(extent.constant == 0 for extent in result.shape):  # PyTorch then takes any dtype and rank of index
+    if _is_empty(index):  # PyTorch then takes any dtype and rank of index
         return result.fusion.full(result.dtype, result.shape, 0)
     return mf.gather(x, dim, index)
 
@@ -42,6 +42,10 @@ def _reshaped(x: mf.Tensor, shape: Sequence[Extent]) -> mf.Tensor:
 
 def _flat(x: mf.Tensor) -> mf.Tensor:
     return mf.reshape(x, [element_count(x.shape)])
+
+
+def _is_empty(x: mf.Tensor) -> bool:
+    return any(extent.constant == 0 for extent in x.shape)
 
 
 def _check_adding(result: Result) -> None:
@@ -149,10 +153,6 @@ def index_put(
     rows = mf.reshape(mf.cast(values, x.dtype), at.flat_shape)
     table = (_add_at if accumulate else index_copy)(result, at.table, at.dim, at.rows, rows)
     return _reshaped(table, x.shape)
-
-
-def _is_empty(x: mf.Tensor) -> bool:
-    return any(extent.constant == 0 for extent in x.shape)
 
 
 @rule(aten.scatter.src)

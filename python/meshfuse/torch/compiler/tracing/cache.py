@@ -31,6 +31,7 @@ from torch._guards import CompileContext, TracingContext, compile_context, traci
 from torch._inductor.output_code import OutputCode
 from torch.fx.experimental.symbolic_shapes import has_free_symbols
 
+from meshfuse.torch.compiler.calls.boxed_call import Boxed
 from meshfuse.torch.compiler.graph.origin import argument_names, record_origins
 from meshfuse.torch.compiler.passes.mutations import return_views_of_inputs
 from meshfuse.torch.compiler.tracing.cache_key import (
@@ -40,7 +41,6 @@ from meshfuse.torch.compiler.tracing.cache_key import (
 )
 from meshfuse.torch.compiler.tracing.pickled_graph import pickle_graph, unpickle_graph
 
-Boxed = Callable[[list[Any]], Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Boxed]
 Kind = Literal["forward", "backward", "inference"]
 

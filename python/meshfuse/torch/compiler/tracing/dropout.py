@@ -1,6 +1,6 @@
 """Dropout that fuses: PyTorch's generator draws one seed, and the kernel makes the mask from it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -24,8 +24,20 @@ def _rand_shape(seed: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return seed.new_empty(shape, dtype=torch.float32)
 
 
-def philox_dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+def scale_of_kept(p: float) -> float:
+    """What keeps the mean as it was, when a share `p` of the elements is dropped."""
+    return 1 / (1 - p) if p < 1 else 0.0
+
+
+def dropout_from(
+    uniform_like: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, p: float, train: bool | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """`native_dropout`, with a mask made of the numbers that `uniform_like` draws."""
     if train is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = rand(torch.randint(SEEDS, (), device=x.device), x.shape) >= p
-    return x * kept * (1 / (1 - p) if p < 1 else 0.0), kept
+    kept = uniform_like(x) >= p
+    return x * kept * scale_of_kept(p), kept
+
+
+def philox_dropout(x: torch.Tensor, p: float, train: bool | None) -> tuple[torch.Tensor, torch.Tensor]:
+    return dropout_from(lambda x: rand(torch.randint(SEEDS, (), device=x.device), x.shape), x, p, train)
