@@ -1,8 +1,8 @@
 find_package(CLI11 REQUIRED)
 
 # Everything but main(), for the tests and for other launchers of the command.
-add_library(meshfuse_command_logic STATIC bench.cpp command.cpp console.cpp launch.cpp options.cpp output_files.cpp
-                                          plan.cpp run.cpp safetensors.cpp)
+add_library(meshfuse_command_logic STATIC bench.cpp command.cpp console.cpp inputs.cpp launch.cpp options.cpp
+                                          output_files.cpp plan.cpp run.cpp safetensors.cpp)
 target_include_directories(meshfuse_command_logic PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(meshfuse_command_logic PUBLIC meshfuse fmt::fmt PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(meshfuse_command_logic PRIVATE MESHFUSE_VERSION="${PROJECT_VERSION}")

@@ -4,6 +4,7 @@
 
 #include "actions.h"
 #include "console.h"
+#include "inputs.h"
 #include "launch.h"
 #include "output_files.h"
 #include "refuse.h"

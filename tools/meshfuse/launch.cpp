@@ -1,12 +1,8 @@
 #include "launch.h"
 
-#include <unistd.h>
-
 #include <cstdlib>
-#include <fstream>
 
 #include "refuse.h"
-#include "safetensors.h"
 
 #ifdef MESHFUSE_HAS_MPI
 #include "meshfuse/mpi.h"
@@ -61,30 +57,6 @@ void as_mpi_rank(int, const ConnectOptions&, const RankBody&) {
 }
 #endif
 
-/// Refuses now what would otherwise end with the process being killed.
-void check_host_memory(const Fusion& fusion, DeviceKind device) {
-  double needed = 0;
-  const auto add = [&](const auto& declarations) {
-    for (const auto& tensor : declarations) {
-      double bytes = size_of(tensor.dtype);
-      for (const Size& extent : tensor.shape) bytes *= static_cast<double>(extent.evaluate());
-      needed += bytes;
-    }
-  };
-  add(fusion.inputs());
-  add(fusion.outputs());
-  // The emulator's memory is the host's too.
-  if (device == DeviceKind::Emulator || (device == DeviceKind::Auto && Device::gpu_count() == 0)) needed *= 2;
-  const double memory =
-      static_cast<double>(sysconf(_SC_PHYS_PAGES)) * static_cast<double>(sysconf(_SC_PAGESIZE));
-  if (needed > memory) {
-    refuse(
-        "the inputs and outputs need at least {:.1f} GiB, and this host has {:.1f} GiB of memory; try "
-        "smaller sizes with --set, or `meshfuse plan`, which needs no data",
-        needed / 0x1p30, memory / 0x1p30);
-  }
-}
-
 }  // namespace
 
 void on_each_rank(int world_size, const Options& options, const RankBody& body) {
@@ -107,24 +79,6 @@ std::string describe_ranks(const Communicator& communicator) {
   return communicator.size() == 1
              ? device
              : fmt::format("{}, {} ranks ({})", device, communicator.size(), communicator.description());
-}
-
-HostTensors load_inputs(const Fusion& fusion, const Options& options) {
-  check_host_memory(fusion, options.device);
-  if (options.inputs.empty()) return random_inputs(fusion, options.seed);
-
-  std::ifstream file(options.inputs, std::ios::binary);
-  if (file.peek(); !file && !file.eof()) refuse_file("read", options.inputs);
-  file.clear();
-  std::vector<std::string> names;
-  for (const InputDescription& input : fusion.inputs()) names.push_back(input.name);
-  try {
-    HostTensors inputs = read_safetensors(file, names);
-    check_inputs(fusion, inputs);
-    return inputs;
-  } catch (const Error& error) {
-    refuse("{}: {}", options.inputs, error.what());
-  }
 }
 
 }  // namespace meshfuse::command

@@ -5,7 +5,7 @@
 #include "meshfuse/executor.h"
 #include "options.h"
 
-// What `run` and `bench` share: finding the ranks, and the data to give them.
+// Finding the ranks of `run` and `bench`.
 namespace meshfuse::command {
 
 /// Calls `body` for each rank that this process hosts: the one that mpirun or srun made it, else all
@@ -15,8 +15,5 @@ void on_each_rank(int world_size, const Options& options,
 
 /// Such as "emulator (sm_90), 8 ranks (in-process)".
 std::string describe_ranks(const Communicator& communicator);
-
-/// The global inputs, from the file or at random; the same in every process.
-HostTensors load_inputs(const Fusion& fusion, const Options& options);
 
 }  // namespace meshfuse::command
