@@ -27,7 +27,7 @@ from torch.utils.dlpack import from_dlpack
 import torch_peers
 from meshfuse_program import DTYPES, Program
 from on_gpu_tables import CONTENDERS, report
-from suite import PATTERNS, Case, Record, host_calls, select
+from suite import PATTERNS, Case, Record, add_cases_option, host_calls, select
 from torch_patterns import Outputs
 
 ON_GPU = torch.cuda.is_available()
@@ -204,12 +204,7 @@ def empty_results() -> Record:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        default=[],
-        help="such as softmax, softmax:256, workloads, patterns, sweep or hidden",
-    )
+    add_cases_option(parser)
     parser.add_argument("--contenders", nargs="*", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--seconds", type=float, default=float("inf"), help="start no case after this long")
     parser.add_argument(

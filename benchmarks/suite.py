@@ -1,5 +1,6 @@
 """The cases that every benchmark runs, and the way to the compiled programs that measure them."""
 
+import argparse
 import json
 import os
 import subprocess
@@ -101,6 +102,12 @@ def select(names: list[str]) -> list[Case]:
     if unknown := [name for name in names if name not in known]:
         raise SystemExit(f"error: no case is named {unknown[0]}; the names are {', '.join(known)}")
     return [case for name in names or GROUPS for case in known[name]]
+
+
+def add_cases_option(parser: argparse.ArgumentParser) -> None:
+    """Its values are for `select`."""
+    examples = "such as softmax, softmax:256, workloads, patterns, sweep or hidden"
+    parser.add_argument("--cases", nargs="+", default=[], help=examples)
 
 
 def built(name: str) -> Path:

@@ -18,7 +18,7 @@ import triton
 
 import machine_code
 from sharded_models import llama_layers
-from suite import FOLDER, WORKLOADS, Case, Record, host_calls, run_program, select
+from suite import FOLDER, WORKLOADS, Case, Record, add_cases_option, host_calls, run_program, select
 from triton_kernels import LAUNCHES, Launch, Pointer
 from without_gpu_tables import TABLES
 
@@ -201,13 +201,8 @@ def machine() -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    add_cases_option(parser)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument(
-        "--cases",
-        nargs="+",
-        default=[],
-        help="such as softmax, softmax:256, workloads, patterns, sweep or hidden",
-    )
     parser.add_argument("--json", type=Path, help="write the figures here, keeping those of parts not run")
     options = parser.parse_args()
     cases = select(options.cases)
