@@ -12,7 +12,8 @@ set(LOOPBACK_MPI OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_
     LSAN_OPTIONS=fast_unwind_on_malloc=0:print_suppressions=0:suppressions=${CMAKE_CURRENT_SOURCE_DIR}/comm/mpi/leaks.supp)
 
 # Runs whole programs; a test folder gets it by naming `harness` in place of `runtime`.
-add_library(meshfuse_harness STATIC harness/run_program.cpp harness/single_kernel.cpp)
+add_library(meshfuse_harness STATIC harness/addends.cpp harness/run_program.cpp harness/scribbled_blocks.cpp
+            harness/single_kernel.cpp)
 target_include_directories(meshfuse_harness PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(meshfuse_harness PUBLIC meshfuse_runtime GTest::gtest)
 

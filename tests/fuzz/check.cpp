@@ -1,6 +1,6 @@
 #include "fuzz/check.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -13,6 +13,9 @@
 #include <limits>
 #include <sstream>
 
+#include "fuzz/conditions.h"
+#include "fuzz/external_ops.h"
+#include "fuzz/local_code.h"
 #include "harness/draws.h"
 #include "harness/run_program.h"
 #include "harness/scoped_variable.h"
@@ -27,25 +30,23 @@ namespace {
 constexpr rlim_t kProcessorSeconds = 60;
 constexpr unsigned kWallSeconds = 600;
 
-/// What follows "# NAME: " on its line.
-std::optional<std::string> setting_of(const std::string& text, std::string_view name) {
-  const std::string marker = fmt::format("# {}: ", name);
-  const size_t line = text.find(marker);
-  if (line == std::string::npos) return std::nullopt;
-  return text.substr(line + marker.size(), text.find('\n', line) - line - marker.size());
-}
-
 bool uses_both_streams(const PlanDescription& plan) {
   return std::ranges::any_of(plan.steps, [](const StepDescription& step) { return step.stream != 0; });
 }
 
-bool groups_collectives(const PlanDescription& plan) {
-  return std::ranges::any_of(
-      plan.steps, [](const StepDescription& step) { return step.kind != "kernel" && step.parts.size() > 1; });
+void note_what_is_reached(const PlanDescription& plan, std::set<std::string>& reached) {
+  if (uses_both_streams(plan)) reached.insert("two streams");
+  for (const StepDescription& step : plan.steps) {
+    reached.insert(step.kind == "kernel" ? "scheduler " + step.scheduler : step.kind);
+    if (step.kind != "kernel" && step.parts.size() > 1) reached.insert("grouped collectives");
+    if (step.exchanges > 0) reached.insert("kernels among peers");
+    if (step.kernels > 1) reached.insert("batches");
+  }
 }
 
-bool exchanges_in_kernels(const PlanDescription& plan) {
-  return std::ranges::any_of(plan.steps, [](const StepDescription& step) { return step.exchanges > 0; });
+void note_what_is_reached(const std::string& cuda, std::set<std::string>& reached) {
+  if (cuda.find("\nCLUSTER_KERNEL(") != std::string::npos) reached.insert("clusters");
+  if (cuda.find("  commit_copies();") != std::string::npos) reached.insert("prefetch");
 }
 
 /// Atomic additions land in any order, so their sums may differ from run to run.
@@ -55,6 +56,8 @@ bool adds_atomically(const PlanDescription& plan) {
 
 void compare_with_one_stream(const Fusion& fusion, const harness::RunSettings& settings,
                              const harness::ProgramRun& overlapped) {
+  if (settings.call == harness::CallKind::Tuned)
+    return;  // another configuration may win, and round otherwise
   const ScopedVariable disabled("MESHFUSE_DISABLE", environment("MESHFUSE_DISABLE") + ",overlap");
   const harness::ProgramRun serial = harness::run_fusion(fusion, settings);
   if (std::ranges::any_of(serial.ranks, uses_both_streams))
@@ -84,7 +87,8 @@ HostTensors inputs_of(const Fusion& fusion, const SizeValues& sizes) {
 }
 
 void emulate_call(const Fusion& fusion, harness::RunSettings settings) {
-  settings.inputs = inputs_of(fusion, settings.sizes);
+  const Fusion& reference = settings.reference.value();
+  settings.inputs = inputs_of(reference, settings.sizes);
   const harness::ProgramRun run = harness::run_fusion(fusion, settings);
   if (!run.mismatches.empty()) fail("wrong result\n{}", run.mismatches.front());
   // With peer memory, which collectives leave the library depends on which are hidden.
@@ -94,7 +98,8 @@ void emulate_call(const Fusion& fusion, harness::RunSettings settings) {
   const auto spell = [](const Number& x) {
     return std::visit([](auto v) { return fmt::format("{}", v); }, x);
   };
-  for (const auto& [name, wanted] : evaluate_reference(fusion, settings.inputs, {.sizes = settings.sizes})) {
+  for (const auto& [name, wanted] :
+       evaluate_reference(reference, settings.inputs, {.sizes = settings.sizes})) {
     const HostTensor& got = run.outputs.at(name);
     if (name.front() == 'r' || got.bytes == wanted.bytes) continue;
     for (std::int64_t i = 0, count = wanted.element_count(); i < count; ++i) {
@@ -111,12 +116,13 @@ void emulate_call(const Fusion& fusion, harness::RunSettings settings) {
 /// With two sets of sizes, each follows the other on one executor: a guard that a plan lacks shows as a
 /// fault.
 void emulate(const Fusion& fusion, harness::RunSettings settings, bool calls_twice) {
+  const Fusion& reference = settings.reference.value();
   const SizeValues defaults = fusion.default_sizes(),
-                   smaller = calls_twice ? smaller_sizes(fusion) : defaults;
+                   smaller = calls_twice ? smaller_sizes(reference) : defaults;
   // Peer memory outlasts a call, and two calls use both of its slabs.
   const auto run_earlier = [&](const SizeValues& first, const SizeValues& second) {
     if (settings.peer_memory)
-      settings.earlier_runs = {{first, inputs_of(fusion, first)}, {second, inputs_of(fusion, second)}};
+      settings.earlier_runs = {{first, inputs_of(reference, first)}, {second, inputs_of(reference, second)}};
   };
   run_earlier(defaults, defaults);
   if (smaller == defaults) return emulate_call(fusion, settings);
@@ -141,38 +147,54 @@ void emulate_passes_apart(const Fusion& fusion, std::optional<std::int64_t> save
   if (!mismatches.empty()) fail("wrong result of two passes\n{}", mismatches.front());
 }
 
+/// The conditions as they hold for this program on this machine.
+Conditions conditions_for(const std::string& text) {
+  Conditions conditions = conditions_of(text);
+  conditions.run.reference = read_with_external_ops(without_local_tensors(text));
+  // Tuning runs a call many times, and each would start from what the last has written.
+  if (conditions.run.call == harness::CallKind::Tuned && text.find("into=") != std::string::npos)
+    conditions.run.call = harness::CallKind::Profiled;
+  return conditions;
+}
+
+void run_checks(const Fusion& fusion, const std::string& text, const Conditions& conditions) {
+  harness::RunSettings settings = conditions.run;
+  if (environment("MESHFUSE_TEST_DEVICE") == "cuda" && !settings.peer_memory && !calls_external_ops(text))
+    settings.arch.clear();
+  // A record of tuning would change what later programs are checked with.
+  std::optional<ScopedVariable> no_disk_cache;
+  if (settings.call == harness::CallKind::Tuned) no_disk_cache.emplace("MESHFUSE_CACHE_MB", "0");
+  emulate(fusion, settings, settings.peer_memory || conditions.calls_twice);
+  if (conditions.passes_apart) emulate_passes_apart(fusion, settings.memory_budget);
+}
+
 Verdict check_here(const std::string& text, const Checks& checks) {
   std::string_view stage = "reading";
   try {
-    const Fusion fusion = read_program(text);
-    const std::string arch = setting_of(text, "arch").value_or("sm_90");
-    std::optional<std::int64_t> budget;
-    std::optional<std::int64_t> memory;
-    if (const auto bytes = setting_of(text, "memory")) memory = std::stoll(*bytes);
-    if (const auto bytes = setting_of(text, "budget")) budget = std::stoll(*bytes);
-    const ScopedVariable order("MESHFUSE_EMULATOR_SEED", setting_of(text, "order").value_or("0"));
-    const std::optional<std::string> peers = setting_of(text, "peers");
-    const ScopedVariable forced("MESHFUSE_FORCE", peers.value_or(""));
+    const Fusion fusion = read_with_external_ops(text);
+    const std::string written = write_program(fusion);
+    if (write_program(read_with_external_ops(written)) != written)
+      fail("its text changes when it is read again");
+    const Conditions conditions = conditions_for(text);
+    const harness::RunSettings& settings = conditions.run;
+    const ScopedVariable order("MESHFUSE_EMULATOR_SEED", conditions.order);
+    const ScopedVariable forced("MESHFUSE_FORCE", conditions.forced);
+    const ScopedVariable disabled("MESHFUSE_DISABLE",
+                                  environment("MESHFUSE_DISABLE") + "," + conditions.disabled);
     stage = "planning";
-    const Planner planner(
-        fusion, {.overlap_budget = budget, .peer_memory = peers.has_value(), .memory_budget = memory});
+    const Planner planner(fusion, {.links = settings.links,
+                                   .overlap_budget = settings.overlap_budget,
+                                   .peer_memory = settings.peer_memory,
+                                   .memory_budget = settings.memory_budget});
     Verdict passed;
-    for (int rank = 0; rank < fusion.world_size(); ++rank) {
-      const PlanDescription plan = planner.describe({.rank = rank, .arch = arch});
-      passed.overlapped |= uses_both_streams(plan);
-      passed.grouped |= groups_collectives(plan);
-      passed.exchanged |= exchanges_in_kernels(plan);
-    }
+    for (int rank = 0; rank < fusion.world_size(); ++rank)
+      note_what_is_reached(planner.describe({.rank = rank, .arch = settings.arch}), passed.reached);
+    note_what_is_reached(planner.emit_source({.arch = settings.arch}), passed.reached);
     stage = "running";
-    if (checks.emulate)
-      emulate(
-          fusion,
-          {.arch = arch, .overlap_budget = budget, .peer_memory = peers.has_value(), .memory_budget = memory},
-          peers || setting_of(text, "calls") == "2");
-    if (checks.emulate && setting_of(text, "passes") == "apart") emulate_passes_apart(fusion, memory);
+    if (checks.emulate) run_checks(fusion, text, conditions);
     stage = "compiling";
     for (int rank = 0; checks.nvrtc && rank < fusion.world_size(); ++rank)
-      planner.emit(EmitFormat::Cubin, {.rank = rank, .arch = arch});
+      planner.emit(EmitFormat::Cubin, {.rank = rank, .arch = settings.arch});
     return passed;
   } catch (const std::exception& error) {
     const size_t demand = text.find("vectorize)");
@@ -182,8 +204,7 @@ Verdict check_here(const std::string& text, const Checks& checks) {
     Verdict verdict =
         check_here(std::string(text).replace(demand, std::strlen("vectorize"), "unroll"), checks);
     if (verdict.kind == Verdict::Kind::Passed)
-      verdict = {Verdict::Kind::Unvectorized, error.what(), verdict.overlapped, verdict.grouped,
-                 verdict.exchanged};
+      verdict = {Verdict::Kind::Unvectorized, error.what(), verdict.reached};
     return verdict;
   }
 }
@@ -193,11 +214,17 @@ Verdict check_here(const std::string& text, const Checks& checks) {
   setrlimit(RLIMIT_CPU, &limit);
   alarm(kWallSeconds);
   const Verdict verdict = check_here(text, checks);
-  const std::string report =
-      std::string{static_cast<char>(verdict.kind), static_cast<char>(verdict.overlapped),
-                  static_cast<char>(verdict.grouped), static_cast<char>(verdict.exchanged)} +
-      verdict.message;
+  const std::string report = fmt::format("{}{}\n{}", static_cast<int>(verdict.kind),
+                                         fmt::join(verdict.reached, ","), verdict.message);
   std::_Exit(write(pipe_end, report.data(), report.size()) == std::ssize(report) ? 0 : 1);
+}
+
+Verdict verdict_in(const std::string& report) {
+  const size_t line_end = report.find('\n');
+  Verdict verdict{static_cast<Verdict::Kind>(report.at(0) - '0'), report.substr(line_end + 1)};
+  std::istringstream reached(report.substr(1, line_end - 1));
+  for (std::string name; std::getline(reached, name, ',');) verdict.reached.insert(name);
+  return verdict;
 }
 
 }  // namespace
@@ -242,9 +269,7 @@ Verdict check_program(const std::string& text, const Checks& checks) {
   close(ends[0]);
   int status = 0;
   waitpid(child, &status, 0);
-  if (status == 0)
-    return {static_cast<Verdict::Kind>(report.at(0)), report.substr(4), report.at(1) != 0, report.at(2) != 0,
-            report.at(3) != 0};
+  if (status == 0) return verdict_in(report);
   return {Verdict::Kind::Fault,
           fmt::format("crashed: {}", WIFSIGNALED(status) ? strsignal(WTERMSIG(status)) : "it exited")};
 }

@@ -1,15 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
 
 #include "meshfuse/fusion.h"
 
-// A program carries all that its check needs. A line "# arch: sm_80" picks the target, and "# calls: 2"
-// adds a call with smaller sizes. "# order: 7" seeds the order in which the emulator runs ready steps, and
-// "# budget: 0" is the overlap budget. "# peers: two_shots" asks for peer memory, and forces what it lists.
-// "# memory: 0" is the memory budget, and "# passes: apart" also runs the forward and backward passes in
-// turn. The initial of a name says what the tensor holds:
+// A program carries all that its check needs: its conditions (conditions.h), and in the initial of each name
+// what the tensor holds:
 //   x  an input of small whole numbers, whose sums are exact     s  the same, with some NaN and infinities
 //   r  an output that is compared within the reference's leeway; all others must be equal
 // Other inputs, such as indices, are as `random_inputs` makes them.
@@ -29,9 +27,7 @@ struct Verdict {
   };
   Kind kind = Kind::Passed;
   std::string message;
-  bool overlapped = false;  ///< some rank's plan uses both streams
-  bool grouped = false;     ///< some launch carries several collectives
-  bool exchanged = false;   ///< some kernel talks to its peers
+  std::set<std::string> reached;  ///< what its plans use, such as "two streams" or "scheduler rows"
 
   /// The start of the message without names and numbers. Faults with one cause mostly share it.
   std::string signature() const;

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fuzz/external_ops.h"
 #include "fuzz/placements.h"
-#include "meshfuse/program_text.h"
 #include "support/dtype.h"
 
 namespace meshfuse::fuzz {
@@ -53,7 +53,7 @@ Value Draft::number(bool whole) {
 // The initials are those that check.h explains.
 Value Draft::input(DType dtype, const Extents& shape) {
   if (is_floating(dtype) && draws.chance(15)) return declare('f', dtype, shape, {Accuracy::Exact, 4});
-  const char initial = is_floating(dtype) && draws.chance(5) ? 's' : 'x';
+  const char initial = is_floating(dtype) && draws.chance(8) ? 's' : 'x';
   has_infinities |= initial == 's';
   return declare(initial, dtype, shape, {Accuracy::Whole, dtype == U8 ? 255. : (dtype == Bool ? 1. : 4.)});
 }
@@ -76,7 +76,9 @@ Value Draft::declare(char initial, DType dtype, const Extents& shape, Contents c
 
 Value Draft::define(const std::string& expression, Contents contents) {
   const auto description_of = [&] {
-    return read_program(fmt::format("{}probe = {}\noutput(probe)\n", text, expression)).outputs().back();
+    return read_with_external_ops(fmt::format("{}probe = {}\noutput(probe)\n", text, expression))
+        .outputs()
+        .back();
   };
   OutputDescription description;
   try {

@@ -55,6 +55,7 @@ struct Draft {
   std::vector<Value> tensors;
   int names = 0;
   bool has_infinities = false;
+  bool is_differentiated = false;
   bool tangled = false;  ///< many values of one shape meet again, which is where grouping them is hard
 
   std::string fresh_name(char initial);

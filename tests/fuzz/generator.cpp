@@ -4,10 +4,11 @@
 
 #include <algorithm>
 
+#include "fuzz/conditions.h"
+#include "fuzz/external_ops.h"
 #include "fuzz/placements.h"
 #include "fuzz/random_ops.h"
 #include "fuzz/sharded_layers.h"
-#include "meshfuse/program_text.h"
 
 namespace meshfuse::fuzz {
 namespace {
@@ -24,9 +25,25 @@ Extents small_shape(Draft& draft) {
   return shape;
 }
 
+/// Every threshold of a scheduler is a power of two, in elements or in bytes. One extent is at such a length,
+/// or an element or a vector to either side of it.
+Extents shape_at_a_threshold(Draft& draft, Scale scale) {
+  harness::Draws& draws = draft.draws;
+  const int most_bits = scale == Scale::Planned ? 32 : 17;
+  const std::int64_t bits = draws.between(5, most_bits);
+  const auto beside = [&](std::int64_t power, std::int64_t step) {
+    return draft.extent(
+        std::max<std::int64_t>((std::int64_t{1} << power) + (step * draws.between(-1, 1)), 1));
+  };
+  Extents shape{beside(draws.between(0, most_bits - bits), 1), beside(bits, draws.one_of({1, 8}))};
+  if (draws.chance(35)) std::swap(shape[0], shape[1]);
+  return shape;
+}
+
 /// Long rows reach shared memory and several blocks, long columns the same, and squares several tiles.
 Extents large_shape(Draft& draft, Scale scale) {
   harness::Draws& draws = draft.draws;
+  if (draws.chance(40)) return shape_at_a_threshold(draft, scale);
   using Pair = std::pair<std::int64_t, std::int64_t>;
   auto [rows, columns] = draws.one_of<Pair>({{2, 20000},
                                              {1, 40000},
@@ -70,7 +87,8 @@ auto random_op(Draft& draft) {
                        random_view,          random_view,      random_reshape,   random_reshape,
                        random_resize,        random_resize,    random_indexing,  random_shuffle,
                        random_reshard,       random_reduction, random_reduction, random_reduction,
-                       random_normalization, random_product,   random_ordering,  random_attention});
+                       random_normalization, random_product,   random_ordering,  random_attention,
+                       random_external,      random_local_code});
 }
 
 void add_ops(Draft& draft, Value x, int count) {
@@ -106,29 +124,6 @@ void add_output(Draft& draft, Value y) {
   draft.text += fmt::format("output({}{})\n", y.name, options);
 }
 
-/// From draws of their own, so that they leave the rest of a seed's program as it is.
-std::string stream_settings(std::uint64_t seed) {
-  harness::Draws draws(~seed);
-  std::string lines = fmt::format("# order: {}\n", draws.index(1000));
-  if (draws.chance(50))
-    lines += fmt::format("# budget: {}\n", draws.one_of({0, 0, 256, 1024, 4096, 1 << 20}));
-  return lines;
-}
-
-/// Likewise.
-std::string peer_settings(std::uint64_t seed, Scale scale) {
-  harness::Draws draws(~seed * 3);
-  if (scale != Scale::Peers && !draws.chance(35)) return {};
-  std::vector<std::string> forced;
-  for (const auto& [name, percent] : {std::pair("fused_collectives", 60), std::pair("two_shots", 35),
-                                      std::pair("turns", 35), std::pair("chunked_matmuls", 50)}) {
-    // Tiles of 64 elements would take the emulator too long on a large tensor.
-    if (draws.chance(percent) && (scale != Scale::Large || name != std::string_view("turns")))
-      forced.emplace_back(name);
-  }
-  return fmt::format("# peers: {}\n", fmt::join(forced, ","));
-}
-
 /// Reshards, pending sums and reductions of the last dim follow each other, so most of them meet in a kernel.
 void add_row_code_among_peers(Draft& draft) {
   harness::Draws& draws = draft.draws;
@@ -156,7 +151,7 @@ void add_row_code_among_peers(Draft& draft) {
   for (int count = draws.one_of({1, 2, 3, 3, 4, 6}); count > 0; --count) {
     const auto op = draws.one_of({random_reshard, random_reshard, random_normalization, random_normalization,
                                   random_reduction, random_binary, random_binary, random_unary,
-                                  random_reshape, random_indexing});
+                                  random_reshape, random_indexing, random_local_code, random_ordering});
     const Value y = op(draft, x);
     if (element_count(y.shape) == element_count(shape) || draws.chance(30)) x = y;
   }
@@ -235,7 +230,7 @@ void add_gradients(Draft& draft) {
   const std::string line =
       fmt::format("{}= grad({}, {}, {})\n", names, floats.back().name, list_text(variables), cotangent);
   try {
-    read_program(fmt::format("{}{}output({})", draft.text, line, gradients.front().name));
+    read_with_external_ops(fmt::format("{}{}output({})", draft.text, line, gradients.front().name));
   } catch (const Error& error) {
     if (std::string_view(error.what()).find("has no derivative") != std::string_view::npos) return;
   }
@@ -246,12 +241,19 @@ void add_gradients(Draft& draft) {
 
 }  // namespace
 
+Scale mixed_scale(std::uint64_t seed) {
+  using enum Scale;
+  harness::Draws draws(seed * 7 + 1);
+  if (draws.chance(65)) return Emulated;
+  return draws.one_of(
+      {Large, Large, Large, Reductions, Layers, Peers, Peers, Gradients, Gradients, Gradients});
+}
+
 std::string generate_program(std::uint64_t seed, Scale scale) {
   Draft draft{harness::Draws(seed)};
   harness::Draws& draws = draft.draws;
-  draft.text = fmt::format("# arch: sm_{}\n", draws.one_of({75, 80, 86, 89, 90, 90, 90, 100, 120}));
-  if (draws.chance(30)) draft.text += "# calls: 2\n";
-  draft.text += stream_settings(seed) + peer_settings(seed, scale);
+  draft.text = random_conditions(seed, scale);
+  draft.is_differentiated = scale == Scale::Gradients;
   try {
     if (scale == Scale::Layers || (scale == Scale::Gradients && draws.chance(40))) {
       add_layers(draft);

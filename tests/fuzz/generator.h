@@ -15,7 +15,11 @@ enum class Scale : std::uint8_t {
   Gradients,   ///< a chain of ops or of layers, and its derivative
 };
 
-/// The text of a valid program, in the conventions of check.h. A seed always gives the same one.
+/// One of those that can be run, and in two seeds of three the cheapest.
+Scale mixed_scale(std::uint64_t seed);
+
+/// The text of a valid program, in the conventions of check.h and conditions.h. A seed always gives the same
+/// one.
 std::string generate_program(std::uint64_t seed, Scale scale);
 
 }  // namespace meshfuse::fuzz

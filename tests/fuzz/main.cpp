@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <fstream>
+#include <functional>
 #include <map>
 #include <set>
 #include <span>
@@ -14,6 +15,7 @@
 #include "fuzz/generator.h"
 #include "fuzz/shrink.h"
 #include "support/check.h"
+#include "support/environment.h"
 
 namespace meshfuse::fuzz {
 namespace {
@@ -25,11 +27,13 @@ constexpr std::string_view kUsage = R"(Usage: random_programs COMMAND ...
   layers FIRST COUNT [N] the same, with layers of parallel models, whose collectives are grouped and hidden
   peers FIRST COUNT [N]  the same, with row code between random shardings, and always with peer memory
   grad FIRST COUNT [N]   the same, with the gradient of a result
+  mixed FIRST COUNT [N]  the same, with one of those six kinds for each seed
   plan FIRST COUNT       only plan, with larger programs, which is many times faster
   show SEED [COMMAND]    print the program that `run`, or that command, makes of a seed
   replay FILE...         plan, emulate and compile these programs
   shrink FILE            print a smaller program that fails as this one does
-A seed that fails is written to fault_SEED.fusion, shrunk if it is the first to fail in its way.
+A seed that fails is written to fault_SEED.fusion, shrunk if it is the first to fail in its way,
+unless MESHFUSE_TEST_SHRINK is 0.
 )";
 
 std::string shrunk(const std::string& text, const Verdict& fault) {
@@ -41,27 +45,41 @@ std::string shrunk(const std::string& text, const Verdict& fault) {
   });
 }
 
-int check_seeds(std::uint64_t first, std::uint64_t count, Scale scale, std::uint64_t nvrtc_period) {
-  const bool emulates = scale != Scale::Planned;
+using ScaleOfSeed = std::function<Scale(std::uint64_t)>;
+
+const std::map<std::string, ScaleOfSeed>& commands() {
+  const auto always = [](Scale scale) { return [scale](std::uint64_t) { return scale; }; };
+  static const std::map<std::string, ScaleOfSeed> table{
+      {"run", always(Scale::Emulated)},   {"large", always(Scale::Large)},
+      {"layers", always(Scale::Layers)},  {"peers", always(Scale::Peers)},
+      {"grad", always(Scale::Gradients)}, {"sums", always(Scale::Reductions)},
+      {"plan", always(Scale::Planned)},   {"mixed", mixed_scale}};
+  return table;
+}
+
+int check_seeds(std::uint64_t first, std::uint64_t count, const ScaleOfSeed& scale_of,
+                std::uint64_t nvrtc_period) {
+  const bool emulates = scale_of(first) != Scale::Planned;
   const bool compiles = emulates && nvrtc_period > 0 && nvrtc_available();
   if (compiles) compile_with_nvrtc("", Target::named("sm_90"));  // loaded once, for all child processes
-  int passed = 0, compiled = 0, unvectorized = 0, overlapped = 0, grouped = 0, exchanged = 0, faults = 0;
+  int passed = 0, compiled = 0, unvectorized = 0, faults = 0;
+  std::map<std::string, int> reached{
+      {"two streams", 0}, {"grouped collectives", 0}, {"kernels among peers", 0}};
   std::set<std::string> signatures;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
-    const std::string text = generate_program(seed, scale);
+    const std::string text = generate_program(seed, scale_of(seed));
     const Checks checks{.emulate = emulates, .nvrtc = compiles && seed % nvrtc_period == 0};
     const Verdict verdict = check_program(text, checks);
     if (verdict.kind != Verdict::Kind::Fault) {
       ++passed;
       compiled += static_cast<int>(checks.nvrtc);
       unvectorized += static_cast<int>(verdict.kind == Verdict::Kind::Unvectorized);
-      overlapped += static_cast<int>(verdict.overlapped);
-      grouped += static_cast<int>(verdict.grouped);
-      exchanged += static_cast<int>(verdict.exchanged);
+      for (const std::string& name : verdict.reached) ++reached[name];
     } else {
       ++faults;
       // A crash in the smaller program would prove nothing where the larger was never run.
-      const bool shrinks = signatures.insert(verdict.signature()).second &&
+      const bool shrinks = environment("MESHFUSE_TEST_SHRINK") != "0" &&
+                           signatures.insert(verdict.signature()).second &&
                            (emulates || verdict.message.starts_with("planning"));
       fmt::print("seed {}: {}\n", seed, verdict.message);
       std::fflush(stdout);
@@ -69,10 +87,10 @@ int check_seeds(std::uint64_t first, std::uint64_t count, Scale scale, std::uint
     }
   }
   fmt::print(
-      "seeds {} to {}: {} passed ({}, {} also compiled by NVRTC, {} with unroll for a refused vectorize, {} "
-      "on two streams, {} with grouped collectives, {} with kernels among peers), {} faults\n",
-      first, first + count - 1, passed, emulates ? "emulated" : "planned", compiled, unvectorized, overlapped,
-      grouped, exchanged, faults);
+      "seeds {} to {}: {} passed ({}, {} also compiled by NVRTC, {} with unroll for a refused vectorize), {} "
+      "faults\n",
+      first, first + count - 1, passed, emulates ? "run" : "planned", compiled, unvectorized, faults);
+  for (const auto& [name, programs] : reached) fmt::print("{:>8} with {}\n", programs, name);
   return faults == 0 && passed > 0 ? 0 : 1;
 }
 
@@ -94,18 +112,13 @@ int replay(std::span<const std::string> paths) {
 
 int dispatch(const std::string& command, std::span<const std::string> arguments) {
   const auto number = [&](size_t i) { return std::stoull(arguments[i]); };
-  const std::map<std::string, Scale> emulated{{"run", Scale::Emulated},   {"large", Scale::Large},
-                                              {"layers", Scale::Layers},  {"peers", Scale::Peers},
-                                              {"grad", Scale::Gradients}, {"sums", Scale::Reductions}};
-  if (emulated.contains(command) && (arguments.size() == 2 || arguments.size() == 3)) {
-    return check_seeds(number(0), number(1), emulated.at(command), arguments.size() == 3 ? number(2) : 1);
-  }
-  if (command == "plan" && arguments.size() == 2) return check_seeds(number(0), number(1), Scale::Planned, 0);
+  if (commands().contains(command) && (arguments.size() == 2 || arguments.size() == 3))
+    return check_seeds(number(0), number(1), commands().at(command), arguments.size() == 3 ? number(2) : 1);
   if (command == "replay" && !arguments.empty()) return replay(arguments);
   if (command == "show" &&
-      (arguments.size() == 1 || (arguments.size() == 2 && emulated.contains(arguments[1])))) {
-    fmt::print("{}", generate_program(number(0),
-                                      arguments.size() == 1 ? Scale::Emulated : emulated.at(arguments[1])));
+      (arguments.size() == 1 || (arguments.size() == 2 && commands().contains(arguments[1])))) {
+    const ScaleOfSeed& scale_of = commands().at(arguments.size() == 1 ? "run" : arguments[1]);
+    fmt::print("{}", generate_program(number(0), scale_of(number(0))));
     return 0;
   }
   if (command == "shrink" && arguments.size() == 1) {

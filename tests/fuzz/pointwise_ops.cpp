@@ -117,7 +117,7 @@ Value random_unary(Draft& draft, const Value& operand) {
   const Value x = without_bool(draft, operand);
   if (draws.chance(30)) return smooth_function(draft, x);
   if (x.accuracy == Rounded || draws.chance(50))
-    return apply(draws.one_of({"clone", "neg", "abs", "relu"}), x, x);
+    return apply(draws.one_of({"clone", "neg", "abs", "relu", "neg", "abs", "relu", "detach"}), x, x);
   if (draws.chance(60))
     return apply(draws.one_of({"sign", "floor", "ceil", "round", "trunc"}), x, {Whole, x.bound + 1});
   if (draws.chance(60)) return apply("sqrt", x, {Exact, x.bound + 1});

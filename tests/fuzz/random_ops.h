@@ -26,6 +26,9 @@ Value random_normalization(Draft& draft, const Value& x);
 Value random_product(Draft& draft, const Value& x);
 /// With `x` as the queries; or else one of its gradients.
 Value random_attention(Draft& draft, const Value& x);
+Value random_external(Draft& draft, const Value& x);
+/// An op on each device's piece, between `to_local` and `from_local`.
+Value random_local_code(Draft& draft, const Value& x);
 
 /// A tensor of this shape: one that the program has, a new input, or from a factory.
 Value operand_like(Draft& draft, DType dtype, const Extents& shape);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "fuzz/draft.h"
-#include "meshfuse/program_text.h"
+#include "fuzz/external_ops.h"
 
 namespace meshfuse::fuzz {
 namespace {
@@ -67,7 +67,8 @@ Lines substituted(Lines lines, size_t first_line, const std::string& from, const
 Tokens input_in_place_of(const Lines& lines, std::ptrdiff_t at) {
   try {
     const std::string text = join_lines({lines.begin(), lines.begin() + at + 1});
-    const OutputDescription tensor = read_program(text + "output(" + lines[at][0] + ")").outputs().back();
+    const OutputDescription tensor =
+        read_with_external_ops(text + "output(" + lines[at][0] + ")").outputs().back();
     Extents shape;
     for (const Size& size : tensor.shape) shape.push_back({size.evaluate()});
     return split_lines(call_text("input", {spelled(tensor.dtype), shape_text(shape)})).front();
@@ -118,7 +119,7 @@ std::vector<Lines> edits_of(const Lines& lines, std::ptrdiff_t at) {
 
 bool is_readable(const std::string& text) {
   try {
-    return !read_program(text).outputs().empty();
+    return !read_with_external_ops(text).outputs().empty();
   } catch (const std::exception&) {
     return false;
   }

@@ -6,6 +6,8 @@
 #include <cstdlib>
 #include <stdexcept>
 
+#include "harness/addends.h"
+#include "harness/scribbled_blocks.h"
 #include "meshfuse/program_text.h"
 
 namespace meshfuse::harness {
@@ -37,6 +39,26 @@ void compare_traffic(const PlanDescription& plan, std::vector<std::string>& mism
     if (std::abs(step.bytes_moved - counted) <= counted / 10 + 256) continue;
     mismatches.push_back(step.label + " predicts " + std::to_string(step.bytes_moved) + " bytes, and moves " +
                          std::to_string(counted));
+  }
+}
+
+void compare_outputs(const Fusion& reference, const HostTensors& inputs, const HostTensors& outputs,
+                     const SizeValues& sizes, std::vector<std::string>& mismatches) {
+  for (const Comparison& comparison : compare_with_reference(reference, inputs, outputs, {.sizes = sizes})) {
+    if (comparison.mismatches == 0) continue;
+    mismatches.push_back(comparison.name + comparison.first_mismatch + " (" +
+                         std::to_string(comparison.mismatches) + " wrong)");
+  }
+}
+
+void make_earlier_calls(const Executor& executor, const Fusion& reference, const RunSettings& settings) {
+  if (const auto& earlier = settings.earlier_sizes) {
+    const HostTensors data = random_inputs(reference, settings.seed, {.sizes = *earlier});
+    executor.bind(executor.scatter(data, *earlier), {}, {.sizes = *earlier});
+  }
+  for (auto [earlier, data] : settings.earlier_runs) {
+    data.merge(random_inputs(reference, settings.seed + 1, {.sizes = earlier}));
+    executor.run(executor.scatter(data, earlier), {.sizes = earlier});
   }
 }
 
@@ -93,33 +115,39 @@ Device test_device(const std::string& arch) {
 }
 
 ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings) {
+  const Fusion& reference = settings.reference ? *settings.reference : fusion;
   HostTensors inputs = settings.inputs;
   SizeValues sizes = settings.sizes;
   sizes.merge(fusion.default_sizes());
-  inputs.merge(random_inputs(fusion, settings.seed, {.sizes = sizes}));
+  inputs.merge(random_inputs(reference, settings.seed, {.sizes = sizes}));
   ProgramRun run{.ranks = std::vector<PlanDescription>(fusion.world_size())};
   const auto run_rank = [&](const Communicator& communicator) {
     const Executor executor(fusion, communicator,
                             {.strict_communication = settings.strict_communication,
+                             .links = settings.links,
                              .overlap_budget = settings.overlap_budget,
                              .peer_memory = settings.peer_memory,
                              .memory_budget = settings.memory_budget});
-    if (const auto& earlier = settings.earlier_sizes) {
-      const HostTensors data = random_inputs(fusion, settings.seed, {.sizes = *earlier});
-      executor.bind(executor.scatter(data, *earlier), {}, {.sizes = *earlier});
-    }
-    for (auto [earlier, data] : settings.earlier_runs) {
-      data.merge(random_inputs(fusion, settings.seed + 1, {.sizes = earlier}));
-      executor.run(executor.scatter(data, earlier), {.sizes = earlier});
-    }
-    const DeviceTensors pieces = executor.scatter(inputs, sizes);
+    make_earlier_calls(executor, reference, settings);
+    const DeviceTensors pieces = settings.has_real_addends ? scatter_with_addends(executor, inputs, sizes)
+                                                           : executor.scatter(inputs, sizes);
+    const auto check = [&](const DeviceTensors& outputs) {
+      if (const auto why = executor.peer_memory_fallback()) throw std::logic_error("no peer memory: " + *why);
+      Executor::Gathered gathered = executor.gather(outputs, sizes);
+      if (communicator.rank() != 0) return;
+      compare_replicas(executor.planner(), gathered, sizes, run.mismatches);
+      run.outputs = std::move(gathered.whole);
+      compare_outputs(reference, inputs, run.outputs, sizes, run.mismatches);
+    };
     BoundCall call = executor.bind(pieces, {}, {.sizes = sizes});
+    if (settings.call == CallKind::OnDemand) {
+      run.ranks[communicator.rank()] = call.describe();
+      ScribbledBlocks blocks(executor, OnDemandCall(executor, pieces, {}, {.sizes = sizes}));
+      return check(blocks.run_on(pieces));
+    }
+    if (settings.call == CallKind::Tuned) call.tune(1, [&](const TuningTrial&) { check(call.outputs()); });
     run.ranks[communicator.rank()] = call.profile();
-    if (const auto why = executor.peer_memory_fallback()) throw std::logic_error("no peer memory: " + *why);
-    Executor::Gathered gathered = executor.gather(call.outputs(), sizes);
-    if (communicator.rank() != 0) return;
-    compare_replicas(executor.planner(), gathered, sizes, run.mismatches);
-    run.outputs = std::move(gathered.whole);
+    check(call.outputs());
   };
   const Device device = test_device(settings.arch);
   run_in_process(fusion.world_size(), run_rank, {.device = device});
@@ -129,11 +157,6 @@ ProgramRun run_fusion(const Fusion& fusion, const RunSettings& settings) {
     run.rerun_on_emulator = [fusion, emulated] { return run_fusion(fusion, emulated); };
   }
   for (const PlanDescription& plan : run.ranks) compare_traffic(plan, run.mismatches);
-  for (const Comparison& comparison : compare_with_reference(fusion, inputs, run.outputs, {.sizes = sizes})) {
-    if (comparison.mismatches == 0) continue;
-    run.mismatches.push_back(comparison.name + comparison.first_mismatch + " (" +
-                             std::to_string(comparison.mismatches) + " wrong)");
-  }
   return run;
 }
 
@@ -154,10 +177,7 @@ std::vector<std::string> run_passes(const Fusion& whole, const ForwardAndBackwar
   }
   HostTensors outputs;
   for (const OutputDescription& output : whole.outputs()) outputs[output.name] = results.at(output.name);
-  for (const Comparison& comparison :
-       compare_with_reference(whole, inputs, outputs, {.sizes = settings.sizes})) {
-    if (comparison.mismatches > 0) mismatches.push_back(comparison.name + comparison.first_mismatch);
-  }
+  compare_outputs(whole, inputs, outputs, settings.sizes, mismatches);
   return mismatches;
 }
 

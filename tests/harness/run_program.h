@@ -12,6 +12,12 @@
 
 namespace meshfuse::harness {
 
+enum class CallKind : std::uint8_t {
+  Profiled,  ///< a bound call, whose accesses the emulator counts
+  OnDemand,  ///< with `ScribbledBlocks`
+  Tuned,     ///< like the first, after a checked run of each launch configuration
+};
+
 struct RunSettings {
   ScalarValues set;  ///< new defaults for the dims and scalars of program text
   std::uint64_t seed = 0;
@@ -30,6 +36,12 @@ struct RunSettings {
   /// Calls that the executor runs first, which leave their epochs and stale data in peer memory.
   std::vector<EarlierRun> earlier_runs;
   std::optional<std::int64_t> memory_budget;
+  LinkModel links;
+  CallKind call = CallKind::Profiled;
+  bool has_real_addends = false;  ///< see `scatter_with_addends`
+  /// A program of the same inputs and outputs, for the reference evaluator to take in place of the one that
+  /// runs.
+  std::optional<Fusion> reference;
 };
 
 struct ProgramRun {

@@ -4,7 +4,7 @@
 
 #include "comm/overlap_checks.h"
 #include "comm/peer_checks.h"
-#include "device/device.h"
+#include "harness/scribbled_blocks.h"
 #include "meshfuse/ops.h"
 #include "runtime/fixtures.h"
 
@@ -14,78 +14,22 @@ namespace {
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 
-/// One rank's on-demand call, and the source of its blocks. As a caching allocator's other users might, it
-/// writes to each block on the call's stream just before giving it and just after getting it back. The
-/// emulator then finds a race if the other stream touches a block too early or too late.
-class ScribbledCall : public BlockSource {
+/// One rank's on-demand call, which holds each run against the reference.
+class ScribbledCall : public harness::ScribbledBlocks {
  public:
   ScribbledCall(const Executor& executor, const OnDemandCall::Delegates& delegates = {})
-      : executor_(executor),
-        fusion_(executor.planner().fusion()),
-        whole_(random_inputs(fusion_)),
-        call(executor, executor.scatter(whole_), {}, {}, delegates) {}
+      : ScribbledBlocks(
+            executor, OnDemandCall(executor, executor.scatter(random_inputs(executor.planner().fusion())), {},
+                                   {}, delegates)) {}
 
   void run() {
-    const DeviceTensors pieces = executor_.scatter(whole_);
-    owners_.assign(call.blocks().size(), nullptr);
-    addresses.assign(call.blocks().size(), nullptr);
-    std::vector<const void*> inputs;
-    for (const InputDescription& input : fusion_.inputs()) {
-      void* address = pieces.contains(input.name) ? pieces.at(input.name).data : nullptr;
-      addresses[inputs.size()] = address;
-      inputs.push_back(address);
-    }
-    events.clear();
-    call.run(inputs, *this);
-    executor_.synchronize();
-
-    DeviceTensors outputs = call.outputs();
-    for (size_t block = inputs.size(); const OutputDescription& output : fusion_.outputs()) {
-      if (outputs.contains(output.name))
-        outputs.at(output.name).data = output.into ? pieces.at(*output.into).data : addresses[block];
-      ++block;
-    }
-    const Executor::Gathered gathered = executor_.gather(outputs);
+    const Fusion& fusion = executor_.planner().fusion();
+    const HostTensors whole = random_inputs(fusion);
+    const Executor::Gathered gathered = executor_.gather(run_on(executor_.scatter(whole)));
     if (executor_.rank() != 0) return;
-    for (const Comparison& comparison : compare_with_reference(fusion_, whole_, gathered.whole))
+    for (const Comparison& comparison : compare_with_reference(fusion, whole, gathered.whole))
       EXPECT_EQ(comparison.mismatches, 0) << comparison.name << comparison.first_mismatch;
   }
-
-  void* acquire(int block) override {
-    const auto bytes = static_cast<std::int64_t>(call.blocks()[block].bytes);
-    EXPECT_EQ(addresses[block], nullptr);
-    void* address = bytes > 0 ? executor_.device().allocate(bytes) : nullptr;
-    owners_[block] = {address, [device = executor_.device()](void* memory) { device.free(memory); }};
-    addresses[block] = address;
-    scribble('+', block);
-    return address;
-  }
-  void* acquire_in_place(int block, int dying) override {
-    owners_[block] = owners_[dying];
-    addresses[block] = std::exchange(addresses[dying], nullptr);
-    scribble('=', dying);
-    return addresses[block];
-  }
-  void release(int block) noexcept override { scribble('-', block); }
-
- private:
-  void scribble(char sign, int id) {
-    const Block& block = call.blocks()[id];
-    events.push_back(sign + (block.role == Block::Role::Input    ? fusion_.inputs()[block.position].name
-                             : block.role == Block::Role::Output ? fusion_.outputs()[block.position].name
-                                                                 : std::to_string(block.bytes)));
-    if (addresses[id] != nullptr) executor_.device().impl().clear(addresses[id], block.bytes, nullptr);
-  }
-
-  Executor executor_;
-  Fusion fusion_;
-  HostTensors whole_;
-  std::vector<std::shared_ptr<void>> owners_;
-
- public:
-  OnDemandCall call;
-  std::vector<void*> addresses;
-  std::vector<std::string> events;  ///< a temporary is named by its bytes
 };
 
 std::vector<std::string> events_of(std::string_view program) {
