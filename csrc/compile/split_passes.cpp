@@ -38,6 +38,24 @@ std::vector<TensorId> saved_tensors(const ir::Graph& graph) {
   return saved;
 }
 
+/// Of two equal ops the earlier is kept, and that may be the backward pass's: the gradient of `sin(x)`
+/// computes `cos(x)`. If the program gives `cos(x)` as an output later, it is still the forward pass's to
+/// compute.
+ir::Graph without_redundancy(const ir::Graph& program) {
+  const recompute::Crossings crossings(program, recompute::Crossings::Passes::Apart);
+  ir::Graph graph = transforms::remove_redundancy(program);
+  std::vector<bool> serves_forward(graph.size());
+  for (size_t i = 0; i < program.outputs.size(); ++i) {
+    if (!crossings.is_backward(program.outputs[i].tensor)) serves_forward[graph.outputs[i].tensor] = true;
+  }
+  for (TensorId id = graph.size(); id-- > 0;) {
+    if (!serves_forward[id]) continue;
+    graph[id].pass = ir::Pass::Forward;
+    for (const TensorId operand : graph[id].operands) serves_forward[operand] = true;
+  }
+  return graph;
+}
+
 class PassSplitter {
  public:
   /// `graph` has its Saved and Recomputed tensors marked.
@@ -158,7 +176,7 @@ ForwardAndBackward split_passes(const Fusion& fusion, const SplitOptions& option
   if (options.saved_bytes.value_or(0) < 0)
     fail("split_passes: saved_bytes must not be negative, and is {}", *options.saved_bytes);
   if (ops::Access::builder(fusion).part) fail("split_passes: this is one pass of a program already");
-  const ir::Graph graph = transforms::remove_redundancy(graph_of(fusion));
+  const ir::Graph graph = without_redundancy(graph_of(fusion));
   const recompute::Crossings crossings(graph, recompute::Crossings::Passes::Apart);
   if (std::ranges::none_of(graph.outputs,
                            [&](const auto& output) { return crossings.is_backward(output.tensor); }))

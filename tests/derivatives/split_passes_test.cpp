@@ -111,6 +111,19 @@ TEST(SplitPasses, DropWhatOnlyAnAbsentCotangentReaches) {
               ThrowsMessage<Error>(HasSubstr("no input named 'dz'")));
 }
 
+TEST(SplitPasses, AnOutputThatTheGradientComputesTooStaysForward) {
+  const Fusion whole = read_program(R"(
+    x = input(f32, [6])
+    dx, = grad(sum(sin(x)), [x])
+    y = cos(x) + 1
+    output(y)
+    output(dx))");
+  const ForwardAndBackward passes = split_passes(whole);
+  EXPECT_THAT(names_of(passes.forward.outputs()), testing::Contains("y"));
+  EXPECT_THAT(names_of(passes.backward.outputs()), ElementsAre("dx"));
+  EXPECT_THAT(harness::run_passes(whole, passes), IsEmpty());
+}
+
 TEST(SplitPasses, RefuseWithTheCause) {
   EXPECT_THAT([] { split_passes(read_program("x = input(f32, [2])\ny = -x\noutput(y)")); },
               ThrowsMessage<Error>(HasSubstr("no backward pass")));
