@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
 #include "cost/predict.h"
 #include "meshfuse/plan_description.h"
@@ -26,9 +27,12 @@ std::string type_text(const TensorDescription& tensor) {
   return fmt::format("{}[{}]", name_of(tensor.dtype), fmt::join(tensor.shape, ", "));
 }
 
+/// Those that have a name in the program, and those that a step mentions.
 std::vector<std::string> tensor_lines(const PlanDescription& plan) {
   std::vector<bool> shown(plan.tensors.size());
+  std::set<std::string_view> mentioned;
   for (const StepDescription& step : plan.steps) {
+    for (const TensorUse& use : step.tensors) mentioned.insert(use.name);
     for (const CollectivePart& part : step.parts) {
       shown[part.tensor] = true;
       shown[plan.tensors[part.tensor].operands[0]] = true;
@@ -38,7 +42,7 @@ std::vector<std::string> tensor_lines(const PlanDescription& plan) {
   std::array<size_t, 4> widths{};
   for (size_t i = 0; i < plan.tensors.size(); ++i) {
     const TensorDescription& tensor = plan.tensors[i];
-    if (!tensor.named && !shown[i]) continue;
+    if (!tensor.named && !shown[i] && !mentioned.contains(tensor.name)) continue;
     rows.push_back({tensor.name, type_text(tensor), tensor.sharding,
                     tensor.local_shape ? fmt::format("holds [{}]", fmt::join(*tensor.local_shape, ", "))
                                        : "holds nothing"});
@@ -49,7 +53,10 @@ std::vector<std::string> tensor_lines(const PlanDescription& plan) {
   }
   std::vector<std::string> lines;
   lines.reserve(rows.size());
+  // The compiler's views and copies of a tensor keep its name, and often all else that a row shows.
+  std::set<std::array<std::string, 4>> printed;
   for (const auto& row : rows) {
+    if (!printed.insert(row).second) continue;
     lines.push_back(fmt::format("  {:{}}  {:{}}  {:{}}  {}", row[0], widths[0], row[1], widths[1], row[2],
                                 widths[2], row[3]));
   }

@@ -35,6 +35,23 @@ std::vector<json> events_of(const std::string& trace, std::string_view phase) {
   return found;
 }
 
+TEST(Rendering, APlanListsEachTensorOfItsStepsOnce) {
+  const PlanDescription plan = Planner(read_program(R"(
+m = mesh(tp=2)
+x = input(f32, [8, 16], shard=[tp, None])
+up = input(f32, [64, 16], shard=[tp, None])
+down = input(f32, [16, 64], shard=[None, tp])
+a = gelu(linear(x, up))
+y = linear(a, down)
+output(y, shard=[tp, None]))"))
+                                   .describe();
+  const std::string text = to_text(plan);
+  for (const StepDescription& step : plan.steps) {
+    for (const TensorUse& use : step.tensors) EXPECT_THAT(text, HasSubstr("\n  " + use.name + "  "));
+  }
+  EXPECT_EQ(text.find("\n  a  "), text.rfind("\n  a  "));
+}
+
 TEST(Rendering, APlanShowsItsStreamsWaitsAndExposedTime) {
   const std::vector plans{Planner(read_program(kOverlapping)).describe()};
   const PlanDescription& plan = plans[0];
