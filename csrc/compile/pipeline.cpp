@@ -130,7 +130,8 @@ Plan plan_rank(const ir::Graph& distributed, const dataflow::ExternalViews& view
   if (options.features.batching)
     program = verified("batch_kernels", host::batch_kernels(std::move(program), for_kernels, guards));
   program = verified("plan_memory", host::plan_memory(std::move(program)));
-  if (options.features.in_place) program = host::find_replacements(std::move(program), guards);
+  if (options.features.in_place)
+    program = verified("find_replacements", host::find_replacements(std::move(program), guards));
   return {std::move(program), guards.conditions()};
 }
 

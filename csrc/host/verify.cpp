@@ -24,6 +24,7 @@ class ProgramVerifier {
       check_released_memory();
       for (const Region& region : step.reads) visit(region, false);
       for (const Region& region : step.writes) visit(region, true);
+      for (const Region& region : step.writes) check_replacement(step, region.buffer);
       if (const auto* launch = step.as<Launch>()) {
         check_parameters(step, launch->kernel);
         check_independence(launch->batched);
@@ -56,6 +57,7 @@ class ProgramVerifier {
     std::vector<Access> writes;  ///< the last of the whole buffer, and those of parts since
     std::vector<Access> reads;   ///< likewise since the last write of the whole
     bool is_in_bucket = false;
+    std::optional<dataflow::BufferId> replaced_by;
   };
   struct Release {
     StepId last_use, user;
@@ -87,6 +89,17 @@ class ProgramVerifier {
   bool follows(StepId earlier) const {
     const auto known = clocks_.back().find(program_.steps[earlier].stream);
     return known != clocks_.back().end() && known->second >= earlier;
+  }
+
+  void check_replacement(const Step& step, dataflow::BufferId id) {
+    const dataflow::PlanBuffer& fresh = program_.buffers()[id];
+    if (!fresh.may_replace || fresh.first_use != step_) return;
+    const dataflow::BufferId old = *fresh.may_replace;
+    require(step.as<Launch>() != nullptr, "is no kernel, and would write over", old);
+    require(program_.buffers()[old].last_use == step_ && program_.buffers()[old].role != Role::Output,
+            "would write over a buffer that does not end here:", old);
+    require(std::exchange(buffers_[old].replaced_by, id).value_or(id) == id, "would write two results over",
+            old);
   }
 
   /// Workspace whose life has ended may be any later step's, so every step that used it must have ended too.

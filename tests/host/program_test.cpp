@@ -48,6 +48,14 @@ TEST_F(HostVerifier, NamesEachWayThatAPassCanBreakAProgram) {
          p.steps[1].stream = 1;
          p.steps[1].after = {0};
        }},
+      {"is no kernel",
+       [](Program& p) {
+         p.memory.buffers()[p.steps[1].writes[0].buffer].may_replace = p.steps[0].writes[0].buffer;
+       }},
+      {"does not end here",
+       [](Program& p) {
+         p.memory.buffers()[p.steps[0].writes[0].buffer].may_replace = p.steps[0].reads[0].buffer;
+       }},
       {"not launched before it", [](Program& p) { p.steps[1].after = {2}; }}};
   for (const auto& fault : faults)
     EXPECT_THAT([&] { check(fault.second); }, ThrowsMessage<InternalError>(HasSubstr(fault.first)));
