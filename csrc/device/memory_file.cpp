@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cerrno>
+#include <filesystem>
 #include <system_error>
 
 #include "support/check.h"
@@ -35,6 +36,13 @@ std::string MemoryFile::contents() const {
     bytes.append(block.data(), count);
   }
   return bytes;
+}
+
+std::string MemoryFile::folder() {
+  std::error_code error;
+  const std::filesystem::path folder = std::filesystem::canonical("/proc/self/fd", error);
+  if (error) fail("the emulator reaches its files through /proc/self/fd: {}", error.message());
+  return folder.string() + "/";
 }
 
 }  // namespace meshfuse

@@ -16,6 +16,8 @@ class MemoryFile {
 
   int descriptor() const { return descriptor_; }
   std::string contents() const;
+  /// "/proc/PID/fd/", in which any process of this user finds the file under its descriptor's number.
+  static std::string folder();
 
  private:
   int descriptor_;

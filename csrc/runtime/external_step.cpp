@@ -23,23 +23,11 @@ ExternalTensor lend_piece(const StridedTensor& piece, const DeviceImpl& device, 
   return lent;
 }
 
-/// Without the gaps, which may be another tensor's. It has an element.
+/// It has an element.
 emulator::ByteSet bytes_of_view(const DeviceTensor& view) {
-  const auto first = reinterpret_cast<std::uintptr_t>(view.data);
-  const std::int64_t element_bytes = size_of(view.dtype);
-  std::int64_t count = 1, last = 0;
-  for (size_t d = 0; d < view.shape.size(); ++d) {
-    count *= view.shape[d];
-    last += (view.shape[d] - 1) * view.strides[d];
-  }
-  emulator::ByteSet bytes = emulator::ByteSet::none_of(first, first + (last + 1) * element_bytes);
-  for (std::int64_t element = 0; element < count; ++element) {
-    std::int64_t offset = 0, rest = element;
-    for (size_t d = view.shape.size(); d-- > 0; rest /= view.shape[d])
-      offset += rest % view.shape[d] * view.strides[d];
-    bytes.add(first + offset * element_bytes, element_bytes);
-  }
-  return bytes;
+  std::vector<emulator::ByteSet::Axis> axes;
+  for (size_t d = 0; d < view.shape.size(); ++d) axes.push_back({view.shape[d], view.strides[d]});
+  return emulator::ByteSet::of_strided(view.data, size_of(view.dtype), axes, 1);
 }
 
 void add_views(std::span<const ExternalTensor> views, std::vector<emulator::ByteSet>& touched) {

@@ -30,6 +30,26 @@ ByteSet ByteSet::none_of(std::uintptr_t begin, std::uintptr_t end) {
   return set;
 }
 
+ByteSet ByteSet::of_strided(const void* first, std::int64_t element_bytes, std::span<const Axis> axes,
+                            std::int64_t run) {
+  std::int64_t runs = 1, lowest = 0, highest = 0;
+  for (const auto& [count, stride] : axes) {
+    runs *= count;
+    (stride < 0 ? lowest : highest) += (count - 1) * stride;
+  }
+  const auto address_of = [&](std::int64_t element) {
+    return reinterpret_cast<std::uintptr_t>(first) + element * element_bytes;
+  };
+  ByteSet set = none_of(address_of(lowest), address_of(highest + run));
+  for (std::int64_t number = 0; number < runs; ++number) {
+    std::int64_t element = 0, rest = number;
+    for (size_t d = axes.size(); d-- > 0; rest /= axes[d].count)
+      element += rest % axes[d].count * axes[d].stride;
+    set.add(address_of(element), run * element_bytes);
+  }
+  return set;
+}
+
 void ByteSet::add(std::uintptr_t address, std::size_t bytes) {
   auto* lines = reinterpret_cast<std::uint64_t*>(bits_.get());
   const std::uintptr_t end = address + bytes;

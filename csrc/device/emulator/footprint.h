@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "device/emulator/pages.h"
@@ -17,6 +18,14 @@ class ByteSet {
   static ByteSet all_of(std::uintptr_t begin, std::uintptr_t end) { return {begin, end}; }
   /// An empty set, to which bytes of that range may be added.
   static ByteSet none_of(std::uintptr_t begin, std::uintptr_t end);
+
+  struct Axis {
+    std::int64_t count, stride;  ///< the count is positive, and the stride in elements
+  };
+  /// A strided tensor's, without the gaps, which may be another tensor's. Each index along `axes` starts a
+  /// run of `run` adjacent elements.
+  static ByteSet of_strided(const void* first, std::int64_t element_bytes, std::span<const Axis> axes,
+                            std::int64_t run);
 
   void add(std::uintptr_t address, std::size_t bytes);
   std::optional<std::uintptr_t> first_shared_with(const ByteSet& other) const;

@@ -1,6 +1,7 @@
 #include "device/emulator/host_attention.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -131,17 +132,9 @@ class KeyHead {
 
 ByteSet bytes_of_heads(const HeadsView& view, std::int64_t batches, std::int64_t heads, std::int64_t rows,
                        std::int64_t width, int element_bytes) {
-  const auto address_of = [&](std::int64_t batch, std::int64_t head, std::int64_t row) {
-    return reinterpret_cast<std::uintptr_t>(view.data) +
-           (batch * view.batch_stride + head * view.head_stride + row * view.row_stride) * element_bytes;
-  };
-  ByteSet bytes = ByteSet::none_of(address_of(0, 0, 0),
-                                   address_of(batches - 1, heads - 1, rows - 1) + width * element_bytes);
-  for (std::int64_t matrix = 0; matrix < batches * heads; ++matrix) {
-    for (std::int64_t row = 0; row < rows; ++row)
-      bytes.add(address_of(matrix / heads, matrix % heads, row), width * element_bytes);
-  }
-  return bytes;
+  const std::array<ByteSet::Axis, 3> axes{
+      {{batches, view.batch_stride}, {heads, view.head_stride}, {rows, view.row_stride}}};
+  return ByteSet::of_strided(view.data, element_bytes, axes, width);
 }
 
 }  // namespace

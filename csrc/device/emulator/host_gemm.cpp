@@ -110,23 +110,13 @@ void multiply_fp8(const Gemm& gemm) {
   multiply<float, Float8E4M3, Result>(gemm);
 }
 
-/// Without the gaps between rows, which may be another tensor's. No extent is 0.
+/// No extent is 0.
 ByteSet bytes_of_matrices(const GemmMatrix& matrix, std::int64_t batches, std::int64_t rows,
                           std::int64_t columns, std::int64_t element_bytes) {
   const GemmLayout layout = layout_of(matrix, rows, columns);
   const auto [lines, length] = layout.row_major ? std::pair(rows, columns) : std::pair(columns, rows);
-  const auto address_of = [&](std::int64_t batch, std::int64_t line) {
-    return reinterpret_cast<std::uintptr_t>(matrix.data) +
-           (batch * matrix.batch_stride + line * layout.pitch) * element_bytes;
-  };
-  ByteSet bytes = ByteSet::none_of(
-      std::min(address_of(0, 0), address_of(batches - 1, 0)),
-      std::max(address_of(0, lines - 1), address_of(batches - 1, lines - 1)) + length * element_bytes);
-  for (std::int64_t batch = 0; batch < batches; ++batch) {
-    for (std::int64_t line = 0; line < lines; ++line)
-      bytes.add(address_of(batch, line), length * element_bytes);
-  }
-  return bytes;
+  const std::array<ByteSet::Axis, 2> axes{{{batches, matrix.batch_stride}, {lines, layout.pitch}}};
+  return ByteSet::of_strided(matrix.data, element_bytes, axes, length);
 }
 
 }  // namespace

@@ -3,8 +3,6 @@
 #include <dlfcn.h>
 #include <sys/stat.h>
 
-#include <filesystem>
-
 #include "device/emulator/launch.h"
 #include "device/memory_file.h"
 #include "support/check.h"
@@ -21,9 +19,7 @@ std::string unique_path_of(const MemoryFile& file) {
   struct stat status{};
   if (fstat(file.descriptor(), &status) != 0) internal_error("a file in memory has no status");
   // Not through "self", which a debugger that follows the path would take to mean the debugger.
-  std::error_code error;
-  std::string path = (std::filesystem::canonical("/proc/self/fd", error) / "").string();
-  if (error) fail("the emulator loads kernels through /proc/self/fd: {}", error.message());
+  std::string path = MemoryFile::folder();
   for (std::uint64_t bits = status.st_ino; bits != 0; bits /= 2) path += bits % 2 == 1 ? "./" : "/";
   return path + std::to_string(file.descriptor());
 }

@@ -1,7 +1,6 @@
 #include "device/emulator/pages.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -9,6 +8,7 @@
 #include <string>
 #include <system_error>
 
+#include "device/memory_file.h"
 #include "support/check.h"
 #include "support/fork.h"
 
@@ -22,14 +22,6 @@ constexpr std::size_t kMostHeapBytes = 16384;
 [[noreturn]] void refuse_pages(std::size_t bytes) {
   fail("the emulator is out of memory: cannot allocate {} bytes ({})", bytes,
        std::generic_category().message(errno));
-}
-
-int create_poison_file() {
-  const std::string poison(kPoisonFileBytes, static_cast<char>(kPoison));
-  const int file = memfd_create("meshfuse-poison", MFD_CLOEXEC);
-  if (file < 0 || write(file, poison.data(), poison.size()) != std::ssize(poison))
-    refuse_pages(poison.size());
-  return file;
 }
 
 Pages map_anonymous(std::size_t bytes, int flags) {
@@ -59,11 +51,13 @@ Pages resident_zeroed_pages(std::size_t bytes) { return zeroed(bytes, MAP_POPULA
 // Copy-on-write views of one small file, side by side.
 Pages poisoned_pages(std::size_t bytes) {
   const ForkDelay delay;
-  static const int file = create_poison_file();
+  // Never destroyed: the caller's statics may still allocate.
+  static const MemoryFile& file =
+      *new MemoryFile("meshfuse-poison", std::string(kPoisonFileBytes, static_cast<char>(kPoison)));
   Pages pages = map_anonymous(bytes, 0);  // which the system refuses if it could never be backed
   for (std::size_t offset = 0; offset < bytes; offset += kPoisonFileBytes) {
     if (mmap(pages.get() + offset, std::min(kPoisonFileBytes, bytes - offset), PROT_READ | PROT_WRITE,
-             MAP_PRIVATE | MAP_FIXED, file, 0) == MAP_FAILED) {
+             MAP_PRIVATE | MAP_FIXED, file.descriptor(), 0) == MAP_FAILED) {
       refuse_pages(bytes);
     }
   }

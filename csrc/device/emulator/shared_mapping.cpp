@@ -36,10 +36,7 @@ SharedMapping SharedMapping::create(std::size_t bytes) {
   SharedMapping mapping;
   mapping.file_ = std::make_unique<MemoryFile>(name.c_str());
   const int descriptor = mapping.file_->descriptor();
-  std::error_code error;
-  const std::filesystem::path folder = std::filesystem::canonical("/proc/self/fd", error);
-  if (error) fail("the emulator shares memory through /proc/self/fd: {}", error.message());
-  mapping.handle_ = fmt::format("{}/{} {}", folder.string(), descriptor, name);
+  mapping.handle_ = fmt::format("{}{} {}", MemoryFile::folder(), descriptor, name);
   if (ftruncate(descriptor, static_cast<off_t>(bytes)) == 0) mapping.pages_ = map_whole_file(descriptor);
   if (!mapping.pages_) fail("the emulator cannot map {} bytes to share: {}", bytes, reason_from_system());
   return mapping;

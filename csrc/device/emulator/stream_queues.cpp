@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <type_traits>
 #include <utility>
 
 #include "device/emulator/emulated_arena.h"
@@ -17,27 +18,19 @@ thread_local StreamQueues* current_queues = nullptr;
 thread_local const StreamQueues::RunningWork* running_work = nullptr;
 std::atomic<std::uint64_t> calls_so_far = 0;
 
-/// What running work gives to the device is part of that work, and so is done at once.
-class QueuesSetAside {
+/// Changes one of the pointers above until the end of a scope.
+template <typename Pointer>
+class PointerScope {
  public:
-  QueuesSetAside() : queues_(std::exchange(current_queues, nullptr)) {}
-  ~QueuesSetAside() { current_queues = queues_; }
-  QueuesSetAside(const QueuesSetAside&) = delete;
-  QueuesSetAside& operator=(const QueuesSetAside&) = delete;
+  PointerScope(Pointer& pointer, std::type_identity_t<Pointer> value)
+      : pointer_(pointer), outer_(std::exchange(pointer, value)) {}
+  ~PointerScope() { pointer_ = outer_; }
+  PointerScope(const PointerScope&) = delete;
+  PointerScope& operator=(const PointerScope&) = delete;
 
  private:
-  StreamQueues* queues_;
-};
-
-class RunningScope {
- public:
-  explicit RunningScope(const StreamQueues::RunningWork& work) : outer_(std::exchange(running_work, &work)) {}
-  ~RunningScope() { running_work = outer_; }
-  RunningScope(const RunningScope&) = delete;
-  RunningScope& operator=(const RunningScope&) = delete;
-
- private:
-  const StreamQueues::RunningWork* outer_;
+  Pointer& pointer_;
+  Pointer outer_;
 };
 
 }  // namespace
@@ -133,7 +126,8 @@ void StreamQueues::run_until(VectorClock goal) {
     is_needed = is_needed || goal.covers(turns_[turn]);
     if (is_needed) goal.merge(turns_[turn]);
   }
-  const QueuesSetAside aside;
+  // What running work gives to the device is part of that work, and so is done at once.
+  const PointerScope aside(current_queues, nullptr);
   const int step_being_queued = step_;
   std::vector<int> ready;
   while (!ended_.covers(goal)) {
@@ -157,7 +151,7 @@ void StreamQueues::run_first_of(int number) {
   queues_[number].waiting.pop_front();
   next.awaited.advance(number);
   const RunningWork running{call_, number, next.awaited, [&] { return names_.step(next.step); }};
-  const RunningScope scope(running);
+  const PointerScope scope(running_work, &running);
   Footprint footprint;
   next.work(&footprint);
   check_accesses_to_arenas(footprint);
