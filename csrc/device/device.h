@@ -108,13 +108,4 @@ class DeviceImpl {
   virtual void attention(const FusedAttention& attention, Stream stream) = 0;
 };
 
-/// Names the enclosed launches in a profiler (NVTX). It costs a few nanoseconds when none is attached.
-class ProfilerRange {
- public:
-  explicit ProfilerRange(const char* name);
-  ~ProfilerRange();
-  ProfilerRange(const ProfilerRange&) = delete;
-  ProfilerRange& operator=(const ProfilerRange&) = delete;
-};
-
 }  // namespace meshfuse

@@ -1,6 +1,7 @@
+#include "device/profiler_range.h"
+
 #include <utility>
 
-#include "device/device.h"
 #include "meshfuse/profiling.h"
 
 #ifdef MESHFUSE_HAS_NVTX

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "device/emulator/stream_queues.h"
+#include "device/profiler_range.h"
 #include "runtime/external_step.h"
 #include "runtime/library_functions.h"
 #include "support/check.h"
