@@ -7,6 +7,7 @@
 
 #include "comm/groups.h"
 #include "comm/host_sum.h"
+#include "comm/local_copies.h"
 #include "device/device.h"
 #include "device/emulator/stream_queues.h"
 #include "support/check.h"
@@ -21,9 +22,6 @@ class Staging {
     if (device.impl().is_capturing(stream_)) {
       fail("{}: ranks that communicate through host memory cannot be captured in a CUDA graph", site.step);
     }
-    // A copy to pageable memory would wait inside the driver, where it can hold up another rank's launch of
-    // the kernel that this stream's is waiting for.
-    if (device.kind() == DeviceKind::Cuda) device.synchronize(stream_);
   }
 
   std::byte* for_reading(const void* memory, std::size_t bytes) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "comm/groups.h"
+#include "comm/local_copies.h"
 #include "comm/side_channel.h"
 #include "meshfuse/interrupt.h"
 #include "support/check.h"

@@ -78,7 +78,7 @@ Seating seating_of(std::span<const std::string> greetings, bool library_has_kern
     if (!contexts.emplace(seat.gpu, seat.process).second) seating.threads_share_a_gpu = true;
   }
   for (const Seat& seat : seats) {
-    // An emulated rank stands for one that has a GPU to itself,
+    // An emulated rank stands for one that has a GPU to itself.
     const int blocks = seat.gpu.empty()
                            ? peer_blocks_on_own_gpus(seat.multiprocessors)
                            : resident_blocks(seat.multiprocessors, ranks_on[seat.gpu], library_has_kernels);

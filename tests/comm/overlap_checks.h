@@ -83,9 +83,6 @@ inline void check_overlapped_programs(const Communicator& communicator) {
     layers.call.run();
     mixed.call.run();
   }
-  // Gathering sends on the stream of its own call. NCCL would queue that behind the other call's last
-  // collective, but the stand-in runs what two streams give one communicator in any order.
-  mixed.executor.synchronize(mixed.stream());
   layers.expect_right_outputs();
   mixed.expect_right_outputs();
 }

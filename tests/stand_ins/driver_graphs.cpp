@@ -121,6 +121,10 @@ CUresult capture_call(CUstream stream, std::function<CUresult(CUstream)> call) {
   return CUDA_SUCCESS;
 }
 
+CUresult at_each_launch(CUstream stream, std::function<CUresult(CUstream)> launch) {
+  return is_capturing(stream) ? capture_call(stream, std::move(launch)) : launch(stream);
+}
+
 std::shared_ptr<StreamPoint> capture_point(CUstream stream) {
   GraphCapture& capture = *stream->capture;
   capture.graph.nodes.push_back({NodeKind::Record, stream->lane});

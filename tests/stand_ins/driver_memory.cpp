@@ -3,14 +3,18 @@
 #include <deque>
 #include <mutex>
 #include <set>
+#include <span>
 #include <stdexcept>
 #include <vector>
 
 #include "device/emulator/footprint.h"
 #include "device/emulator/pages.h"
 #include "stand_ins/driver_state.h"
+#include "stand_ins/settings.h"
 
-struct CUmemPoolHandle_st {};
+struct CUmemPoolHandle_st {
+  std::set<int> open_to;  ///< the other GPUs that can reach it
+};
 
 namespace stand_in {
 namespace {
@@ -24,6 +28,7 @@ struct Memory {
   std::map<CUdeviceptr, std::shared_ptr<const meshfuse::emulator::Pages>> allocations;
   std::set<CUdeviceptr> owned_by_graphs;  ///< and not yet freed in one
   std::deque<std::vector<std::byte>> pinned;
+  std::map<int, CUmemPoolHandle_st> pools;  ///< one for each GPU
 };
 Memory& memory() {
   static Memory& all = *new Memory;
@@ -72,6 +77,26 @@ CUresult free_async(CUdeviceptr address, CUstream stream) {
 CUresult copy_async(CUstream stream, std::function<void()> copy) {
   STAND_IN_TRY(obstacle());
   return enqueue(current_gpu(), stream, std::move(copy));
+}
+
+/// A real driver would wait for the stream itself, and might keep other threads out meanwhile.
+CUresult copy_pageable(CUstream stream, std::function<void()> copy) {
+  if (!has_just_waited_for(stream))
+    return broken("a copy of pageable memory may be behind unfinished work", CUDA_ERROR_NOT_PERMITTED);
+  return copy_async(stream, std::move(copy));
+}
+
+CUresult open_pool(CUmemoryPool pool, const CUmemAccessDesc* accesses, size_t count) {
+  const std::scoped_lock lock(memory().mutex);
+  for (const CUmemAccessDesc& access : std::span(accesses, count)) {
+    if (access.location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
+        access.flags != CU_MEM_ACCESS_FLAGS_PROT_READWRITE)
+      return CUDA_ERROR_INVALID_VALUE;
+    if (is_set("no_peer_access"))
+      return broken("opening a pool to a GPU that is no peer", CUDA_ERROR_INVALID_DEVICE);
+    pool->open_to.insert(access.location.id);
+  }
+  return CUDA_SUCCESS;
 }
 
 /// The host's copies to and from an arena are signals, which it makes beside other ranks' on purpose.
@@ -125,13 +150,19 @@ std::byte* view_to_write(const void* memory, size_t bytes) {
   return view;
 }
 
+void require_access_to_pool(int gpu, int owner) {
+  const std::scoped_lock lock(memory().mutex);
+  if (gpu != owner && !memory().pools[owner].open_to.contains(gpu))
+    throw std::runtime_error("a kernel reaches another GPU's pool, which has not been opened to it");
+}
+
 Exports memory_exports() {
   return {
       STAND_IN_EXPORT(cuMemPoolCreate, 11020,
                       [](CUmemoryPool* pool, const CUmemPoolProps* properties) {
                         STAND_IN_TRY(forbid_during_capture("cuMemPoolCreate"));
-                        static CUmemPoolHandle_st only;
-                        *pool = &only;
+                        const std::scoped_lock lock(memory().mutex);
+                        *pool = &memory().pools[current_gpu()];
                         const bool valid = properties->allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&
                                            properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
                                            properties->location.id == current_gpu();
@@ -139,6 +170,7 @@ Exports memory_exports() {
                       }),
       STAND_IN_EXPORT(cuMemPoolSetAttribute, 11020,
                       [](CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; }),
+      STAND_IN_EXPORT(cuMemPoolSetAccess, 11020, open_pool),
       STAND_IN_EXPORT(cuMemPoolTrimTo, 11020,
                       [](CUmemoryPool, size_t) { return forbid_during_capture("cuMemPoolTrimTo"); }),
       STAND_IN_EXPORT(cuMemAllocFromPoolAsync, 11020, allocate_async),
@@ -153,13 +185,13 @@ Exports memory_exports() {
                       }),
       STAND_IN_EXPORT(cuMemcpyHtoDAsync, 3020,
                       [](CUdeviceptr target, const void* source, size_t bytes, CUstream stream) {
-                        return copy_async(stream, [=] {
+                        return copy_pageable(stream, [=] {
                           std::memcpy(view_for_host_copy(target, bytes, view_to_write), source, bytes);
                         });
                       }),
       STAND_IN_EXPORT(cuMemcpyDtoHAsync, 3020,
                       [](void* target, CUdeviceptr source, size_t bytes, CUstream stream) {
-                        return copy_async(stream, [=] {
+                        return copy_pageable(stream, [=] {
                           std::memcpy(target, view_for_host_copy(source, bytes, view_to_read), bytes);
                         });
                       }),

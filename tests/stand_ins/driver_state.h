@@ -18,6 +18,8 @@ CUresult obstacle();
 int gpu_of(CUcontext context);
 bool is_capturing(CUstream stream);
 CUresult wait_for(CUstream stream);
+/// Whether this thread has waited for the stream, and given no stream any work since.
+bool has_just_waited_for(CUstream stream);
 void fault(CUresult result);
 
 /// Of the work that this thread is running for a stream.

@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include <optional>
 #include <stdexcept>
 #include <thread>
 #include <utility>
@@ -34,6 +35,7 @@ thread_local RunningWork running_work;
 /// What this thread has learned by polling events. Were that shared, like what threads learn by waiting, a
 /// watchdog would hide the races of whatever it happened to see end.
 thread_local VectorClock polled;
+thread_local std::optional<CUstream> just_awaited;
 
 CUstream resolve(int gpu, CUstream stream) {
   if (stream != nullptr) return stream;
@@ -78,6 +80,7 @@ void work_through(CUstream stream) {
 
 /// For a stream that is not capturing.
 void push(std::unique_lock<std::mutex>& lock, CUstream stream, std::function<void()> work) {
+  just_awaited.reset();
   streams().progress.wait(lock, [&] { return stream->queue.size() < kQueueDepth; });
   stream->clock.merge(streams().seen_by_host);
   stream->clock.merge(polled);
@@ -180,8 +183,11 @@ CUresult wait_for(CUstream stream) {
   if (end->capture) return broken("synchronizing a capturing stream", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   wait_until_reached(*end);
   learn_on_host(*end);
+  just_awaited = stream;
   return obstacle();
 }
+
+bool has_just_waited_for(CUstream stream) { return just_awaited == stream; }
 
 bool has_highest_priority(CUstream stream) {
   return stream != nullptr && stream->priority <= kHighestPriority;

@@ -24,6 +24,10 @@ int current_gpu();
 /// A null stream is the default one of `gpu`.
 CUresult enqueue(int gpu, CUstream stream, std::function<void()> work);
 
+/// Calls `launch` with the stream now, or, if that is capturing, with a stream each time the graph is
+/// launched.
+CUresult at_each_launch(CUstream stream, std::function<CUresult(CUstream)> launch);
+
 bool has_highest_priority(CUstream stream);
 
 /// For a call that graph capture forbids, unless the thread has relaxed it. Breaks any such capture.
@@ -34,6 +38,9 @@ std::byte* host_view(const void* memory, std::size_t bytes);
 /// The same for work on a stream, which thereby says that it touches all of those bytes.
 std::byte* view_to_read(const void* memory, std::size_t bytes);
 std::byte* view_to_write(const void* memory, std::size_t bytes);
+
+/// Throws unless kernels on `gpu` can reach the stream-ordered memory of `owner`.
+void require_access_to_pool(int gpu, int owner);
 
 /// Says which rule a call broke, and passes on the error that the real library would give.
 template <typename Error>

@@ -115,6 +115,15 @@ ncclResult_t release(ncclComm_t comm) {
   return ncclSuccess;
 }
 
+std::vector<int> gpus_of_this_process(ncclComm& comm) {
+  const std::string process = std::to_string(getpid()) + " ";
+  std::vector<int> gpus;
+  for (const std::string& seat : comm.all_gather('b', process + std::to_string(comm.gpu))) {
+    if (seat.starts_with(process)) gpus.push_back(std::stoi(seat.substr(process.size())));
+  }
+  return gpus;
+}
+
 ncclResult_t tell(ncclComm_t comm, int value, int* answer) {
   *answer = value;
   return comm->ready();
@@ -153,9 +162,10 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* result, int size, ncclUniqueId i
   if (stand_in::current_gpu() < 0) return broken("no context is current", ncclUnhandledCudaError);
   ncclComm_t comm = *result =
       new_comm(id.internal, "", rank, size, stand_in::current_gpu(), config->blocking != 0);
-  return start(comm, [comm] {
+  return start(comm, [comm, is_direct = stand_in::is_set("direct_nccl")] {
     std::vector<std::string> gpus =
         comm->all_gather('b', meshfuse::environment("NCCL_HOSTID") + "/" + std::to_string(comm->gpu));
+    if (is_direct) comm->direct_writers = gpus_of_this_process(*comm);
     std::ranges::sort(gpus);
     if (std::ranges::adjacent_find(gpus) != gpus.end())
       return broken("two ranks on one GPU", ncclInvalidUsage);
@@ -179,8 +189,10 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* resu
       const int their_key = std::stoi(wishes[peer].substr(wishes[peer].find(' ')));
       if (std::pair(their_key, peer) < std::pair(key, comm->rank)) ++rank;
     }
-    if (color != NCCL_SPLIT_NOCOLOR)
-      std::atomic_ref(*result).store(new_comm(comm->folder, name, rank, size, comm->gpu, blocking));
+    if (color == NCCL_SPLIT_NOCOLOR) return ncclSuccess;
+    ncclComm_t child = new_comm(comm->folder, name, rank, size, comm->gpu, blocking);
+    child->direct_writers = comm->direct_writers;
+    std::atomic_ref(*result).store(child);
     return ncclSuccess;
   });
 }

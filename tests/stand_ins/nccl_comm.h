@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -34,12 +35,15 @@ struct ncclComm {
   /// As in NCCL 2.20, a background call is over only when the next call on its communicator joins it.
   std::atomic<bool> joined = true;
   std::atomic<int> blocked_calls = 0;
+  /// The GPUs that store straight into this rank's buffers.
+  std::vector<int> direct_writers;
   /// What earlier steps have connected.
   bool collectives_connected = false;
   std::set<int> sends_connected, receives_connected;
 
   std::mutex mutex;
-  std::map<std::string, long> sequence;  ///< by channel, sender and receiver
+  std::map<std::string, long> sequence;    ///< by channel, sender and receiver
+  std::shared_future<void> latest_kernel;  ///< ready once that has ended
   /// A nonblocking call puts its work on the stream only once its state has been polled.
   std::function<ncclResult_t()> deferred;
 

@@ -79,6 +79,7 @@ struct Operation {
       parts.push_back(reinterpret_cast<const std::byte*>(letter.data()) + skipped);
     }
     if (parts.empty() || count == 0) return;
+    for (const int writer : comm->direct_writers) stand_in::require_access_to_pool(writer, comm->gpu);
     std::byte* result = stand_in::view_to_write(target, target_bytes());
     if (kind == Kind::ReduceScatter || kind == Kind::AllReduce)
       return meshfuse::host_sum(parts, result, count, dtype());
@@ -102,6 +103,21 @@ void run_kernel(const std::vector<Operation>& operations) {
     if (operation.kind == Operation::Kind::Receive && next < received.size())
       operation.deliver({&received[next++], 1});
   }
+}
+
+/// As in NCCL, a communicator's kernels run in the order of their launches, whichever streams and graphs they
+/// are in. NCCL does not promise that to other work, so the check for races does not count it as an order.
+CUresult launch_in_turn(const std::vector<Operation>& operations, CUstream stream) {
+  ncclComm& comm = *operations[0].comm;
+  const auto ended = std::make_shared<std::promise<void>>();  // a kernel that throws breaks it, which will do
+  std::unique_lock lock(comm.mutex);
+  const auto previous = std::exchange(comm.latest_kernel, ended->get_future());
+  lock.unlock();
+  return stand_in::enqueue(comm.gpu, stream, [operations, previous, ended, use = comm.in_use] {
+    if (previous.valid()) previous.wait();
+    run_kernel(operations);
+    ended->set_value();
+  });
 }
 
 /// As in NCCL, the first step that needs a connection makes it on the host, and waits there for the peer.
@@ -132,10 +148,10 @@ ncclResult_t launch_group(const std::vector<Operation>& operations) {
   }
   if (!std::ranges::all_of(kernels, connect_peers)) return ncclInternalError;
   for (const std::vector<Operation>& kernel : kernels) {
-    const ncclComm& comm = *kernel[0].comm;
-    if (stand_in::enqueue(comm.gpu, kernel[0].stream, [kernel, use = comm.in_use] { run_kernel(kernel); }) !=
-        CUDA_SUCCESS)
-      return ncclUnhandledCudaError;
+    const auto launch = [kernel, use = kernel[0].comm->in_use](CUstream on) {
+      return launch_in_turn(kernel, on);
+    };
+    if (stand_in::at_each_launch(kernel[0].stream, launch) != CUDA_SUCCESS) return ncclUnhandledCudaError;
   }
   return ncclSuccess;
 }

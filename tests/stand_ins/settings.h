@@ -10,6 +10,7 @@ namespace stand_in {
 ///   old             NCCL says that it is 2.18, and NVRTC that it is 12.8
 ///   old_cudnn       cuDNN says that it is 9.1
 ///   bad_row_scales  cuBLASLt gives every row and column the first one's scale
+///   direct_nccl     as in NCCL before 2.24, ranks of one process store into one another's buffers
 ///   one_gpu         there is one GPU, not 64
 ///   sm_100          the GPUs are sm_100, not sm_90
 ///   full            cuMemAlloc finds no memory

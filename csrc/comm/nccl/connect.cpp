@@ -20,24 +20,30 @@ Device gpu_for(const ConnectOptions& options, int ordinal) {
 
 std::string_view bytes_of(const ncclUniqueId& id) { return {id.internal, sizeof id.internal}; }
 
+using Broadcast = std::function<void(std::span<std::byte>)>;
+
+Communicator connect_by(const Broadcast& broadcast, std::unique_ptr<Session> session, int size,
+                        std::shared_ptr<HostLink> link) {
+  ncclUniqueId id = session->rank() == 0 ? session->create_id() : ncclUniqueId{};
+  broadcast(std::as_writable_bytes(std::span(id.internal)));
+  ncclComm_t root = session->create(id, size);
+  return make_communicator(std::move(session), root, {}, std::move(link));
+}
+
 }  // namespace
 
 Communicator connect_over(const std::shared_ptr<HostLink>& link, const Device& device, Seconds timeout) {
-  auto session = std::make_unique<Session>(device, link->rank(), timeout);
-  ncclUniqueId id = link->rank() == 0 ? session->create_id() : ncclUniqueId{};
-  link->all_gather(bytes_of(id), "connecting")[0].copy(id.internal, sizeof id.internal);
-  ncclComm_t root = session->create(id, link->rank(), link->size());
-  return make_communicator(std::move(session), root, {}, link);
+  const auto broadcast = [&](std::span<std::byte> bytes) {
+    char* id = reinterpret_cast<char*>(bytes.data());
+    link->all_gather({id, bytes.size()}, "connecting")[0].copy(id, bytes.size());
+  };
+  return connect_by(broadcast, std::make_unique<Session>(device, link->rank(), timeout), link->size(), link);
 }
 
-Communicator connect(int rank, int size, const std::function<void(std::span<std::byte>)>& broadcast,
-                     const ConnectOptions& options) {
+Communicator connect(int rank, int size, const Broadcast& broadcast, const ConnectOptions& options) {
   if (rank < 0 || rank >= size) fail("there is no rank {} in a world of {}", rank, size);
   auto session = std::make_unique<Session>(gpu_for(options, -1), rank, options.effective_timeout());
-  ncclUniqueId id = rank == 0 ? session->create_id() : ncclUniqueId{};
-  broadcast(std::as_writable_bytes(std::span(id.internal)));
-  ncclComm_t root = session->create(id, rank, size);
-  return make_communicator(std::move(session), root, {}, nullptr);
+  return connect_by(broadcast, std::move(session), size, nullptr);
 }
 
 Communicator adopt(Comm world, const ConnectOptions& options) { return adopt_axes({&world, 1}, options); }
@@ -68,7 +74,7 @@ Communicator adopt_axes(std::span<const Comm> axes, const ConnectOptions& option
     session->run_on_host_data(comm, bytes_of(id), sizeof id, "connecting", spread)
         .copy(id.internal, sizeof id.internal);
   }
-  ncclComm_t root = session->create(id, rank, size);
+  ncclComm_t root = session->create(id, size);
   return make_communicator(std::move(session), root, comms, nullptr);
 }
 

@@ -6,6 +6,7 @@
 
 #include "comm/groups.h"
 #include "comm/host_sum.h"
+#include "comm/local_copies.h"
 #include "comm/side_channel.h"
 #include "support/check.h"
 

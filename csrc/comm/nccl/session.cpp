@@ -7,6 +7,7 @@
 #include <future>
 #include <utility>
 
+#include "device/cuda/cuda_device.h"
 #include "meshfuse/interrupt.h"
 #include "support/check.h"
 
@@ -30,6 +31,9 @@ Session::Session(const Device& device, int rank, Seconds timeout)
       rank_(rank),
       timeout_(timeout),
       private_stream_(device.create_stream()) {
+  // Between ranks of one process, older versions store straight into the receiver's buffer. No step can
+  // reach a rank before it has its session, so the later of two is in time to open both GPUs.
+  if (nccl_.version < NCCL_VERSION(2, 24, 0)) share_memory_in_process(device.impl());
   captured_step_.reserve(256);
   watchdog_.emplace(
       device, rank, timeout,
@@ -98,12 +102,12 @@ ncclUniqueId Session::create_id() {
   return id;
 }
 
-ncclComm_t Session::create(const ncclUniqueId& id, int rank, int size) {
+ncclComm_t Session::create(const ncclUniqueId& id, int size) {
   const cuda::ContextScope scope(context_);
   const Watchdog::Call call(*watchdog_, "connecting");
   ncclConfig_t config = config_with(/*blocking=*/false);
   ncclComm_t comm = nullptr;
-  const ncclResult_t result = nccl_.ncclCommInitRankConfig(&comm, size, id, rank, &config);
+  const ncclResult_t result = nccl_.ncclCommInitRankConfig(&comm, size, id, rank_, &config);
   settle(admit(comm, Kind::Root), result == ncclSuccess ? ncclInProgress : result, "connecting");
   return comm;
 }
@@ -153,15 +157,13 @@ std::string Session::run_on_host_data(ncclComm_t comm, std::string_view source, 
   Stream stream = private_stream_.get();
   const std::shared_ptr<void> memory(
       device_.allocate(target_bytes + source.size(), stream), [&](void* block) {
-        context_.driver.MemFreeAsync.unchecked(reinterpret_cast<CUdeviceptr>(block),
-                                               static_cast<CUstream>(stream));
+        context_.driver.MemFreeAsync.unchecked(cuda::as_address(block), cuda::as_stream(stream));
       });
   void* input = static_cast<char*>(memory.get()) + target_bytes;
   device_.copy_from_host(input, source.data(), source.size(), stream);
   enqueue({&comm, 1}, {step, stream},
           [&] { return operation(input, memory.get(), static_cast<cudaStream_t>(stream)); });
   std::string target(target_bytes, '\0');
-  // A copy to pageable memory would wait inside the driver, where it can hold up the watchdog's calls.
   wait_for(stream, step);
   device_.copy_to_host(target.data(), memory.get(), target_bytes, stream);
   return target;

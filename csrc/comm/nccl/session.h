@@ -36,7 +36,7 @@ class Session {
 
   ncclUniqueId create_id();
   /// Makes the root.
-  ncclComm_t create(const ncclUniqueId& id, int rank, int size);
+  ncclComm_t create(const ncclUniqueId& id, int size);
   /// Every rank of `parent` calls it. The result is null for NCCL_SPLIT_NOCOLOR.
   ncclComm_t split(ncclComm_t parent, int color, int key, std::string_view step);
   /// The caller keeps owning it.

@@ -7,11 +7,14 @@
 #include <limits>
 #include <map>
 #include <mutex>
+#include <optional>
+#include <set>
 
 #include "device/compile_in_parallel.h"
 #include "device/cuda/cache_sweep.h"
 #include "device/cuda/cublaslt.h"
 #include "device/cuda/driver.h"
+#include "device/cuda/memory_pool.h"
 #include "device/cuda/nvrtc.h"
 #include "device/cuda/peer_arenas.h"
 #include "device/cudnn/cudnn.h"
@@ -22,13 +25,12 @@
 namespace meshfuse {
 namespace {
 
+using cuda::as_address;
+using cuda::as_stream;
 using cuda::BesideCapture;
 using cuda::Context;
 using cuda::ContextScope;
 using cuda::Driver;
-
-CUstream as_stream(Stream stream) { return static_cast<CUstream>(stream); }
-CUdeviceptr as_address(const void* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
 
 int attribute_of(const Context& context, CUdevice_attribute attribute) {
   int value = 0;
@@ -136,22 +138,14 @@ class CudaDevice final : public DeviceImpl {
  public:
   explicit CudaDevice(int ordinal)
       : ordinal_(ordinal), context_(ordinal), target_(fit_to_driver(driver_, target_of(context_))) {
-    if (attribute_of(context_, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) == 0) return;
-    // A pool of our own, so that keeping its memory changes nothing for the rest of the process.
-    const ContextScope scope(context_);
-    const BesideCapture beside(driver_);
-    CUmemPoolProps properties{};
-    properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
-    properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-    properties.location.id = ordinal;
-    driver_.MemPoolCreate(&pool_, &properties);
-    cuuint64_t keep = std::numeric_limits<cuuint64_t>::max();
-    driver_.MemPoolSetAttribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &keep);
+    if (attribute_of(context_, CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0) pool_.emplace(context_);
   }
 
   void release_unused_memory() const {
-    const BesideCapture beside(driver_);
-    if (pool_ != nullptr) driver_.MemPoolTrimTo.unchecked(pool_, 0);
+    if (pool_) pool_->trim();
+  }
+  void open_memory_to(const CudaDevice& other) const {
+    if (pool_) pool_->open_to(other.context_.device);
   }
 
   DeviceKind kind() const override { return DeviceKind::Cuda; }
@@ -171,16 +165,8 @@ class CudaDevice final : public DeviceImpl {
 
   void* allocate(std::size_t bytes, Stream stream) override {
     if (bytes == 0) return nullptr;
-    if (pool_ == nullptr)
-      fail("{} has no stream-ordered memory; give the executor an allocator", description());
-    const ContextScope scope(context_);
-    const BesideCapture beside(driver_);
-    CUdeviceptr address = 0;
-    const CUresult result =
-        driver_.MemAllocFromPoolAsync.unchecked(&address, bytes, pool_, as_stream(stream));
-    if (result != CUDA_SUCCESS)
-      cuda::refuse(result, fmt::format("allocating {} bytes on cuda:{}", bytes, ordinal_).c_str());
-    return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr): the driver's type
+    if (!pool_) fail("{} has no stream-ordered memory; give the executor an allocator", description());
+    return pool_->allocate(bytes, as_stream(stream));
   }
   void free(void* memory, Stream stream) override {
     if (memory == nullptr) return;
@@ -190,19 +176,13 @@ class CudaDevice final : public DeviceImpl {
   }
   void copy_from_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
     if (bytes == 0) return;
-    const ContextScope scope(context_);
-    refuse_under_capture(stream, "copy from the host");
-    const BesideCapture beside(driver_);
-    driver_.MemcpyHtoDAsync(as_address(target), source, bytes, as_stream(stream));
-    driver_.StreamSynchronize(as_stream(stream));
+    copy_with_host(stream, "copy from the host",
+                   [&] { driver_.MemcpyHtoDAsync(as_address(target), source, bytes, as_stream(stream)); });
   }
   void copy_to_host(void* target, const void* source, std::size_t bytes, Stream stream) override {
     if (bytes == 0) return;
-    const ContextScope scope(context_);
-    refuse_under_capture(stream, "copy to the host");
-    const BesideCapture beside(driver_);
-    driver_.MemcpyDtoHAsync(target, as_address(source), bytes, as_stream(stream));
-    driver_.StreamSynchronize(as_stream(stream));
+    copy_with_host(stream, "copy to the host",
+                   [&] { driver_.MemcpyDtoHAsync(target, as_address(source), bytes, as_stream(stream)); });
   }
   void copy(void* target, const void* source, std::size_t bytes, Stream stream) override {
     if (bytes == 0) return;
@@ -216,7 +196,7 @@ class CudaDevice final : public DeviceImpl {
   }
   void discard(void* /*memory*/, std::size_t /*bytes*/, Stream /*stream*/) override {}
   void evict_cache(int passes, Stream stream) override {
-    if (pool_ == nullptr) return;  // there is nowhere to take the scratch memory from
+    if (!pool_) return;  // there is nowhere to take the scratch memory from
     cuda::sweep_cache(*this, attribute_of(context_, CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE), passes, stream);
   }
 
@@ -315,6 +295,18 @@ class CudaDevice final : public DeviceImpl {
   }
 
  private:
+  /// Behind unfinished work, a copy of pageable memory would wait inside the driver, where it can hold up
+  /// other threads' calls. One of those may launch the kernel that this work waits for, or abort it.
+  template <typename Copy>
+  void copy_with_host(Stream stream, std::string_view action, const Copy& copy) {
+    const ContextScope scope(context_);
+    refuse_under_capture(stream, action);
+    const BesideCapture beside(driver_);
+    driver_.StreamSynchronize(as_stream(stream));
+    copy();
+    driver_.StreamSynchronize(as_stream(stream));
+  }
+
   /// Before the driver would, so that the capture survives.
   void refuse_under_capture(Stream stream, std::string_view action) {
     if (is_capturing(stream)) fail("cannot {} on a stream that is being captured in a CUDA graph", action);
@@ -344,7 +336,7 @@ class CudaDevice final : public DeviceImpl {
   int ordinal_;
   Context context_;
   Target target_;
-  CUmemoryPool pool_ = nullptr;
+  std::optional<cuda::MemoryPool> pool_;
   OnceCache<CUmodule> modules_{std::numeric_limits<size_t>::max()};
   cuda::CublasLt cublaslt_{*this};
   cuda::Cudnn cudnn_{target_.compute_capability};
@@ -398,6 +390,19 @@ std::shared_ptr<DeviceImpl> open_cuda_device(int ordinal) {
         std::shared_ptr<CudaDevice>(&gpu.device, [](CudaDevice* idle) { idle->release_unused_memory(); });
   }
   return device;
+}
+
+void share_memory_in_process(DeviceImpl& gpu) {
+  static std::mutex mutex;
+  static auto& sharing = *new std::set<const CudaDevice*>;
+  const auto& newcomer = dynamic_cast<const CudaDevice&>(gpu);
+  const std::scoped_lock lock(mutex);
+  if (sharing.contains(&newcomer)) return;
+  for (const CudaDevice* other : sharing) {
+    newcomer.open_memory_to(*other);
+    other->open_memory_to(newcomer);
+  }
+  sharing.insert(&newcomer);
 }
 
 }  // namespace meshfuse

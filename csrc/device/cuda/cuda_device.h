@@ -12,4 +12,8 @@ int cuda_device_count();
 /// A negative `ordinal` means the calling thread's current GPU, else the first.
 std::shared_ptr<DeviceImpl> open_cuda_device(int ordinal);
 
+/// All GPUs that have been given to this function may reach what one another's `allocate` gives, now and
+/// later.
+void share_memory_in_process(DeviceImpl& gpu);
+
 }  // namespace meshfuse

@@ -9,6 +9,9 @@ namespace meshfuse::cuda {
 
 [[noreturn]] void refuse(CUresult result, const char* call);
 
+inline CUstream as_stream(void* stream) { return static_cast<CUstream>(stream); }
+inline CUdeviceptr as_address(const void* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
+
 /// A function of the driver. Calling it throws on failure.
 template <typename Pointer>
 struct Function {
@@ -56,6 +59,7 @@ class Driver {
   MESHFUSE_DRIVER_FUNCTION(ThreadExchangeStreamCaptureMode, 10010);
   MESHFUSE_DRIVER_FUNCTION(MemPoolCreate, 11020);
   MESHFUSE_DRIVER_FUNCTION(MemPoolSetAttribute, 11020);
+  MESHFUSE_DRIVER_FUNCTION(MemPoolSetAccess, 11020);
   MESHFUSE_DRIVER_FUNCTION(MemPoolTrimTo, 11020);
   MESHFUSE_DRIVER_FUNCTION(MemAllocFromPoolAsync, 11020);
   MESHFUSE_DRIVER_FUNCTION(MemFreeAsync, 11020);

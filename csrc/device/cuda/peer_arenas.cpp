@@ -43,7 +43,6 @@ std::array<std::uint64_t, 2> this_process() {
   return {drawn, static_cast<std::uint64_t>(getpid())};
 }
 
-CUdeviceptr device_address(const std::byte* memory) { return reinterpret_cast<CUdeviceptr>(memory); }
 std::byte* head_of(std::byte* arena) { return arena - sizeof(ArenaHead); }
 std::byte* arena_in(CUdeviceptr allocation) {
   return reinterpret_cast<std::byte*>(allocation + sizeof(ArenaHead));  // NOLINT(performance-no-int-to-ptr)
@@ -66,8 +65,7 @@ class PeerArenas::Arena final : public PeerArena {
     ArenaHandle own{this_process(), block_.memory, device_.ordinal(), block_.uses};
     const ContextScope scope(context_);
     const BesideCapture beside(driver_);
-    own.export_result =
-        driver_.IpcGetMemHandle.unchecked(&own.exported, device_address(head_of(block_.memory)));
+    own.export_result = driver_.IpcGetMemHandle.unchecked(&own.exported, as_address(head_of(block_.memory)));
     return {reinterpret_cast<const char*>(&own), sizeof own};
   }
 
@@ -86,7 +84,7 @@ class PeerArenas::Arena final : public PeerArena {
   }
 
   std::uint64_t kernel_argument() const override {
-    return device_address(head_of(block_.memory) + offsetof(ArenaHead, table));
+    return as_address(head_of(block_.memory) + offsetof(ArenaHead, table));
   }
   std::byte* memory_of(int member) const override { return mappings_.at(member).memory; }
 
@@ -113,7 +111,7 @@ class PeerArenas::Arena final : public PeerArena {
       tell(member, offsetof(ArenaHead, marks) + position_ * sizeof member.uses, member.uses);
       if (!member.is_imported) continue;
       const BesideCapture beside(driver_);
-      context_.destroy(driver_.IpcCloseMemHandle, device_address(head_of(member.memory)));
+      context_.destroy(driver_.IpcCloseMemHandle, as_address(head_of(member.memory)));
     }
     owner_.put_back(block_);
   }

@@ -19,6 +19,7 @@ namespace {
 
 int cuda_device_count() { return 0; }
 std::shared_ptr<DeviceImpl> open_cuda_device(int /*ordinal*/) { refuse_without_cuda(); }
+void share_memory_in_process(DeviceImpl& /*gpu*/) { refuse_without_cuda(); }
 
 NvrtcOutput compile_with_nvrtc(std::string_view /*text*/, const Target& /*target*/) { refuse_without_cuda(); }
 Target fit_to_nvrtc(Target target) { return target; }

@@ -8,6 +8,7 @@
 
 #include "comm/collective_checks.h"
 #include "comm/nccl/library.h"
+#include "harness/scoped_variable.h"
 #include "meshfuse/interrupt.h"
 #include "stand_ins/counts.h"
 #include "stand_ins/graph_capture.h"
@@ -165,6 +166,45 @@ TEST_F(NcclOnCuda, WarmCallsDoNotWaitEvenFarAheadOfAPeer) {
     }
     EXPECT_THAT(self.download(values, 2), ::testing::ElementsAre(1, 2));
   });
+}
+
+// Rank 0's first stream is held up until its second step has had time to overtake the first.
+TEST_F(NcclOnCuda, StepsOnTwoStreamsMeetInTheOrderOfTheirLaunches) {
+  std::latch queued(1);
+  connected(2, 60, [&](const Communicator& communicator) {
+    TestRank first(communicator), second(communicator);
+    float *gate = first.upload(std::vector{0.0F}), *early = first.upload(std::vector{1.0F}),
+          *late = second.upload(std::vector{10.0F});
+    const GroupId other = first.comm.prepare({{1, 0}}, "test");
+    const auto open_gate = [&] { first.comm.all_reduce(other, gate, gate, 1, DType::F32, first.site); };
+    open_gate();  // these two connect
+    reduce_over_world(first);
+    if (communicator.rank() == 1) {
+      queued.wait();
+      std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    }
+    open_gate();
+    first.comm.all_reduce(first.world(), early, early, 1, DType::F32, first.site);
+    Stream beside = communicator.rank() == 0 ? second.site.stream : first.site.stream;
+    first.comm.all_reduce(first.world(), late, late, 1, DType::F32, {"test", beside});
+    if (communicator.rank() == 0) queued.count_down();
+    EXPECT_THAT(first.download(early, 1), ::testing::ElementsAre(2));
+    EXPECT_THAT(second.download(late, 1), ::testing::ElementsAre(20));
+  });
+}
+
+TEST_F(NcclOnCuda, OpensItsMemoryToThreadsWhereNcclStoresIntoItDirectly) {
+  if (stand_in::counts() == nullptr) GTEST_SKIP() << "only the stand-in can change its version";
+  const ScopedVariable setting("MESHFUSE_STAND_IN", "direct_nccl");
+  auto& library = const_cast<nccl::Library&>(nccl::Library::get());
+  const int version = std::exchange(library.version, NCCL_VERSION(2, 23, 4));
+  connected(3, 60, [](const Communicator& communicator) {
+    TestRank self(communicator);
+    float* value = self.upload(std::vector{1.0F});
+    self.comm.all_reduce(self.world(), value, value, 1, DType::F32, self.site);
+    EXPECT_THAT(self.download(value, 1), ::testing::ElementsAre(3));
+  });
+  library.version = version;
 }
 
 TEST_F(NcclOnCuda, NoStepCostsAThread) {
