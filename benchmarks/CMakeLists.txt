@@ -12,6 +12,8 @@ target_link_libraries(c_interface PRIVATE meshfuse fmt::fmt)
 add_custom_target(benchmarks DEPENDS c_interface)
 
 meshfuse_benchmark(beside_copy meshfuse)
+meshfuse_benchmark(bounded_memory meshfuse ${CMAKE_DL_LIBS})
+target_include_directories(bounded_memory PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 meshfuse_benchmark(emulator_rate meshfuse)
 meshfuse_benchmark(planning_time meshfuse)
 meshfuse_benchmark(kernel_facts meshfuse_runtime)

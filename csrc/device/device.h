@@ -94,6 +94,9 @@ class DeviceImpl {
 
   /// Compiles in parallel whatever is in neither the process's cache nor the disk's.
   virtual std::vector<std::shared_ptr<const Kernel>> compile(std::span<const KernelSource> sources) = 0;
+  /// For after a compile, since it too may wait for the whole GPU. It does nothing while `stream`, the
+  /// caller's, is being captured.
+  virtual void unload_idle_kernels(Stream /*stream*/) {}
 
   /// Allocates only the first time that it sees a shape.
   virtual void gemm(const Gemm& gemm, Stream stream) = 0;

@@ -63,7 +63,7 @@ void RankAgreement::check(const compile::Signature& signature) {
     compare_lines(sizes_text, "a size", what);
   }
   const std::scoped_lock lock(mutex_);
-  agreed_.emplace(sizes.begin(), sizes.end());
+  agreed_.add(sizes);
 }
 
 bool RankAgreement::needs_comparing(std::span<const int64_t> sizes) {

@@ -1,10 +1,8 @@
 #pragma once
 
-#include <algorithm>
-#include <set>
-
 #include "compile/program.h"
 #include "meshfuse/communicator.h"
+#include "runtime/agreed_sizes.h"
 #include "support/fork.h"
 #include "support/work_lock.h"
 
@@ -13,7 +11,7 @@ namespace meshfuse {
 /// Makes sure that all ranks run the same program with the same options, at the same sizes.
 ///
 /// Whether a call is compared depends only on the sizes that have been agreed before, which all ranks
-/// know alike. So those are never forgotten, unlike the entries of a cache.
+/// know alike.
 class RankAgreement {
  public:
   RankAgreement(const compile::Program& program, Communicator communicator, bool every_call);
@@ -23,13 +21,6 @@ class RankAgreement {
   bool checks_every_call() const { return every_call_; }
 
  private:
-  struct SizesLess {
-    using is_transparent = void;
-    bool operator()(std::span<const int64_t> a, std::span<const int64_t> b) const {
-      return std::ranges::lexicographical_compare(a, b);
-    }
-  };
-
   bool needs_comparing(std::span<const int64_t> sizes);
   /// Refuses the first line in which a rank's text differs from rank 0's.
   void compare_lines(const std::string& text, std::string_view subject, const std::string& what) const;
@@ -41,7 +32,7 @@ class RankAgreement {
   std::string program_text_, options_text_;
   WorkLock comparing_;
   ForkSafeMutex mutex_;
-  std::set<std::vector<int64_t>, SizesLess> agreed_;
+  AgreedSizes agreed_;
 };
 
 }  // namespace meshfuse

@@ -151,6 +151,7 @@ std::shared_ptr<const LoadedPlan> RankRuntime::load(const compile::Signature& si
   auto loaded = load_call(std::move(call), kernels);
   ++call_count_;
   loaded_.add_call(loaded);
+  device_.impl().unload_idle_kernels(stream);
   return loaded;
 }
 

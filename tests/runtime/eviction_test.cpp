@@ -93,5 +93,21 @@ output(y, shard=[None])
   run_in_process(2, run_rank, {.device = device});
 }
 
+// Distributions are never evicted, so their number must not follow that of the sizes.
+TEST(Distributions, AreSharedBySizesOfOneMagnitude) {
+  const Fusion fusion = read_program(R"(
+m = mesh(d=4)
+t = dim(32)
+x = input(bf16, [t, 4096], shard=[d, None])
+up = input(bf16, [8192, 4096], shard=[d, None])
+down = input(bf16, [4096, 8192], shard=[None, d])
+y = linear(reshard(tanh(linear(x, up)), [None, d]), down)
+output(y, shard=[d, None])
+)");
+  const compile::Program program(fusion, {.peer_memory = true});
+  for (std::int64_t rows = 1; rows <= 100000; ++rows) program.distribution(std::array{rows});
+  EXPECT_LT(program.distribution_count(), 200);
+}
+
 }  // namespace
 }  // namespace meshfuse

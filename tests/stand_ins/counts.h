@@ -9,6 +9,7 @@ namespace stand_in {
 /// What the process has asked of the stand-ins.
 struct Counts {
   std::atomic<long> launches, synchronizations, allocations, module_loads;
+  std::atomic<long> module_unloads;
   std::atomic<long> shared_allocations, open_ipc_handles;  ///< the first are those of cuMemAlloc
   std::atomic<long> event_records, waits_between_streams;
   std::atomic<long> nccl_groups, nccl_groups_of_highest_priority;  ///< that launch something

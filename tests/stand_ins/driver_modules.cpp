@@ -1,7 +1,6 @@
 // The stand-in for libcuda: kernels, which run on the emulator, or with MESHFUSE_STAND_IN=noop not at all.
 #include <array>
 #include <cstring>
-#include <deque>
 #include <mutex>
 #include <sstream>
 
@@ -24,6 +23,7 @@ struct CUfunc_st {
   std::vector<Parameter> parameters;
   std::array<unsigned, 3> cluster{1, 1, 1};
   std::atomic<unsigned> max_shared_bytes = 48 * 1024;
+  std::shared_ptr<void> pending = std::make_shared<char>();  ///< each queued or captured launch has a copy
 };
 
 struct CUmod_st {
@@ -44,10 +44,19 @@ CUresult load_module(CUmodule* module, const void* image) {
   const std::string heading = kSourceMark + std::string(meshfuse::embedded::cuda_intrinsics());
   if (!text.starts_with(heading))
     return broken("the cubin is not from the stand-in for NVRTC", CUDA_ERROR_INVALID_IMAGE);
-  static auto& modules = *new std::deque<CUmod_st>;
-  const std::scoped_lock lock(modules_mutex);
-  *module = &modules.emplace_back();
-  (*module)->text = text.substr(heading.size());
+  *module = new CUmod_st{std::string(text.substr(heading.size()))};
+  return CUDA_SUCCESS;
+}
+
+CUresult unload_module(CUmodule module) {
+  STAND_IN_TRY(obstacle());
+  for (const auto& [name, function] : module->functions) {
+    if (function.pending.use_count() > 1)
+      return broken("a module is unloaded while a stream or a graph holds its kernel",
+                    CUDA_ERROR_ILLEGAL_STATE);
+  }
+  ++stand_in_counts.module_unloads;
+  delete module;
   return CUDA_SUCCESS;
 }
 
@@ -126,7 +135,7 @@ CUresult launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, un
     std::memcpy(static_cast<void*>(&values[i]), value, function->parameters[i].bytes);
   }
   note_launch(values);
-  return enqueue(current_gpu(), stream, [=, gpu = current_gpu()] {
+  return enqueue(current_gpu(), stream, [=, gpu = current_gpu(), pending = function->pending] {
     std::unique_ptr<meshfuse::emulator::PeerPort> port;
     std::vector<void*> translated = values, pointers;
     std::vector<meshfuse::ParameterBounds> bounds;
@@ -146,6 +155,7 @@ CUresult launch_kernel(CUfunction function, unsigned grid_x, unsigned grid_y, un
 Exports module_exports() {
   return {
       STAND_IN_EXPORT(cuModuleLoadData, 2000, load_module),
+      STAND_IN_EXPORT(cuModuleUnload, 2000, unload_module),
       STAND_IN_EXPORT(cuModuleGetFunction, 2000, get_function),
       STAND_IN_EXPORT(cuFuncSetAttribute, 9000,
                       [](CUfunction function, CUfunction_attribute attribute, int value) {

@@ -117,6 +117,21 @@ void learn_on_host(const StreamPoint& point) {
   streams().seen_by_host.merge(point.acquired);
 }
 
+CUresult wait_for_context() {
+  std::vector<CUstream> busy;
+  {
+    const std::scoped_lock lock(streams().mutex);
+    for (CUstream_st& stream : streams().all) {
+      if (stream.gpu != current_gpu()) continue;
+      if (stream.capture)
+        return broken("synchronizing a context during a capture", CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+      if (stream.running) busy.push_back(&stream);
+    }
+  }
+  for (CUstream stream : busy) STAND_IN_TRY(wait_for(stream));
+  return obstacle();
+}
+
 }  // namespace
 
 Streams& streams() {
@@ -238,6 +253,7 @@ Exports stream_exports() {
                         stream->gpu = -1;  // its work goes on, but it takes no more
                         return CUDA_SUCCESS;
                       }),
+      STAND_IN_EXPORT(cuCtxSynchronize, 2000, wait_for_context),
       STAND_IN_EXPORT(cuStreamSynchronize, 2000, wait_for),
       STAND_IN_EXPORT(cuStreamWaitEvent, 3020,
                       [](CUstream stream, CUevent event, unsigned flags) {

@@ -17,6 +17,8 @@ struct _nvrtcProgram {  // NOLINT(bugprone-reserved-identifier): the header's na
 
 namespace {
 
+const bool leaves_cubins_blank = stand_in::is_set("blank_cubins");
+
 void* real_function(const char* name) {
   static void* library = dlopen(REAL_NVRTC, RTLD_LAZY);
   return dlsym(library, name);
@@ -44,6 +46,7 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* prog) {
   return result;
 }
 nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* const* options) {
+  if (leaves_cubins_blank) return NVRTC_SUCCESS;
   return REAL(nvrtcCompileProgram)(prog->real, numOptions, options);
 }
 
@@ -59,12 +62,16 @@ nvrtcResult nvrtcGetPTXSize(nvrtcProgram prog, size_t* ptxSizeRet) {
 nvrtcResult nvrtcGetPTX(nvrtcProgram prog, char* ptx) { return REAL(nvrtcGetPTX)(prog->real, ptx); }
 
 nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t* cubinSizeRet) {
-  const nvrtcResult result = REAL(nvrtcGetCUBINSize)(prog->real, cubinSizeRet);
+  *cubinSizeRet = sizeof(Elf64_Ehdr);
+  const nvrtcResult result =
+      leaves_cubins_blank ? NVRTC_SUCCESS : REAL(nvrtcGetCUBINSize)(prog->real, cubinSizeRet);
   *cubinSizeRet += prog->trailer.size();
   return result;
 }
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram prog, char* cubin) {
-  const nvrtcResult result = REAL(nvrtcGetCUBIN)(prog->real, cubin);
+  const Elf64_Ehdr blank{.e_shoff = sizeof blank};
+  if (leaves_cubins_blank) std::memcpy(cubin, &blank, sizeof blank);
+  const nvrtcResult result = leaves_cubins_blank ? NVRTC_SUCCESS : REAL(nvrtcGetCUBIN)(prog->real, cubin);
   if (result == NVRTC_SUCCESS) prog->trailer.copy(cubin + stand_in::cubin_bytes(cubin), prog->trailer.size());
   return result;
 }

@@ -7,6 +7,7 @@ namespace stand_in {
 
 /// Whether MESHFUSE_STAND_IN, a list with commas, has `word`:
 ///   noop            launches do nothing
+///   blank_cubins    NVRTC compiles nothing, and a cubin holds only its source
 ///   old             NCCL says that it is 2.18, and NVRTC that it is 12.8
 ///   old_cudnn       cuDNN says that it is 9.1
 ///   bad_row_scales  cuBLASLt gives every row and column the first one's scale

@@ -4,7 +4,6 @@
 
 #include <array>
 #include <bit>
-#include <limits>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -14,12 +13,12 @@
 #include "device/cuda/cache_sweep.h"
 #include "device/cuda/cublaslt.h"
 #include "device/cuda/driver.h"
+#include "device/cuda/loaded_modules.h"
 #include "device/cuda/memory_pool.h"
 #include "device/cuda/nvrtc.h"
 #include "device/cuda/peer_arenas.h"
 #include "device/cudnn/cudnn.h"
 #include "device/launch_limits.h"
-#include "device/once_cache.h"
 #include "support/check.h"
 
 namespace meshfuse {
@@ -31,6 +30,7 @@ using cuda::BesideCapture;
 using cuda::Context;
 using cuda::ContextScope;
 using cuda::Driver;
+using cuda::LoadedModules;
 
 int attribute_of(const Context& context, CUdevice_attribute attribute) {
   int value = 0;
@@ -53,14 +53,25 @@ Target target_of(const Context& context) {
                  attribute_of(context, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)));
 }
 
+/// With a context current.
+bool is_being_captured(const Driver& driver, Stream stream) {
+  // The default stream never is, and asking fails while another stream captures.
+  if (stream == nullptr || stream == CU_STREAM_LEGACY) return false;
+  CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+  driver.StreamIsCapturing(as_stream(stream), &status);
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 class CudaKernel final : public Kernel {
  public:
-  CudaKernel(const Context& context, const Target& target, const KernelSource& source, CUfunction function)
+  CudaKernel(const Context& context, const Target& target, const KernelSource& source,
+             std::shared_ptr<LoadedModules::Module> module, CUfunction function)
       : context_(context),
         target_(target),
         name_(source.name),
         block_(source.block),
         shared_bytes_(source.shared_bytes),
+        module_(std::move(module)),
         function_(function) {}
 
   void launch(const Grid& grid, void** arguments, Stream stream,
@@ -68,6 +79,7 @@ class CudaKernel final : public Kernel {
     if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) return;
     check_grid(name_, grid, target_);
     const ContextScope scope(context_);
+    if (!module_->is_in_a_graph && is_being_captured(context_.driver, stream)) module_->is_in_a_graph = true;
     const CUresult result = context_.driver.LaunchKernel.unchecked(
         function_, static_cast<unsigned>(grid[0]), static_cast<unsigned>(grid[1]),
         static_cast<unsigned>(grid[2]), block_[0], block_[1], block_[2], shared_bytes_, as_stream(stream),
@@ -81,6 +93,7 @@ class CudaKernel final : public Kernel {
   std::string name_;
   std::array<int, 3> block_;
   int shared_bytes_;
+  std::shared_ptr<LoadedModules::Module> module_;
   CUfunction function_;
 };
 
@@ -239,12 +252,9 @@ class CudaDevice final : public DeviceImpl {
     driver_.StreamSynchronize(as_stream(stream));
   }
   bool is_capturing(Stream stream) override {
-    // The default stream never is, and asking fails while another stream captures.
-    if (stream == nullptr || stream == CU_STREAM_LEGACY) return false;
+    if (stream == nullptr) return false;
     const ContextScope scope(context_);
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    driver_.StreamIsCapturing(as_stream(stream), &status);
-    return status != CU_STREAM_CAPTURE_STATUS_NONE;
+    return is_being_captured(driver_, stream);
   }
   std::optional<std::uint64_t> capture_of(Stream stream) override {
     if (!is_capturing(stream)) return std::nullopt;
@@ -258,8 +268,13 @@ class CudaDevice final : public DeviceImpl {
   std::vector<std::shared_ptr<const Kernel>> compile(std::span<const KernelSource> sources) override {
     return compile_in_parallel(sources, [&](const KernelSource& source) {
       check_block(source, target_);
-      return std::make_shared<CudaKernel>(context_, target_, source, load(source));
+      const auto module = modules_.get(source.text);
+      return std::make_shared<CudaKernel>(context_, target_, source, module,
+                                          function_in(module->handle, source));
     });
+  }
+  void unload_idle_kernels(Stream stream) override {
+    if (!is_capturing(stream)) modules_.unload_idle();
   }
 
   void gemm(const Gemm& gemm, Stream stream) override {
@@ -312,15 +327,7 @@ class CudaDevice final : public DeviceImpl {
     if (is_capturing(stream)) fail("cannot {} on a stream that is being captured in a CUDA graph", action);
   }
 
-  CUfunction load(const KernelSource& source) {
-    CUmodule module = modules_.get(source.text, [&] {
-      const std::string cubin = compile_with_nvrtc(source.text, target_).cubin;
-      const ContextScope scope(context_);
-      const BesideCapture beside(driver_);
-      CUmodule loaded = nullptr;
-      driver_.ModuleLoadData(&loaded, cubin.data());
-      return loaded;
-    });
+  CUfunction function_in(CUmodule module, const KernelSource& source) {
     const ContextScope scope(context_);
     const BesideCapture beside(driver_);
     CUfunction function = nullptr;
@@ -337,7 +344,7 @@ class CudaDevice final : public DeviceImpl {
   Context context_;
   Target target_;
   std::optional<cuda::MemoryPool> pool_;
-  OnceCache<CUmodule> modules_{std::numeric_limits<size_t>::max()};
+  LoadedModules modules_{context_, target_};
   cuda::CublasLt cublaslt_{*this};
   cuda::Cudnn cudnn_{target_.compute_capability};
   cuda::PeerArenas peer_arenas_{*this, context_};
