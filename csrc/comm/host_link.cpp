@@ -70,7 +70,9 @@ std::optional<std::string> HostLink::hear_of_abort() const {
   try {
     for (int look = 0; look < kLooks; ++look)
       transport_.transfer({.tag = static_cast<int>(Channel::Side), .timeout = timeout_});
-  } catch (const Error& error) {
+  } catch (const Interrupted&) {
+    throw;
+  } catch (const std::exception& error) {  // a callback may throw any kind
     return error.what();
   }
   return std::nullopt;

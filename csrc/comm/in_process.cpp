@@ -1,9 +1,12 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <condition_variable>
 #include <cstring>
 #include <list>
 #include <map>
 #include <mutex>
+#include <ranges>
 #include <system_error>
 #include <tuple>
 
@@ -42,8 +45,9 @@ class Hub {
     if (const auto peer = departed_peer(); peer != self.awaited.end()) {
       fail("rank {} has ended without getting here", peer->first);
     }
+    // All of them, since the first may only be waiting for the one that is lost.
     fail("timed out after {} s waiting for rank {} (MESHFUSE_TIMEOUT sets the limit)",
-         transfer.timeout.count(), self.awaited.begin()->first);
+         transfer.timeout.count(), fmt::join(std::views::keys(self.awaited), " and rank "));
   }
 
   void abort(int rank, std::string_view reason) {

@@ -63,7 +63,8 @@ std::optional<std::string> PeerMemory::failure(const HearReason& hear_reason) co
   return failure_.message();
 }
 
-bool PeerMemory::has_peer_given_up() const {
+bool PeerMemory::has_a_rank_given_up() const {
+  if (const std::scoped_lock lock(mutex_); is_abandoned_) return true;
   const std::optional<FailedWait> wait = find_failed_wait();
   return wait && wait->has_given_up;
 }
@@ -88,7 +89,7 @@ std::optional<PeerMemory::FailedWait> PeerMemory::find_failed_wait() const {
     const auto labels = group.labels.find(missed->step);
     return FailedWait{labels != group.labels.end() ? fmt::to_string(fmt::join(labels->second, " or "))
                                                    : fmt::format("step {}", missed->step),
-                      group.members.at(missed->member), missed->has_given_up};
+                      group.members.at(missed->member), missed->has_given_up, missed->has_ended};
   }
   return std::nullopt;
 }
@@ -106,7 +107,8 @@ void PeerMemory::watch_for_failure(const std::stop_token& stop) const {
 std::string PeerMemory::message_for(const FailedWait& wait, const HearReason& hear_reason) const {
   const std::string where = fmt::format("rank {}, {}: ", rank_, wait.step);
   if (wait.has_given_up)
-    return where + hear_reason().value_or(fmt::format("rank {} gave up", wait.awaited_rank));
+    return where + hear_reason().value_or(fmt::format("rank {} {}", wait.awaited_rank,
+                                                      wait.has_ended ? "has ended" : "gave up"));
   return fmt::format(
       "{}{}timed out after {} s waiting for rank {} in peer memory (MESHFUSE_TIMEOUT sets the limit)", where,
       wait.awaited_rank == rank_ ? "another rank has " : "", timeout_.count(), wait.awaited_rank);

@@ -57,8 +57,8 @@ class PeerMemory {
   /// The error of the first wait that has failed. It costs one load, and with arenas a lock and a load for
   /// each.
   std::optional<std::string> failure(const HearReason& hear_reason) const;
-  /// Whether a wait has failed because another rank has abandoned its arena.
-  bool has_peer_given_up() const;
+  /// Whether this rank has abandoned its arenas, or a wait has failed because another rank has.
+  bool has_a_rank_given_up() const;
   /// Ends the waits of this rank and of those who wait for it, now and later.
   void abandon() noexcept;
 
@@ -72,7 +72,7 @@ class PeerMemory {
   struct FailedWait {
     std::string step;
     int awaited_rank;
-    bool has_given_up;
+    bool has_given_up, has_ended;
   };
 
   std::optional<FailedWait> find_failed_wait() const;

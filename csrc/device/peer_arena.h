@@ -14,6 +14,7 @@ struct MissedDeadline {
   int member = 0;             ///< the position in the group of the rank that was awaited
   int step = 0;               ///< of the kernel that waited
   bool has_given_up = false;  ///< that member was not late, but has abandoned its arena
+  bool has_ended = false;     ///< and without a word, as a killed process does. Only the emulator can tell.
 };
 
 /// One rank's memory that the other ranks of a group can reach, laid out as support/peer_layout.h says. It is

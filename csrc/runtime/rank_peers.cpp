@@ -96,7 +96,7 @@ void RankPeers::run_call(Stream stream, const std::function<void(Stream)>& launc
                                                                        : launch(stream);
   } catch (const Error&) {
     // The emulator throws from the wait itself, where it knows who has given up, but not why.
-    if (communicator_->peer_memory().has_peer_given_up()) communicator_->check();
+    if (communicator_->peer_memory().has_a_rank_given_up()) communicator_->check();
     throw;
   }
   order.end(stream, orders_replays);

@@ -51,3 +51,22 @@ if(TARGET stand_in_nccl)
   meshfuse_mpi_test(nccl_stalled_rank_on_stand_ins Lost.Stalled DEVICE cuda ENVIRONMENT ${environment}
                     FAILS "error: rank ., step 7 .*timed out")
 endif()
+
+add_executable(lost_rank_test comm/mpi/lost_rank_test.cpp)
+target_include_directories(lost_rank_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/csrc)
+target_link_libraries(lost_rank_test PRIVATE meshfuse::mpi meshfuse::meshfuse GTest::gmock)
+function(lost_rank_tests suffix device environment)
+  foreach(workload overlapped fused chunked)
+    set(name mpi_lost_rank_${workload}${suffix})
+    set(command ${MPIEXEC_EXECUTABLE} ${MPIEXEC_NUMPROC_FLAG} 4 $<TARGET_FILE:lost_rank_test> --gtest_brief=1
+        ${device} ${workload})
+    add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} "-DCOMMAND=${command}" -DFOLDER=${CMAKE_CURRENT_BINARY_DIR}/${name}
+                                  -P ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/mpi/lost_rank.cmake)
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT "${LOOPBACK_MPI};${environment}" TIMEOUT 300)
+  endforeach()
+endfunction()
+lost_rank_tests("" emulator "")
+if(TARGET stand_in_nccl)
+  add_dependencies(lost_rank_test stand_ins)
+  lost_rank_tests(_on_stand_ins cuda "${STAND_INS}")
+endif()

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <ranges>
+#include <set>
 #include <sstream>
 #include <thread>
 #include <vector>
@@ -50,7 +51,9 @@ bool poll_for(Seconds timeout, const Done& done) {
   while (!done()) {
     const Seconds waited = Clock::now() - start;
     if (waited > timeout) return false;
-    if (waited > std::chrono::milliseconds(5)) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    // A long wait is for a rank that is busy or lost, and should leave it the core.
+    if (waited > std::chrono::milliseconds(5))
+      std::this_thread::sleep_for(std::clamp(waited / 1000, Seconds(50e-6), Seconds(1e-3)));
   }
   return true;
 }
@@ -104,6 +107,19 @@ void abandon(std::span<MPI_Request> requests, size_t receives) {
   }
 }
 
+/// Such as "rank 1 and rank 2". The first alone may only be waiting for the one that is lost.
+std::string awaited_ranks(std::span<const MPI_Request> requests, std::span<const HostMessage> messages) {
+  std::set<int> peers;
+  for (size_t i = 0; i < requests.size(); ++i) {
+    int done = 0;
+    MPI_Request_get_status(requests[i], &done, MPI_STATUS_IGNORE);
+    if (done == 0) peers.insert(messages[i].peer);
+  }
+  std::string text;
+  for (const int peer : peers) text += (text.empty() ? "rank " : " and rank ") + std::to_string(peer);
+  return text.empty() ? "a rank that has only just come" : text;
+}
+
 class Connection {
  public:
   Connection(MPI_Comm original, Seconds timeout)
@@ -147,7 +163,7 @@ class Connection {
         check_interrupt();
         return false;
       });
-      if (!finished) time_out(transfer.timeout, "", "rank " + std::to_string(messages[next].peer));
+      if (!finished) time_out(transfer.timeout, "", awaited_ranks(requests, messages));
     } catch (...) {
       abandon(requests, receives);
       throw;

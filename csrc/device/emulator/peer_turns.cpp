@@ -213,7 +213,9 @@ void PeerTurns::check_not_abandoned(int awaited) {
 
 void PeerTurns::record_miss(int member) {
   if (has_missed_) return;
-  miss_ = {member, step_, members_[member].seat->has_abandoned || state_of(member) == State::Ended};
+  const bool has_abandoned = members_[member].seat->has_abandoned;
+  const bool has_ended = !has_abandoned && !members_[member].mapping->has_owner();
+  miss_ = {member, step_, has_abandoned || has_ended || state_of(member) == State::Ended, has_ended};
   has_missed_ = true;
 }
 
