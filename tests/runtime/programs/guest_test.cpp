@@ -91,6 +91,24 @@ TEST(QuietGuest, AWarmCallThatChecksIndicesDoesNotAllocate) {
   EXPECT_EQ(heap_allocations(), before);
 }
 
+/// For a program that overwrites its input x: what x holds after one run, and after a replay of the next.
+void expect_run_then_replay(const Executor& executor, const HostTensor& input,
+                            const std::vector<double>& after_run, const std::vector<double>& after_replay) {
+  const Device& device = executor.device();
+  const auto stream = device.create_stream();
+  const DeviceTensor x = upload(device, input);
+  const auto allocator =
+      std::make_shared<OneBlockAllocator>(device, executor.layout({{"x", x}}).workspace_bytes);
+  BoundCall call = executor.bind({{"x", x}}, {}, {.stream = stream.get(), .allocator = allocator});
+  call.run();
+  const testing::CapturedGraph graph(device, stream.get(), [&] { call.run(); });
+  executor.synchronize(stream.get());
+  EXPECT_EQ(values_of(device, x), after_run);
+  graph.replay();
+  executor.synchronize(stream.get());
+  EXPECT_EQ(values_of(device, x), after_replay);
+}
+
 TEST(Guest, AWarmCallWithAttentionCanBeCapturedAndReplayed) {
   if (Device::gpu_count() == 0) GTEST_SKIP() << "needs a GPU";
   const Device device = Device::open({.kind = DeviceKind::Cuda});
@@ -104,18 +122,7 @@ dv, = grad(a, [v], v)
 y = x + reshape(mean(cast(a + dv, f32), 3), [2])
 output(y, into=x))"),
                           device);
-  const auto stream = device.create_stream();
-  const DeviceTensor x = upload(device, counting({2}));
-  const auto allocator =
-      std::make_shared<OneBlockAllocator>(device, executor.layout({{"x", x}}).workspace_bytes);
-  BoundCall call = executor.bind({{"x", x}}, {}, {.stream = stream.get(), .allocator = allocator});
-  call.run();
-  const testing::CapturedGraph graph(device, stream.get(), [&] { call.run(); });
-  executor.synchronize(stream.get());
-  EXPECT_THAT(values_of(device, x), ElementsAre(1, 2));
-  graph.replay();
-  executor.synchronize(stream.get());
-  EXPECT_THAT(values_of(device, x), ElementsAre(4, 5));
+  expect_run_then_replay(executor, counting({2}), {1, 2}, {4, 5});
 }
 
 TEST(Guest, AWarmCallWithAMatmulCanBeCapturedAndReplayed) {
@@ -123,18 +130,7 @@ TEST(Guest, AWarmCallWithAMatmulCanBeCapturedAndReplayed) {
   const Device device = Device::open({.kind = DeviceKind::Cuda});
   const Executor executor(read_program("x = input(f32, [2, 2])\ny = matmul(x + 1, x) - 1\noutput(y, into=x)"),
                           device);
-  const auto stream = device.create_stream();
-  const DeviceTensor x = upload(device, counting({2, 2}));
-  const auto allocator =
-      std::make_shared<OneBlockAllocator>(device, executor.layout({{"x", x}}).workspace_bytes);
-  BoundCall call = executor.bind({{"x", x}}, {}, {.stream = stream.get(), .allocator = allocator});
-  call.run();
-  const testing::CapturedGraph graph(device, stream.get(), [&] { call.run(); });
-  executor.synchronize(stream.get());
-  EXPECT_THAT(values_of(device, x), ElementsAre(3, 6, 7, 14));
-  graph.replay();
-  executor.synchronize(stream.get());
-  EXPECT_THAT(values_of(device, x), ElementsAre(60, 121, 128, 257));
+  expect_run_then_replay(executor, counting({2, 2}), {3, 6, 7, 14}, {60, 121, 128, 257});
 }
 
 const char* const kThreeUpdates = R"(

@@ -33,15 +33,9 @@ WarmCallCosts costs_of_a_warm_call(std::string_view program) {
   WarmCallCosts costs;
   std::barrier turn(4);
   run_on_own_gpus(4, [&](const Communicator& communicator) {
-    const Executor executor(fusion, communicator);
-    const DeviceTensors inputs = executor.scatter(random_inputs(fusion));
-    const size_t bytes = executor.layout(inputs).workspace_bytes;
-    const DeviceTensor workspace =
-        upload(executor.device(), HostTensor::zeros(DType::U8, {static_cast<std::int64_t>(bytes)}));
-    BoundCall call =
-        executor.bind(inputs, {}, {.workspace = {static_cast<std::byte*>(workspace.data), bytes}});
-    call.run();
-    executor.synchronize();
+    WarmCall warm(fusion, communicator);
+    const Executor& executor = warm.executor;
+    BoundCall& call = warm.call;
     // One rank after another launches its whole call, so a call that waited for a peer would hang.
     for (int rank = 0; rank < 4; ++rank) {
       turn.arrive_and_wait();

@@ -19,4 +19,24 @@ inline void run_on_own_gpus(int ranks, const std::function<void(const Communicat
   run_in_process(ranks, run_rank, {.device = emulator()});
 }
 
+/// A rank's call that has run once, and has a workspace of its own, so that it need not allocate again.
+struct WarmCall {
+  WarmCall(const Fusion& fusion, const Communicator& communicator, const ExecutorOptions& options = {})
+      : executor(fusion, communicator, options),
+        inputs(executor.scatter(random_inputs(fusion))),
+        bytes(executor.layout(inputs).workspace_bytes),
+        workspace(
+            upload(executor.device(), HostTensor::zeros(DType::U8, {static_cast<std::int64_t>(bytes)}))),
+        call(executor.bind(inputs, {}, {.workspace = {static_cast<std::byte*>(workspace.data), bytes}})) {
+    call.run();
+    executor.synchronize();
+  }
+
+  Executor executor;
+  DeviceTensors inputs;
+  std::size_t bytes;
+  DeviceTensor workspace;
+  BoundCall call;
+};
+
 }  // namespace meshfuse

@@ -176,26 +176,17 @@ TEST_F(PeersOnOwnGpus, AWarmCallNeitherAllocatesNorWaitsNorCallsNccl) {
   };
   run_on_own_gpus(2, [&](const Communicator& communicator) {
     for (const std::string_view program : {kSumThenNorm, kChunkedMlp}) {
-      const Fusion fusion = read_program(on_mesh(1, 2, program));
-      const Executor executor(fusion, communicator, {.peer_memory = true});
-      const DeviceTensors inputs = executor.scatter(random_inputs(fusion));
-      const size_t bytes = executor.layout(inputs).workspace_bytes;
-      const DeviceTensor workspace =
-          upload(executor.device(), HostTensor::zeros(DType::U8, {static_cast<std::int64_t>(bytes)}));
-      BoundCall call =
-          executor.bind(inputs, {}, {.workspace = {static_cast<std::byte*>(workspace.data), bytes}});
-      call.run();
-      executor.synchronize();
+      WarmCall warm(read_program(on_mesh(1, 2, program)), communicator, {.peer_memory = true});
       // One rank after the other launches its whole call, so a call that waited for its peer would hang.
       for (int rank = 0; rank < 2; ++rank) {
         meeting_.arrive_and_wait();
         if (rank != communicator.rank()) continue;
         const long before = slow_calls();
-        EXPECT_EQ(heap_allocations_outside_stand_ins([&] { call.run(); }), 0);
+        EXPECT_EQ(heap_allocations_outside_stand_ins([&] { warm.call.run(); }), 0);
         EXPECT_EQ(slow_calls(), before);
       }
       meeting_.arrive_and_wait();
-      executor.synchronize();
+      warm.executor.synchronize();
     }
   });
 }
