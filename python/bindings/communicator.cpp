@@ -33,7 +33,14 @@ Communicator connect_by_callback(int rank, int size, const Transfer& transfer,
                                  const std::optional<Abort>& abort, const std::string& name,
                                  const std::optional<Device>& device, std::optional<double> timeout) {
   const auto forward = [transfer](const HostTransfer& t) {
-    call_back([&] { transfer(messages_of(t.sends), messages_of(t.receives), t.tag, t.timeout.count()); });
+    try {
+      call_back([&] { transfer(messages_of(t.sends), messages_of(t.receives), t.tag, t.timeout.count()); });
+    } catch (const nb::python_error& error) {
+      // The library quotes the error in its own, where a traceback would bury a message that says it all.
+      const nb::gil_scoped_acquire gil;
+      if (!error.matches(nb::module_::import_("meshfuse").attr("Error"))) throw;
+      throw Error(nb::str(error.value()).c_str());
+    }
   };
   return connect({rank, size, name, forward, abort.value_or(nullptr)}, connect_options(device, timeout));
 }

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 import torch.multiprocessing
 from compiling import compiled
+from test_unusual_tensors import Boxed
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -25,7 +26,7 @@ from torch.distributed.tensor.parallel import (
 from torch.utils.checkpoint import checkpoint
 
 import meshfuse as mf
-from meshfuse.torch import Report
+from meshfuse.torch import Report, connect
 from parallel_llama import Llama, Shape, parallelize
 
 RANKS = 4
@@ -248,6 +249,51 @@ def dynamic_sizes_in_lockstep(grid):
     assert report.collectives == {"all_gather": 1} and not report.handed_back
 
 
+def sum_without_guards(group, report=None, **options):
+    """Twice the sum over the group. As for a gradient, nothing recompiles for an unusual tensor."""
+    x = torch.ones(4)
+    graph = torch.fx.symbolic_trace(lambda x: (all_reduce(x * 2, group),))
+    backend = torch._dynamo.lookup_backend("meshfuse")
+    return backend(graph, [x], options={"report": report, **options})
+
+
+def a_rank_with_an_argument_that_kernels_cannot_read(grid):
+    pair, second = grid["tp"].get_group(), grid["tp"].get_local_rank()
+    fast = sum_without_guards(pair, report := Report())
+    for boxed_on in (None, 1, None):
+        (total,) = fast(Boxed(torch.ones(4)) if second == boxed_on else torch.ones(4))
+        assert total.tolist() == [4] * 4
+    assert report.collectives == {"all_reduce": 1}, str(report)
+    assert "an argument of rank 1 is a Boxed" in "".join(report.collectives_left), str(report)
+
+
+def a_rank_that_cannot_run_a_fusion_in_lockstep(world):
+    """No meeting tells the others, so the call fails on all, and takes its group along."""
+    for peer_memory in (False, True):
+        fast = sum_without_guards(dist.new_group(), collectives="lockstep", peer_memory=peer_memory)
+        fast(torch.ones(4))
+        dist.barrier()
+        with pytest.raises(
+            mf.Error, match=r"^.*rank 1 cannot run a fusion that has collectives.* is a Boxed"
+        ):
+            fast(Boxed(torch.ones(4)) if world.rank() == 1 else torch.ones(4))
+        dist.barrier()
+
+
+def a_rank_that_stalls_is_named(world):
+    group = dist.new_group()
+    dist.barrier()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MESHFUSE_TIMEOUT", "6")
+        communicator = connect("cpu", group)
+    if world.rank() != 2:
+        with pytest.raises(
+            mf.Error, match=r"^rank ., the roll call: .*timed out after 6 s waiting for rank 2"
+        ):
+            communicator.all_gather_host(b"", "the roll call")
+    dist.barrier()
+
+
 def a_rank_that_runs_eager_or_is_late(grid):
     """It ends the meetings of both groups, so it comes last."""
     x = own_values(4)
@@ -287,6 +333,9 @@ def run_rank(rank, listener):
         ranks_that_differ: grid,
         a_rank_that_recompiles_alone: grid,
         dynamic_sizes_in_lockstep: grid,
+        a_rank_with_an_argument_that_kernels_cannot_read: grid,
+        a_rank_that_cannot_run_a_fusion_in_lockstep: dist.group.WORLD,
+        a_rank_that_stalls_is_named: dist.group.WORLD,
         llama_with_tensor_and_sequence_parallelism: grid,
         llama_under_fsdp: grid,
         checkpointed_mlp_of_any_length: grid,

@@ -16,14 +16,26 @@ def arrived(x: torch.Tensor) -> torch.Tensor:
     return x
 
 
+def why_unreadable(x: torch.Tensor) -> str | None:
+    """What keeps a kernel from reading `x` even after a copy, once it has arrived. It does not wait."""
+    while isinstance(x, AsyncCollectiveTensor):
+        x = x.elem
+    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return f"is a {type(x).__name__}, which keeps its values in its own way"
+    if x._is_zerotensor():
+        return None
+    if x.is_nested or not torch._C._has_storage(x) or torch._is_functional_tensor(x):
+        return "has no dense memory: it is sparse, nested, or inside a transform like vmap"
+    return None
+
+
 def in_plain_memory(name: str, x: torch.Tensor) -> torch.Tensor:
     """`x` itself if a kernel can read it, and else a copy. Errors call it `name`."""
-    if type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise mf.Error(f"'{name}' is a {type(x).__name__}, which keeps its values in its own way")
+    x = arrived(x)
+    if obstacle := why_unreadable(x):
+        raise mf.Error(f"'{name}' {obstacle}")
     if x._is_zerotensor():  # what autograd gives for a gradient that it knows to be zero
         return torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
-    if x.is_nested or not torch._C._has_storage(x) or torch._is_functional_tensor(x):
-        raise mf.Error(f"'{name}' has no dense memory: it is sparse, nested, or inside a transform like vmap")
     # A file that is mapped into memory may hold a tensor at any byte.
     if x.is_neg() or x.is_conj() or x.data_ptr() % x.element_size() != 0:
         return x.detach().clone()

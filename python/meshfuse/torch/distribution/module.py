@@ -8,11 +8,13 @@ from typing import Any
 import torch
 
 import meshfuse as mf
+from meshfuse.torch.bounded_dict import BoundedDict
 from meshfuse.torch.distribution.capture import Capture, traits_of
 from meshfuse.torch.function.call import Leaves, Placements, key_of_constant
 
 # For one kind of arguments: enough for training and evaluation, with and without frozen layers.
 _MOST_CAPTURES = 4
+_MOST_KINDS_OF_ARGUMENTS = 512
 
 
 class Distributed(torch.nn.Module):
@@ -24,11 +26,11 @@ class Distributed(torch.nn.Module):
         self.training = getattr(module, "training", True)
         self._placements = placements
         self._options = options
-        self._captures: dict[Hashable, collections.deque[Capture]] = {}
+        self._captures: dict[Hashable, collections.deque[Capture]] = BoundedDict(_MOST_KINDS_OF_ARGUMENTS)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has other parameters, so it traces anew."""
-        return {**vars(self), "_captures": {}}
+        return {**vars(self), "_captures": BoundedDict(_MOST_KINDS_OF_ARGUMENTS)}
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +44,7 @@ class Distributed(torch.nn.Module):
                 for name, x in leaves.values.items()
             ),
         )
-        captures = self._captures.setdefault(key, collections.deque(maxlen=_MOST_CAPTURES))
+        captures = self._captures.get(key) or collections.deque(maxlen=_MOST_CAPTURES)
         capture = next((capture for capture in captures if capture.is_current()), None)
         if capture is None:
             if len(captures) == _MOST_CAPTURES:
@@ -58,6 +60,7 @@ class Distributed(torch.nn.Module):
 
             capture = Capture(self.module, run, leaves, self._placements, self._options)
             captures.appendleft(capture)
+            self._captures[key] = captures
         return capture(leaves)
 
 

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 import meshfuse as mf
+from meshfuse.torch.bounded_dict import BoundedDict
 from meshfuse.torch.function.call import Call, Placements, bind, by_name
 from meshfuse.torch.function.passes import Place
 from meshfuse.torch.function.program import Program
@@ -20,6 +21,8 @@ from meshfuse.torch.function.trace import Trace
 from meshfuse.torch.placements import group_of, nearest_placements
 
 Body = Callable[..., Any]
+
+_MOST_PROGRAMS = 512
 
 _functions: weakref.WeakValueDictionary[str, "FusedFunction"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -71,7 +74,8 @@ class FusedFunction:
             "overlap_budget": overlap_budget,
             "peer_memory": peer_memory,
         }
-        self._programs: dict[Hashable, Program] = {}
+        # By mesh, since only the ranks of one make the same calls.
+        self._programs: dict[Hashable, BoundedDict[Hashable, Program]] = {}
         self._key = str(next(_numbers))
         _functions[self._key] = self
 
@@ -97,11 +101,12 @@ class FusedFunction:
         return Call(by_name(self._signature, args, kwargs), self._dynamic, self._placements, self._replicates)
 
     def _program(self, call: Call) -> Program:
-        key = call.key()
-        if key not in self._programs:
+        programs, key = self._programs.setdefault(call.mesh, BoundedDict(_MOST_PROGRAMS)), call.key()
+        program = programs.get(key)
+        if program is None:
             with _disable_current_modes():  # a mesh holds real tensors, also where the arguments are fake
-                self._programs[key] = self._build(call)
-        return self._programs[key]
+                program = programs[key] = self._build(call)
+        return program
 
     def _build(self, call: Call) -> Program:
         trace = self._trace(call, {})

@@ -4,6 +4,9 @@ A fusion is built for the sizes that PyTorch traced, and may serve fewer sizes t
 `F.pad(x, (0, -n % 4))` has a gradient that cuts `-n % 4` elements off. Traced at n = 6 that is a cut, and
 the fusion refuses n = 8, where nothing is cut. The group then builds a second fusion, for n = 8, and each
 later call takes the first fusion that accepts it. A call that no fusion can serve goes back to PyTorch.
+
+A group that communicates may go back only for a reason that all ranks share, which is its sizes. Otherwise
+the other ranks would wait in meshfuse's collectives for one that is in PyTorch's, so the call fails on all.
 """
 
 import contextlib
@@ -22,10 +25,11 @@ from meshfuse.torch.compiler.fusing.region import Region
 from meshfuse.torch.compiler.fusing.translation import Translation
 from meshfuse.torch.compiler.graph.sizes import Symbols, check_64_bits
 from meshfuse.torch.compiler.rules import UnsupportedError
-from meshfuse.torch.plain_memory import arrived, in_plain_memory, overlapping
+from meshfuse.torch.plain_memory import in_plain_memory, overlapping
 from meshfuse.torch.tensors import native_calls, open_device
 
 _REMEMBERED_SIZES = 1024
+_MOST_COUNTED_REASONS = 64  # some name the sizes of their call
 
 _Plan = tuple[mf.Executor, mf.TorchRequest]
 
@@ -69,9 +73,14 @@ class FusedGroup(torch.nn.Module):
     ) -> list[Any]:
         """For the first call with these sizes and strides, and for unusual tensors."""
         try:
-            check_64_bits(*sizes, *scalars)
-            tensors = [in_plain_memory(name, arrived(x)) for name, x in zip(self.inputs, inputs, strict=True)]
+            check_64_bits(*sizes)
+        except UnsupportedError as refusal:
+            return self._hand_back(str(refusal), sizes, scalars, inputs)
+        try:
+            check_64_bits(*scalars)
+            tensors = [in_plain_memory(name, x) for name, x in zip(self.inputs, inputs, strict=True)]
         except (UnsupportedError, mf.Error) as refusal:
+            self._fail_if_ranks_would_wait(str(refusal))
             return self._hand_back(str(refusal), sizes, scalars, inputs)
 
         # Dynamo does not guard against inputs that overlap. A step must not see another's write early.
@@ -85,7 +94,10 @@ class FusedGroup(torch.nn.Module):
         if plan is None:
             if len(self._plans) >= _REMEMBERED_SIZES:
                 self._plans.clear()
-            plan = self._plans[layout] = self._plan(sizes, tensors)
+            plan = self._plan(sizes, tensors)
+            if isinstance(plan, str) and self._communicates_at(sizes, tensors):
+                self._fail_if_ranks_would_wait(plan)
+            self._plans[layout] = plan
         if isinstance(plan, str):
             return self._hand_back(plan, sizes, scalars, inputs)
 
@@ -111,6 +123,22 @@ class FusedGroup(torch.nn.Module):
         self.programs.append(program)
         return plan
 
+    def _communicates_at(self, sizes: tuple[int, ...], inputs: list[torch.Tensor]) -> bool:
+        """Whether another rank, whose tensors lie as usual, runs a fusion with collectives at these sizes."""
+        if self.programs[0].ranks is None:
+            return False
+        return not isinstance(self._plan(sizes, [x.new_empty(x.shape) for x in inputs]), str)
+
+    def _fail_if_ranks_would_wait(self, reason: str) -> None:
+        if (ranks := self.programs[0].ranks) is None:
+            return
+        message = (
+            f"rank {ranks.group.rank()} cannot run a fusion that has collectives, since {reason}. "
+            'The option collectives="pytorch" leaves them to PyTorch'
+        )
+        ranks.communicator().abort(message)
+        raise mf.Error(message)
+
     def _share(self, translation: Translation) -> Program:
         program = Program(translation, self._region)
         return self._shared.setdefault(program.key(), program)
@@ -121,7 +149,8 @@ class FusedGroup(torch.nn.Module):
     def _hand_back(
         self, reason: str, sizes: tuple[int, ...], scalars: tuple[Any, ...], inputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        self._handed_back[reason] += 1
+        is_counted = reason in self._handed_back or len(self._handed_back) < _MOST_COUNTED_REASONS
+        self._handed_back[reason if is_counted else "other reasons"] += 1
         warn_of_ops(self._region.nodes, reason)
         arguments = dict(
             zip([*self.scalars.values(), *self.inputs.values()], [*scalars, *inputs], strict=True)

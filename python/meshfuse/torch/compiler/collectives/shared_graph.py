@@ -4,7 +4,7 @@ A collective of meshfuse's does not pair up with one of PyTorch's, and any rank 
 back to eager, since the last call. So before each call the ranks tell each other which graph they are about
 to run. Those graphs are compiled together the first time that they meet:
 
-    1. Each rank names its graph, its sizes and its place in the program.
+    1. Each rank names its graph, its sizes, its place in the program, and any argument that it cannot read.
     2. If these graphs are new to each other, the ranks exchange outlines, and remove the differences.
     3. Each compiles the result, and they check that their fusions are the same.
 
@@ -18,10 +18,12 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import fx
 
 import meshfuse as mf
+from meshfuse.torch.bounded_dict import BoundedDict
 from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives import ops
 from meshfuse.torch.compiler.collectives.differences import digest, name_of, outline_of, without_differences
@@ -32,12 +34,14 @@ from meshfuse.torch.compiler.graph.nodes import results_of
 from meshfuse.torch.compiler.graph.sizes import Symbols
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.settings import Settings
+from meshfuse.torch.plain_memory import why_unreadable
 
 Compile = Callable[[fx.GraphModule], fx.GraphModule]
 Run = Callable[[list[Any]], Any]
 
 # All the groups of a job meet in one store, which one thread serves.
 _LARGEST_WORLD_THAT_MEETS = 128
+_MOST_SIZES_IN_LOCKSTEP = 4096
 _BACKEND_OF_DEVICE = {"cpu": "gloo", "cuda": "nccl"}
 
 _graph_numbers = itertools.count()
@@ -103,7 +107,8 @@ class SharedGraph:
         self._size_sources = [(positions[x.node], x.dim) for x in Symbols(module.graph).sources.values()]
         # By the numbers of the ranks' graphs. A string is why they have no fusions in common.
         self._compiled: dict[tuple[Meetings, tuple[int, ...]], Run | str] = {}
-        self._in_lockstep: dict[tuple[Meetings, tuple[int, ...]], Run] = {}  # by sizes
+        # By sizes.
+        self._in_lockstep: dict[tuple[Meetings, tuple[int, ...]], Run] = BoundedDict(_MOST_SIZES_IN_LOCKSTEP)
         self._reported: set[str] = set()
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -114,7 +119,7 @@ class SharedGraph:
         run = self._in_lockstep.get((meetings, sizes))
         if run is None:
             try:
-                run = self._agree(meetings, sizes)
+                run = self._agree(meetings, sizes, _obstacle_among(arguments))
             except UnsupportedError as refusal:
                 self._report_refusal(str(refusal))
             if self._settings.collectives == "lockstep" and run is not None:
@@ -128,9 +133,13 @@ class SharedGraph:
     def _alone(self) -> Run:
         return self._compile(self._module).forward
 
-    def _agree(self, meetings: Meetings, sizes: tuple[int, ...]) -> Run:
+    def _agree(self, meetings: Meetings, sizes: tuple[int, ...], obstacle: str | None) -> Run:
         place = meetings.collectives_so_far(self._ranks.device)
-        graphs, all_sizes, places = zip(*self._exchange(meetings, [self._number, sizes, place]), strict=True)
+        messages = self._exchange(meetings, [self._number, sizes, place, obstacle])
+        graphs, all_sizes, places, obstacles = zip(*messages, strict=True)
+        for rank, theirs in enumerate(obstacles):
+            if theirs is not None:
+                raise UnsupportedError(f"an argument of rank {rank} {theirs}")
         _require_equal(places, "the ranks have started different numbers of collectives")
         _require_equal(all_sizes, "the ranks have different dynamic sizes")
         if (meetings, graphs) not in self._compiled:
@@ -170,6 +179,11 @@ class SharedGraph:
         if self._settings.report is not None and reason not in self._reported:
             self._reported.add(reason)
             self._settings.report.collectives_left[reason] += self._count
+
+
+def _obstacle_among(arguments: list[Any]) -> str | None:
+    """Why this rank might hand a fusion back to PyTorch when the others do not."""
+    return next(filter(None, (why_unreadable(x) for x in arguments if isinstance(x, torch.Tensor))), None)
 
 
 def _require_equal(messages: Sequence[Any], reason: str) -> None:
