@@ -20,10 +20,11 @@ from torch.distributed.tensor.parallel import loss_parallel
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import meshfuse as mf
+from meshfuse.torch.compiler.calls.boxed_call import Boxed
 from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives.ranks import groups_of
 from meshfuse.torch.compiler.collectives.recognition import copy_of, recognize
-from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
+from meshfuse.torch.compiler.collectives.shared_graph import Compile, ranks_for
 from meshfuse.torch.compiler.settings import Settings
 from parallel_llama import Llama, Shape, parallelize
 
@@ -68,7 +69,7 @@ def traced_without_ranks(count: int) -> Iterator[tuple[DeviceMesh, Traced]]:
     """Within it new tensors have no memory, and the backend records each graph's fusions and runs none."""
     traced = Traced()
 
-    def compile_both(module: fx.GraphModule, settings: Settings, compile_graph: Compile) -> Run:
+    def compile_both(module: fx.GraphModule, settings: Settings, compile_graph: Compile) -> Boxed:
         traced.pytorchs_collectives += groups_of(module.graph).total()
         traced.taken += fusions_of(compile_graph(recognize(module, ranks_for(module.graph, settings))[0]))
         traced.alone += fusions_of(compile_graph(copy_of(module)))

@@ -11,10 +11,11 @@ from torch.utils._pytree import tree_leaves
 
 import meshfuse as mf
 from meshfuse.torch import backend
+from meshfuse.torch.compiler.calls.boxed_call import Boxed
 from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives.ranks import groups_of
 from meshfuse.torch.compiler.collectives.recognition import recognize
-from meshfuse.torch.compiler.collectives.shared_graph import Compile, Run, ranks_for
+from meshfuse.torch.compiler.collectives.shared_graph import Compile, ranks_for
 from meshfuse.torch.compiler.graph.sizes import Symbols
 from meshfuse.torch.compiler.settings import Settings
 from training_step.models import OPTIONS
@@ -27,7 +28,7 @@ def compile_to_steps(module: fx.GraphModule, inputs: Sequence[Any], sizes: Sizes
     """A list for each graph that AOTAutograd makes of Dynamo's `module`."""
     graphs = []
 
-    def plan(graph: fx.GraphModule, settings: Settings, to_fusions: Compile) -> Run:
+    def plan(graph: fx.GraphModule, settings: Settings, to_fusions: Compile) -> Boxed:
         """Takes the graph's collectives now, as ranks that agree would at its first call."""
         if groups_of(graph.graph) and not Symbols(graph.graph).finds_sizes_in_data:
             graph, _ = recognize(graph, ranks_for(graph.graph, settings))

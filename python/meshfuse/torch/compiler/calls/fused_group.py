@@ -41,7 +41,7 @@ class FusedGroup(torch.nn.Module):
     """
 
     def __init__(
-        self, region: Region, symbols: Symbols, shared: dict[Hashable, Program], handed_back: Counter[str]
+        self, region: Region, symbols: Symbols, shared: dict[Program, Program], handed_back: Counter[str]
     ) -> None:
         """`shared` has the programs of the whole graph. `handed_back` counts PyTorch's calls, by reason."""
         super().__init__()
@@ -52,9 +52,8 @@ class FusedGroup(torch.nn.Module):
         translation = region.translate(symbols, symbols.examples)
         self.dims, self.scalars, self.inputs = translation.dims, translation.scalars, translation.inputs
         self.programs = [self._share(translation)]
-        self._plans: dict[
-            Hashable, _Plan | str
-        ] = {}  # by sizes and strides; a string is why PyTorch runs them
+        # By sizes and strides. A string is why PyTorch runs them.
+        self._plans: dict[Hashable, _Plan | str] = {}
 
     @functools.cached_property
     def _calls(self) -> mf.TorchCalls:
@@ -141,7 +140,7 @@ class FusedGroup(torch.nn.Module):
 
     def _share(self, translation: Translation) -> Program:
         program = Program(translation, self._region)
-        return self._shared.setdefault(program.key(), program)
+        return self._shared.setdefault(program, program)
 
     def _symbol_values(self, sizes: tuple[int, ...]) -> dict[sympy.Symbol, int]:
         return dict(zip(self.dims.values(), sizes, strict=True))

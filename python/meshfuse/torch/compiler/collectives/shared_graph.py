@@ -24,6 +24,7 @@ from torch import fx
 
 import meshfuse as mf
 from meshfuse.torch.bounded_dict import BoundedDict
+from meshfuse.torch.compiler.calls.boxed_call import Boxed
 from meshfuse.torch.compiler.calls.fused_group import FusedGroup
 from meshfuse.torch.compiler.collectives import ops
 from meshfuse.torch.compiler.collectives.differences import digest, name_of, outline_of, without_differences
@@ -37,7 +38,6 @@ from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.plain_memory import why_unreadable
 
 Compile = Callable[[fx.GraphModule], fx.GraphModule]
-Run = Callable[[list[Any]], Any]
 
 # All the groups of a job meet in one store, which one thread serves.
 _LARGEST_WORLD_THAT_MEETS = 128
@@ -47,7 +47,7 @@ _BACKEND_OF_DEVICE = {"cpu": "gloo", "cuda": "nccl"}
 _graph_numbers = itertools.count()
 
 
-def compile_with_collectives(module: fx.GraphModule, settings: Settings, compile_graph: Compile) -> Run:
+def compile_with_collectives(module: fx.GraphModule, settings: Settings, compile_graph: Compile) -> Boxed:
     """`compile_graph` makes the module that runs a graph, and leaves PyTorch's collectives as they are."""
     if groups := groups_of(module.graph):
         try:
@@ -83,7 +83,7 @@ def _check_that_ranks_can_share(graph: fx.Graph, ranks: Ranks, settings: Setting
     backend = ranks.group._get_backend(ranks.device).name() if ranks.device.type in _BACKEND_OF_DEVICE else ""
     if not backend.startswith(_BACKEND_OF_DEVICE.get(ranks.device.type, "nccl")):
         raise UnsupportedError("the group uses neither NCCL on GPUs nor gloo on CPUs")
-    if any(source.node.op != "placeholder" for source in Symbols(graph).sources.values()):
+    if Symbols(graph).finds_sizes_in_data:
         raise UnsupportedError("a size depends on data, so ranks cannot compare it beforehand")
     if settings.collectives == "auto" and dist.get_world_size() > _LARGEST_WORLD_THAT_MEETS:
         raise UnsupportedError(f'past {_LARGEST_WORLD_THAT_MEETS} ranks, collectives must be "lockstep"')
@@ -106,9 +106,11 @@ class SharedGraph:
         positions = {node: i for i, node in enumerate(module.graph.find_nodes(op="placeholder"))}
         self._size_sources = [(positions[x.node], x.dim) for x in Symbols(module.graph).sources.values()]
         # By the numbers of the ranks' graphs. A string is why they have no fusions in common.
-        self._compiled: dict[tuple[Meetings, tuple[int, ...]], Run | str] = {}
+        self._compiled: dict[tuple[Meetings, tuple[int, ...]], Boxed | str] = {}
         # By sizes.
-        self._in_lockstep: dict[tuple[Meetings, tuple[int, ...]], Run] = BoundedDict(_MOST_SIZES_IN_LOCKSTEP)
+        self._in_lockstep: dict[tuple[Meetings, tuple[int, ...]], Boxed] = BoundedDict(
+            _MOST_SIZES_IN_LOCKSTEP
+        )
         self._reported: set[str] = set()
 
     def __call__(self, arguments: list[Any]) -> Any:
@@ -130,10 +132,10 @@ class SharedGraph:
             return run(arguments)
 
     @functools.cached_property
-    def _alone(self) -> Run:
+    def _alone(self) -> Boxed:
         return self._compile(self._module).forward
 
-    def _agree(self, meetings: Meetings, sizes: tuple[int, ...], obstacle: str | None) -> Run:
+    def _agree(self, meetings: Meetings, sizes: tuple[int, ...], obstacle: str | None) -> Boxed:
         place = meetings.collectives_so_far(self._ranks.device)
         messages = self._exchange(meetings, [self._number, sizes, place, obstacle])
         graphs, all_sizes, places, obstacles = zip(*messages, strict=True)
@@ -152,7 +154,7 @@ class SharedGraph:
             raise UnsupportedError(run)
         return run
 
-    def _compile_together(self, meetings: Meetings) -> Run:
+    def _compile_together(self, meetings: Meetings) -> Boxed:
         outlines = self._exchange(meetings, outline_of(self._recognized.graph, self._ranks.size))
         module, numbers = without_differences(self._recognized, outlines, self._ranks)
         recognized = _count_collectives(module)

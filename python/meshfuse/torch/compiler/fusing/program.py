@@ -43,9 +43,13 @@ class Program:
         gradients = [x.op == "placeholder" and "tangents" in x.name for x in translation.inputs.values()]
         self._read_only = [i for i, is_gradient in enumerate(gradients) if is_gradient]
 
-    def key(self) -> Hashable:
-        """Equal for programs that can stand in for each other. Another layer's would name that layer."""
-        return self.work, self._origins
+    def __eq__(self, other: object) -> bool:
+        """Whether they can stand in for each other. Another layer's program would name that layer."""
+        return isinstance(other, Program) and self._origins == other._origins and self.work == other.work
+
+    def __hash__(self) -> int:
+        """The origins tell most programs apart, and `work` takes writing the whole fusion out."""
+        return hash(self._origins)
 
     @functools.cached_property
     def work(self) -> Hashable:

@@ -2,7 +2,6 @@
 
 import operator
 from collections import Counter
-from collections.abc import Hashable
 from typing import Any
 
 import sympy
@@ -88,7 +87,7 @@ class _Writer:
         self.symbols = symbols
         self.values: dict[fx.Node, Any] = {}
         self.symbol_values: dict[sympy.Symbol, fx.Proxy] = {}
-        self.programs: dict[Hashable, Program] = {}
+        self.programs: dict[Program, Program] = {}
         self.handed_back = handed_back
         self.bases: dict[fx.Node, fx.Node] = {}  # of the views
         for node in (x for x, role in roles.items() if role is Role.VIEW):
