@@ -15,7 +15,7 @@ from gpu_checker.bundle import SUITES, Origin
 from gpu_checker.jobs import Job, Result, State
 
 # These need a package index, or MPI and libtorch's build.
-_TESTS_OF_THE_CHECKOUT = {"test_install.py", "test_libtorch.py", "test_llama_example.py"}
+_TESTS_OF_THE_CHECKOUT = {"test_install.py", "test_libtorch.py", "test_llama_example.py", "test_released.py"}
 _USES_TORCH = re.compile(r"import torch|from torch|meshfuse\.torch|from compiling|torchrun")
 _STARTS_RANKS = re.compile(r"torchrun|torch\.distributed\.run")
 
