@@ -101,7 +101,7 @@ void add_ops(Draft& draft, Value x, int count) {
     if (y.rank() > 0 && element_count(y.shape) < (1 << 24) && draws.chance(2)) {
       add_hand_schedule(draft, y);
     } else if (y.rank() > 0 && y.name == draft.tensors.back().name && draws.chance(6)) {
-      add_domain_steps(draft, draft.tensors.back(), op != random_reshard);
+      add_domain_steps(draft, draft.tensors.back(), op != random_reshard && op != random_local_code);
     }
     x = y;
     --count;
