@@ -151,6 +151,7 @@ void emulate_passes_apart(const Fusion& fusion, std::optional<std::int64_t> save
 Conditions conditions_for(const std::string& text) {
   Conditions conditions = conditions_of(text);
   conditions.run.reference = read_with_external_ops(without_local_tensors(text));
+  conditions.run.peer_memory &= conditions.run.reference->world_size() > 1;
   // Tuning runs a call many times, and each would start from what the last has written.
   if (conditions.run.call == harness::CallKind::Tuned && text.find("into=") != std::string::npos)
     conditions.run.call = harness::CallKind::Profiled;

@@ -85,7 +85,7 @@ std::string random_conditions(std::uint64_t seed, Scale scale) {
   if (scale == Scale::Peers || draws.chance(35)) add("peers", random_forced(draws, scale));
   if (draws.chance(scale == Scale::Large ? 50 : 25)) {
     add("call", "on_demand");  // only a large tensor is written over
-  } else if (draws.chance(2)) {
+  } else if (draws.chance(1)) {
     add("call", "tuned");
   }
   return lines;

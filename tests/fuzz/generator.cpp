@@ -245,8 +245,8 @@ Scale mixed_scale(std::uint64_t seed) {
   using enum Scale;
   harness::Draws draws(seed * 7 + 1);
   if (draws.chance(65)) return Emulated;
-  return draws.one_of(
-      {Large, Large, Large, Reductions, Layers, Peers, Peers, Gradients, Gradients, Gradients});
+  return draws.one_of({Large, Large, Large, Large, Reductions, Reductions, Layers, Peers, Peers, Peers,
+                       Gradients, Gradients, Gradients});
 }
 
 std::string generate_program(std::uint64_t seed, Scale scale) {
@@ -255,7 +255,7 @@ std::string generate_program(std::uint64_t seed, Scale scale) {
   draft.text = random_conditions(seed, scale);
   draft.is_differentiated = scale == Scale::Gradients;
   try {
-    if (scale == Scale::Layers || (scale == Scale::Gradients && draws.chance(40))) {
+    if (scale == Scale::Layers || (scale == Scale::Gradients && draws.chance(25))) {
       add_layers(draft);
     } else if (scale == Scale::Peers) {
       add_row_code_among_peers(draft);

@@ -178,7 +178,9 @@ void add_sharded_layers(Draft& draft, const std::function<void(const Value&)>& s
   // Two chains that share nothing give each other's collectives something to hide behind.
   std::vector<Value> chains{writer.first_activation()};
   if (draft.draws.chance(40)) chains.push_back(writer.first_activation());
-  for (int layers = draft.draws.one_of({1, 2, 2, 3, 4}); layers > 0; --layers) {
+  // A gradient triples the program, and every rank of every call searches for its shardings anew.
+  int layers = draft.is_differentiated ? draft.draws.one_of({1, 1, 2}) : draft.draws.one_of({1, 2, 2, 3, 4});
+  for (; layers > 0; --layers) {
     Value& x = chains[draft.draws.index(chains.size())];
     x = writer.add_layer(x);
     if (draft.draws.chance(30)) stir(x);
