@@ -11,7 +11,9 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, size_t size) {
   } catch (const meshfuse::Error&) {
     return 0;
   }
-  const meshfuse::Fusion again = meshfuse::read_program(meshfuse::write_program(fusion));
-  if (again.outputs().size() != fusion.outputs().size()) std::abort();
+  const std::string written = meshfuse::write_program(fusion);
+  const meshfuse::Fusion again = meshfuse::read_program(written);
+  if (again.outputs().size() != fusion.outputs().size() || meshfuse::write_program(again) != written)
+    std::abort();
   return 0;
 }
