@@ -6,6 +6,7 @@ import socket
 import sys
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -267,6 +268,19 @@ def a_rank_with_an_argument_that_kernels_cannot_read(grid):
     assert "an argument of rank 1 is a Boxed" in "".join(report.collectives_left), str(report)
 
 
+def an_integer_past_64_bits_sends_all_to_pytorch(world):
+    report = Report()
+    fast = torch.compile(
+        lambda x, n: all_reduce(x * (n % 7), world),
+        backend="meshfuse",
+        options={"report": report},
+        dynamic=True,
+    )
+    for n in (10, 2**70, 10):
+        assert fast(torch.ones(4), n).tolist() == [RANKS * (n % 7)] * 4
+    assert "is an integer past 64 bits" in "".join(report.collectives_left), str(report)
+
+
 def a_rank_that_cannot_run_a_fusion_in_lockstep(world):
     """No meeting tells the others, so the call fails on all, and takes its group along."""
     for peer_memory in (False, True):
@@ -292,6 +306,26 @@ def a_rank_that_stalls_is_named(world):
         ):
             communicator.all_gather_host(b"", "the roll call")
     dist.barrier()
+
+
+def a_rank_that_stalls_between_calls_is_named(world):
+    """The second time the store is silent too, as if that rank served it."""
+    silent_store = SimpleNamespace(compare_set=lambda *arguments: time.sleep(600))
+    for peer_memory, is_silent in ((True, False), (False, True)):
+        group = dist.new_group()
+        fast = sum_without_guards(group, collectives="lockstep", peer_memory=peer_memory)
+        dist.barrier()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MESHFUSE_TIMEOUT", "8")
+            connect("cpu", group)
+            fast(torch.ones(4))
+            dist.barrier()
+            if is_silent:
+                patch.setattr(dist.distributed_c10d, "_get_process_group_store", lambda group: silent_store)
+            if world.rank() != 2:
+                with pytest.raises(mf.Error, match=r"step \d.*(waiting for [a-z, \d]*2|gloo has lost rank)"):
+                    fast(torch.ones(4))
+        dist.barrier()
 
 
 def a_rank_that_runs_eager_or_is_late(grid):
@@ -334,8 +368,10 @@ def run_rank(rank, listener):
         a_rank_that_recompiles_alone: grid,
         dynamic_sizes_in_lockstep: grid,
         a_rank_with_an_argument_that_kernels_cannot_read: grid,
+        an_integer_past_64_bits_sends_all_to_pytorch: dist.group.WORLD,
         a_rank_that_cannot_run_a_fusion_in_lockstep: dist.group.WORLD,
         a_rank_that_stalls_is_named: dist.group.WORLD,
+        a_rank_that_stalls_between_calls_is_named: dist.group.WORLD,
         llama_with_tensor_and_sequence_parallelism: grid,
         llama_under_fsdp: grid,
         checkpointed_mlp_of_any_length: grid,

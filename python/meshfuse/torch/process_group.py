@@ -1,13 +1,15 @@
 """Communicators from PyTorch's process groups."""
 
 import contextlib
+import threading
 import time
 import uuid
 import weakref
-from collections import deque
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent import futures
 from datetime import timedelta
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -21,6 +23,7 @@ Messages = Sequence[tuple[int, mf.DeviceTensor]]
 _FIRST_TAG = 0x6D660000
 _UNUSED_TAG = _FIRST_TAG - 1
 _SECONDS_BETWEEN_LOOKS = 0.25
+_SECONDS_FOR_THE_STORE = 3
 
 # A NCCL communicator is slow to set up and holds device memory, so all fusions on a group share one.
 _communicators: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[mf.Device, mf.Communicator]] = (
@@ -58,6 +61,7 @@ class _GlooTransport:
         self._reference = weakref.ref(group)
         self._rank = group.rank()
         self._has_given_up = False
+        self._asker: threading.Thread | None = None
         self.notice_key: str | None = None
 
     def transfer(self, sends: Messages, receives: Messages, tag: int, timeout: float) -> None:
@@ -75,48 +79,66 @@ class _GlooTransport:
         self._notice(f"rank {self._rank} gave up: {reason}")
 
     def _exchange(self, sends: Messages, receives: Messages, tag: int, timeout: float) -> None:
-        pending = deque((peer, self._group.recv([torch.from_dlpack(x)], peer, tag)) for peer, x in receives)
-        pending += ((peer, self._group.send([torch.from_dlpack(x)], peer, tag)) for peer, x in sends)
+        by_peer = defaultdict(list)
+        for start, messages in ((self._group.recv, receives), (self._group.send, sends)):
+            for peer, x in messages:
+                by_peer[peer].append(start([torch.from_dlpack(x)], peer, tag))
         deadline = time.monotonic() + timeout
 
-        def wait() -> None:
-            while pending:
-                peer, work = pending[0]
-                try:
-                    work.wait(timedelta(seconds=2 * timeout + 1))  # the deadline comes first
-                except RuntimeError as error:
-                    raise mf.Error(f"gloo has lost rank {peer}: {error}") from error
-                pending.popleft()
-
-        # gloo's wait is deaf to Ctrl-C and to the notice, so another thread does it.
-        with futures.ThreadPoolExecutor(1) as helper:
-            waiting = helper.submit(wait)
+        def wait_for(peer: int) -> None:
             try:
-                while futures.wait([waiting], _SECONDS_BETWEEN_LOOKS).not_done:
+                for work in by_peer[peer]:
+                    work.wait(timedelta(seconds=2 * timeout + 10))  # the deadline comes first
+            except RuntimeError as error:
+                raise mf.Error(f"gloo has lost rank {peer}: {error}") from error
+
+        # gloo's wait is deaf to Ctrl-C and to the notice, so other threads do it.
+        with futures.ThreadPoolExecutor(len(by_peer)) as helpers:
+            awaited = {helpers.submit(wait_for, peer): peer for peer in sorted(by_peer)}
+            try:
+                while True:
+                    ended, _ = futures.wait(awaited, _SECONDS_BETWEEN_LOOKS, futures.FIRST_EXCEPTION)
+                    for wait in ended:
+                        wait.result()
+                        del awaited[wait]
+                    if not awaited:
+                        return
                     self._raise_notice()
-                    if time.monotonic() > deadline and (late := list(pending)):
-                        reason = f"timed out after {timeout:g} s waiting for rank {late[0][0]}"
-                        self.abort(reason)  # before the others see their connections close
-                        raise mf.Error(f"{reason} (MESHFUSE_TIMEOUT sets the limit)")
+                    if time.monotonic() > deadline:
+                        self._time_out(list(awaited.values()), timeout)
             finally:
-                if not waiting.done():
+                if awaited:
                     self._close_connections()
-        waiting.result()
+
+    def _time_out(self, late: list[int], timeout: float) -> NoReturn:
+        """It names all that are late, since some may only be waiting for the lost one in turn."""
+        ranks = f"rank {late[0]}" if len(late) == 1 else f"one of ranks {', '.join(map(str, late))}"
+        reason = f"timed out after {timeout:g} s waiting for {ranks}"
+        self.abort(reason)  # before the others see their connections close
+        raise mf.Error(f"{reason} (MESHFUSE_TIMEOUT sets the limit)")
 
     def _raise_notice(self) -> None:
         if not self._has_given_up and (notice := self._notice("")):
             raise mf.Error(notice)
 
     def _notice(self, own: str) -> str:
-        """The first that a rank has left, which may be `own`. Empty if there is none, or no store."""
+        """The first that a rank has left, which may be `own`. Empty if the store tells of none in time."""
         group = self._reference()
-        if group is None or self.notice_key is None:
+        is_still_asking = self._asker is not None and self._asker.is_alive()
+        if group is None or self.notice_key is None or (is_still_asking and not own):
             return ""
-        try:
-            store = dist.distributed_c10d._get_process_group_store(group)
-            return str(store.compare_set(self.notice_key, "", own).decode())
-        except (KeyError, RuntimeError):
-            return ""
+        answers = []
+
+        def ask() -> None:
+            with contextlib.suppress(KeyError, RuntimeError):
+                store = dist.distributed_c10d._get_process_group_store(group)
+                answers.append(store.compare_set(self.notice_key, "", own).decode())
+
+        # The rank that has stalled may be the one that serves the store.
+        self._asker = threading.Thread(target=ask, daemon=True)
+        self._asker.start()
+        self._asker.join(_SECONDS_FOR_THE_STORE)
+        return str(answers[0]) if answers else ""
 
     def _close_connections(self) -> None:
         # gloo cannot cancel a message, but it drops them all when a wait times out.

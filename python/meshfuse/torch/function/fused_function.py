@@ -84,7 +84,10 @@ class FusedFunction:
         return self
 
     def executor(self, *args: Any, **kwargs: Any) -> mf.Executor:
-        """The executor of the forward pass for these arguments; its planner describes the steps."""
+        """The executor of the forward pass for these arguments; its planner describes the steps.
+
+        With DTensors it counts as a call among those that are remembered, so all ranks must ask.
+        """
         return self._program(self._read(args, kwargs)).forward.executor
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

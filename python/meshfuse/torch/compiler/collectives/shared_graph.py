@@ -32,7 +32,7 @@ from meshfuse.torch.compiler.collectives.meeting import Meetings
 from meshfuse.torch.compiler.collectives.ranks import Ranks, group_name_of, group_named, groups_of
 from meshfuse.torch.compiler.collectives.recognition import recognize
 from meshfuse.torch.compiler.graph.nodes import results_of
-from meshfuse.torch.compiler.graph.sizes import Symbols
+from meshfuse.torch.compiler.graph.sizes import Symbols, check_64_bits
 from meshfuse.torch.compiler.rules import UnsupportedError
 from meshfuse.torch.compiler.settings import Settings
 from meshfuse.torch.plain_memory import why_unreadable
@@ -185,6 +185,10 @@ class SharedGraph:
 
 def _obstacle_among(arguments: list[Any]) -> str | None:
     """Why this rank might hand a fusion back to PyTorch when the others do not."""
+    try:
+        check_64_bits(*arguments)
+    except UnsupportedError:
+        return "is an integer past 64 bits"
     return next(filter(None, (why_unreadable(x) for x in arguments if isinstance(x, torch.Tensor))), None)
 
 
