@@ -7,6 +7,7 @@ from tables import table, verdict
 
 IN_FLIGHT_TARGET = 32 * 1024
 COMPILATION_TARGET = 0.65
+CALL_TARGETS = {"bound": 1, "rebound": 1, "run_into": 1, "new_size": 30}  # microseconds
 EMULATOR_TARGET = 40e6
 
 
@@ -122,13 +123,13 @@ def compilation(results: Record) -> str:
             f"{cached:.3f} {verdict(cached <= 0.05)}",
         )
         rows.append([name, f"{triton_ms:.0f}", f"{cold_ms:.0f}", shares[0], f"{disk_ms:.1f}", shares[1]])
-    heading = ["Program to cubin", "Triton, ms", "Cold, ms", "Over Triton, at most 0.65"]
+    heading = ["Program to cubin", "Triton, ms", "Cold, ms", f"Over Triton, at most {COMPILATION_TARGET}"]
     return table([*heading, "From disk, ms", "Over cold, at most 0.05"], rows)
 
 
 def calls(results: Record) -> str:
-    def row(call: str, label: str, limit: float, may_allocate: bool = False) -> list[str]:
-        record = results[call]
+    def row(call: str, label: str, may_allocate: bool = False) -> list[str]:
+        record, limit = results[call], CALL_TARGETS[call]
         met = record["seconds"] * 1e6 <= limit and (may_allocate or record["allocations"] == 0)
         target = f"{limit:g} us" + ("" if may_allocate else ", no allocation")
         reused = record["plans"] == results["bound"]["plans"]
@@ -142,10 +143,10 @@ def calls(results: Record) -> str:
 
     rows = [
         ["The stand-in's `cuLaunchKernel` alone", f"{results['raw']['seconds'] * 1e6:.2f}", "", "", ""],
-        row("bound", "`BoundCall::run`", 1),
-        row("rebound", "The same, with a new pointer and scalar", 1),
-        row("run_into", "`Executor::run_into`", 1),
-        row("new_size", "The same, with a new size that reuses its kernel", 30, may_allocate=True),
+        row("bound", "`BoundCall::run`"),
+        row("rebound", "The same, with a new pointer and scalar"),
+        row("run_into", "`Executor::run_into`"),
+        row("new_size", "The same, with a new size that reuses its kernel", may_allocate=True),
     ]
     return table(["Call, with a no-op driver", "us", "Heap allocations", "At most", ""], rows)
 

@@ -88,7 +88,7 @@ def chart_host(results: Record) -> None:
         "microseconds, with a no-op driver",
         list(calls.values()),
         times,
-        ("at most", [1, 1, 1, 30]),
+        ("at most", [targets.CALL_TARGETS[call] for call in calls]),
         log=True,
     )
 
