@@ -60,6 +60,8 @@ def diagnose(failure: Result, features: Sequence[str], runner: Runner, at_once: 
         if not kept:
             return f"FLAKY: it both passed and failed with {' or '.join(cures)} off"
         verdict = f"AT FAULT: it passes with {' or '.join(kept)} off"
+        if any(result.state == State.NOT_RUN for result in again):
+            verdict += "; there was no time to see it pass a second time"
     else:
         known = symptoms(failure).union(*(symptoms(each) for each in plain if each.state == State.FAILED))
         verdict = _verdict_without_a_cure(known, by_feature, all_off)
