@@ -201,7 +201,7 @@ Verdict check_here(const std::string& text, const Checks& checks) {
     // Only a program that is too large to run can have so many blocks in a cyclic layout.
     if (!checks.emulate &&
         std::string_view(error.what()).find("separate runs, and the limit") != std::string_view::npos)
-      return {.reached = {"a reshard past its limit"}};
+      return {.reached = {kPastALimit}};
     const size_t demand = text.find("vectorize)");
     const bool declined = dynamic_cast<const Error*>(&error) != nullptr && demand != std::string::npos &&
                           std::string_view(error.what()).find("cannot vectorize") != std::string_view::npos;

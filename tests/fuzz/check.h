@@ -19,6 +19,9 @@ struct Checks {
   bool nvrtc = false;    ///< compile every rank's kernels
 };
 
+/// In `Verdict::reached`: the program was refused at a limit that the manual states.
+inline constexpr const char* kPastALimit = "a reshard past its limit";
+
 struct Verdict {
   enum class Kind : std::uint8_t {
     Passed,

@@ -91,7 +91,8 @@ int check_seeds(std::uint64_t first, std::uint64_t count, const ScaleOfSeed& sca
       "faults\n",
       first, first + count - 1, passed, emulates ? "run" : "planned", compiled, unvectorized, faults);
   for (const auto& [name, programs] : reached) fmt::print("{:>8} with {}\n", programs, name);
-  return faults == 0 && passed > 0 ? 0 : 1;
+  const bool refusals_are_rare = reached[kPastALimit] <= 1 + (passed / 500);
+  return faults == 0 && passed > 0 && refusals_are_rare ? 0 : 1;
 }
 
 std::string text_of(const std::string& path) {

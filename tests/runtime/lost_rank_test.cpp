@@ -51,7 +51,9 @@ TEST_F(LostRankInProcess, ThatStallsOrStraysIsNamedAtTheTimeout) {
   check_workloads({[](const Workload& workload, const Communicator& communicator, const auto& /*meet*/) {
     const RunningWorkload compiled(workload, communicator);
   }});
-  check_workloads({check_stall, check_stray}, kShortTimeout);
+  // In turn, since the sound call that comes first must end within the short timeout too.
+  check_workloads({check_stall}, kShortTimeout);
+  check_workloads({check_stray}, kShortTimeout);
 }
 
 }  // namespace
