@@ -12,8 +12,9 @@ namespace meshfuse {
 ///
 /// It can never forget one: a rank that binds an old call again, alone, would then wait for a comparison that
 /// the others do not make. So all but the first few thousand go into a Bloom filter, which errs only the
-/// other way. It may take new sizes for agreed ones, about one in a thousand after 100,000, and does so on
-/// every rank alike. Such a call merely goes unchecked.
+/// other way. It may take new sizes for agreed ones: one in a thousand after 100,000, and half after a
+/// million. Ranks with equal sizes then all skip the comparison. Ranks whose sizes differ may end at the
+/// timeout, and not with the difference named.
 class AgreedSizes {
  public:
   using Sizes = std::span<const std::int64_t>;
