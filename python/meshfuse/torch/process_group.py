@@ -123,16 +123,16 @@ class _GlooTransport:
 
     def _notice(self, own: str) -> str:
         """The first that a rank has left, which may be `own`. Empty if the store tells of none in time."""
-        group = self._reference()
+        group, key = self._reference(), self.notice_key
         is_still_asking = self._asker is not None and self._asker.is_alive()
-        if group is None or self.notice_key is None or (is_still_asking and not own):
+        if group is None or key is None or (is_still_asking and not own):
             return ""
         answers = []
 
         def ask() -> None:
             with contextlib.suppress(KeyError, RuntimeError):
                 store = dist.distributed_c10d._get_process_group_store(group)
-                answers.append(store.compare_set(self.notice_key, "", own).decode())
+                answers.append(store.compare_set(key, "", own).decode())
 
         # The rank that has stalled may be the one that serves the store.
         self._asker = threading.Thread(target=ask, daemon=True)
