@@ -10,6 +10,8 @@ if(TARGET stand_in_nccl)
   add_executable(one_gpu_test comm/nccl/one_gpu_test.cpp)
   target_include_directories(one_gpu_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/csrc)
   target_link_libraries(one_gpu_test PRIVATE meshfuse meshfuse_device meshfuse_cuda_headers GTest::gmock)
+  # The shared library hides the type information of the communicator that this test calls into.
+  target_compile_options(one_gpu_test PRIVATE -fno-sanitize=vptr)
   add_dependencies(one_gpu_test stand_ins)
   add_test(NAME nccl_processes_on_stand_ins COMMAND one_gpu_test --gtest_brief=1)
   set_tests_properties(nccl_processes_on_stand_ins PROPERTIES ENVIRONMENT "${STAND_INS}" TIMEOUT 300)
