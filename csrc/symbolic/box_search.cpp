@@ -27,6 +27,9 @@ using Box = std::vector<Interval>;  ///< by variable
 constexpr int kBoxesInProof = 600;
 constexpr int kBoxesInCount = 160;
 constexpr int kSamples = 512;
+/// A share below this is told by so few of those samples that it may be off by half, so more are taken.
+constexpr double kRareShare = 0.2;
+constexpr int kSamplesOfRareShare = 8192;
 
 double length_of(Interval range) { return static_cast<double>(range.max) - static_cast<double>(range.min); }
 
@@ -138,11 +141,11 @@ class BoxProgram {
 
 /// The share of the boxes' points at which a node holds. Multiples of an irrational number spread evenly over
 /// the boxes, and over the period of any pattern in them.
-double sampled_share(BoxProgram& program, int condition, const std::deque<Box>& boxes) {
+double sampled_share(BoxProgram& program, int condition, const std::deque<Box>& boxes, int most_samples) {
   std::vector<double> ends;
   for (const Box& box : boxes) ends.push_back(volume_of(box) + (ends.empty() ? 0 : ends.back()));
-  const bool takes_all = ends.back() <= kSamples;
-  const int samples = takes_all ? static_cast<int>(ends.back()) : kSamples;
+  const bool takes_all = ends.back() <= most_samples;
+  const int samples = takes_all ? static_cast<int>(ends.back()) : most_samples;
   int held = 0;
   Box point;
   for (int i = 0; i < samples; ++i) {
@@ -182,7 +185,9 @@ double share_of_one(const Expr& condition, const UniformValue& value_of, std::sp
   }
   double undecided = 0;
   for (const Box& box : open) undecided += volume_of(box);
-  return (held + (open.empty() ? 0 : undecided * sampled_share(program, holds, open))) / whole;
+  double share = open.empty() ? 0 : sampled_share(program, holds, open, kSamples);
+  if (0 < share && share < kRareShare) share = sampled_share(program, holds, open, kSamplesOfRareShare);
+  return (held + (undecided * share)) / whole;
 }
 
 }  // namespace
