@@ -36,7 +36,7 @@ std::shared_ptr<LoadedModules::Module> LoadedModules::load(const std::string& te
   return {new Module{handle}, [this](const Module* unowned) {
             const std::unique_ptr<const Module> module(unowned);
             const std::scoped_lock lock(mutex_);
-            if (!module->is_in_a_graph) idle_.push_back(module->handle);
+            (module->is_in_a_graph ? left_to_graphs_ : idle_).push_back(module->handle);
           }};
 }
 

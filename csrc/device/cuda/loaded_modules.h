@@ -39,6 +39,7 @@ class LoadedModules {
   std::size_t most_recent_;
   std::mutex mutex_;
   std::vector<CUmodule> idle_;
+  std::vector<CUmodule> left_to_graphs_;  ///< never unloaded
   OnceCache<std::shared_ptr<Module>> recent_{most_recent_};
 };
 
