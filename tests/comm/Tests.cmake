@@ -23,6 +23,7 @@ endif()
 add_executable(mpi_test comm/mpi/mpi_test.cpp)
 target_include_directories(mpi_test PRIVATE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/csrc)
 target_link_libraries(mpi_test PRIVATE meshfuse::mpi meshfuse::meshfuse GTest::gmock)
+target_compile_options(mpi_test PRIVATE -fno-sanitize=vptr)  # as for one_gpu_test
 
 # Runs mpi_test on four ranks. With FAILS, the job must end in an error that matches it.
 function(meshfuse_mpi_test name filter)
