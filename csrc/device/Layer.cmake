@@ -38,3 +38,9 @@ else()
   message(STATUS "meshfuse: building the emulator only; GPUs need the CUDA Toolkit 12 or 13 with NVRTC and cuBLAS")
   target_sources(meshfuse_device PRIVATE ${folder}/cuda/unavailable.cpp)
 endif()
+
+# ThreadSanitizer does not see the emulator switch between fibers. Its record of calls would grow with each parked
+# CUDA thread, until memory ran out. It finds the same races without that record, and names fewer callers.
+if(CMAKE_CXX_FLAGS MATCHES "sanitize=thread" AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  target_compile_options(meshfuse_device PRIVATE --param=tsan-instrument-func-entry-exit=0)
+endif()
