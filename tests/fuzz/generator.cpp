@@ -175,10 +175,29 @@ void add_chain_of_ops(Draft& draft, Scale scale) {
   add_ops(draft, draft.input(draft.random_dtype(), shape), op_count + (draft.tangled ? 3 : 0));
 }
 
+/// As in a norm's backward pass, rows are reduced and then summed across. Only such a kernel copies rows
+/// ahead, and only if they are long or there are eight for each multiprocessor.
+void add_sums_across_rows(Draft& draft) {
+  harness::Draws& draws = draft.draws;
+  const bool is_long = draws.chance(70);
+  const Extents shape{draft.extent(is_long ? draws.between(16, 70) : draws.between(120, 340)),
+                      draft.extent((is_long ? 4096 : 512) + draws.one_of({-8, 0, 2, 8, 8, 64, 520}))};
+  draft.element_limit = element_count(shape);
+  const DType dtype = draws.one_of({DType::F32, DType::BF16, DType::F16});
+  Value x = draft.input(dtype, shape);
+  if (draws.chance(60)) x = random_binary(draft, x);
+  if (x.rank() != 2 || x.dtype == DType::Bool) return;
+  const Value shifted = draft.define(fmt::format("{0} - amax({0}, 1, True)", draft.use(x)),
+                                     {x.accuracy, 2 * x.bound, x.summed});
+  draft.define(call_text("sum", {draws.chance(70) ? shifted.name : draft.use(shifted), "0"}),
+               sum_of(shifted, shape[0].value, DType::F32));
+}
+
 /// Three or four dims, so that reductions can nest, cross, and keep batches apart.
 void add_reductions_of_one_tensor(Draft& draft) {
   harness::Draws& draws = draft.draws;
   if (draws.chance(25)) add_meshes(draft);
+  if (draws.chance(25)) return add_sums_across_rows(draft);
   using Sizes = std::vector<std::int64_t>;
   Extents shape;
   for (const std::int64_t size : draws.one_of<Sizes>({{3, 40, 64},
