@@ -4,23 +4,11 @@
 #include <cstring>
 #include <utility>
 
+#include "fuzz/placements.h"
 #include "fuzz/random_ops.h"
 #include "support/dtype.h"
 
 namespace meshfuse::fuzz {
-namespace {
-
-/// For each dim, the mesh axes that cut it.
-using Cuts = std::vector<std::vector<std::string>>;
-
-std::string cuts_text(const Cuts& cuts) {
-  std::vector<std::string> entries;
-  for (const std::vector<std::string>& axes : cuts)
-    entries.push_back(axes.empty() ? "None" : list_text(axes));
-  return list_text(entries);
-}
-
-}  // namespace
 
 std::string without_local_tensors(std::string text) {
   for (const char* op : {"to_local(", "from_local("}) {

@@ -45,11 +45,19 @@ void add_meshes(Draft& draft) {
   }
 }
 
+std::string cuts_text(const Cuts& cuts) {
+  std::vector<std::string> entries(cuts.size());
+  std::ranges::transform(cuts, entries.begin(), [](const std::vector<std::string>& dim) {
+    return dim.empty() ? "None" : (dim.size() == 1 ? dim.front() : list_text(dim));
+  });
+  return list_text(entries);
+}
+
 std::string sharding_options(Draft& draft, Value& x, const std::string& keyword) {
   if (draft.meshes.empty()) return {};
   harness::Draws& draws = draft.draws;
   const DraftMesh& mesh = draft.meshes[draws.index(draft.meshes.size())];
-  std::vector<std::vector<std::string>> cuts(x.rank());
+  Cuts cuts(x.rank());
   std::vector<std::string> partial;
   for (const int axis : draws.permutation(mesh.axes.size())) {
     const std::string& name = mesh.axes[axis];
@@ -61,11 +69,7 @@ std::string sharding_options(Draft& draft, Value& x, const std::string& keyword)
                                      : name);
     }
   }
-  std::vector<std::string> entries(cuts.size());
-  std::ranges::transform(cuts, entries.begin(), [](const std::vector<std::string>& dim) {
-    return dim.empty() ? "None" : (dim.size() == 1 ? dim.front() : list_text(dim));
-  });
-  std::string options = fmt::format(", {}{}", keyword, list_text(entries));
+  std::string options = fmt::format(", {}{}", keyword, cuts_text(cuts));
   if (!partial.empty()) options += ", partial=" + list_text(partial);
   x.summed |= !partial.empty();
   return draft.meshes.size() == 1 ? options : options + ", mesh=" + mesh.name;

@@ -8,6 +8,11 @@
 // The random choices that must not change a result: where tensors lie, and which loops compute them.
 namespace meshfuse::fuzz {
 
+/// For each dim, what cuts it: mesh axes, or `cyclic` of them.
+using Cuts = std::vector<std::vector<std::string>>;
+/// As `shard=` takes them.
+std::string cuts_text(const Cuts& cuts);
+
 /// None, one or several, whose ranks may be permuted, shared or apart.
 void add_meshes(Draft& draft);
 /// One with axes of these sizes.
