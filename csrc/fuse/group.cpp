@@ -160,13 +160,13 @@ class KernelFormer {
     if (std::ranges::all_of(graph_.tensors,
                             [](const ir::Tensor& tensor) { return tensor.hand_schedule.empty(); }))
       return;
+    // A null reader is a kernel among peers, which has no node.
     std::unordered_map<TensorId, std::unordered_set<const Node*>> readers;
-    std::unordered_set<TensorId> read_among_peers;
     for (const auto& task : agenda_.tasks) {
       const auto* step = std::get_if<host::Step>(&task);
-      if (const auto* launch = step != nullptr ? step->as<host::Launch>() : nullptr)
-        std::ranges::copy(loaded_by(launch->segment),
-                          std::inserter(read_among_peers, read_among_peers.end()));
+      if (const auto* launch = step != nullptr ? step->as<host::Launch>() : nullptr) {
+        for (const TensorId read : loaded_by(launch->segment)) readers[read].insert(nullptr);
+      }
       const Node* node = std::get_if<Node>(&task);
       for (size_t i = 0; node != nullptr && i < node->reads.size(); ++i)
         readers[node->reads[i].tensor].insert(node);
@@ -174,10 +174,9 @@ class KernelFormer {
     for (const auto& task : agenda_.tasks) {
       const Node* reduction = std::get_if<Node>(&task);
       if (reduction == nullptr || !is_reduction(reduction->tensor) || reduction->stands_alone) continue;
-      if (memory_[reduction->tensor].buffer || readers[reduction->tensor].size() != 1 ||
-          read_among_peers.contains(reduction->tensor))
-        continue;
-      const Node& user = **readers[reduction->tensor].begin();
+      const std::unordered_set<const Node*>& users = readers[reduction->tensor];
+      if (memory_[reduction->tensor].buffer || users.size() != 1 || users.contains(nullptr)) continue;
+      const Node& user = **users.begin();
       if (graph_[user.tensor].hand_schedule.empty() || is_reduction(user.tensor) ||
           !finishes(graph_, user, *reduction))
         continue;
