@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
@@ -75,7 +76,9 @@ class FusedFunction:
             "peer_memory": peer_memory,
         }
         # By mesh, since only the ranks of one make the same calls.
-        self._programs: dict[Hashable, BoundedDict[Hashable, Program]] = {}
+        self._programs: dict[Hashable, BoundedDict[Hashable, Program]] = defaultdict(
+            functools.partial(BoundedDict, _MOST_PROGRAMS)
+        )
         self._key = str(next(_numbers))
         _functions[self._key] = self
 
@@ -104,7 +107,7 @@ class FusedFunction:
         return Call(by_name(self._signature, args, kwargs), self._dynamic, self._placements, self._replicates)
 
     def _program(self, call: Call) -> Program:
-        programs, key = self._programs.setdefault(call.mesh, BoundedDict(_MOST_PROGRAMS)), call.key()
+        programs, key = self._programs[call.mesh], call.key()
         program = programs.get(key)
         if program is None:
             with _disable_current_modes():  # a mesh holds real tensors, also where the arguments are fake
