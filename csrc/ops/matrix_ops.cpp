@@ -36,9 +36,7 @@ void check_factors(Builder& b, TensorId left, TensorId right, std::string_view s
   if (dtype == DType::Bool || is_fp8(dtype)) b.refuse("does not take {} operands", name_of(dtype));
   if (b[left].rank() == 0 || b[right].rank() == 0)
     b.refuse("needs operands with at least one dim, and got {}", shapes);
-  const Shape depths{b[left].shape.back(), b[right].shape[std::max(b[right].rank() - 2, 0)]};
-  if (!b.unify(depths[0], depths[1]))
-    b.refuse("shapes {} differ in the dim to contract, whose extents are {}", shapes, b.describe(depths));
+  unify_contracted_dims(b, left, right, shapes);
 }
 
 /// The product of checked factors, plus an optional bias [N]. Its dtype is `wanted` or an accumulator.

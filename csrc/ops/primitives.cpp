@@ -159,4 +159,10 @@ std::vector<int> wrap_permutation(const Builder& b, std::string_view what, std::
   return dims;
 }
 
+void unify_contracted_dims(Builder& b, TensorId left, TensorId right, std::string_view shapes) {
+  const Shape depths{b[left].shape.back(), b[right].shape[std::max(b[right].rank() - 2, 0)]};
+  if (!b.unify(depths[0], depths[1]))
+    b.refuse("shapes {} differ in the dim to contract, whose extents are {}", shapes, b.describe(depths));
+}
+
 }  // namespace meshfuse::ops

@@ -42,5 +42,7 @@ TensorId reduced(Builder& b, ir::ReduceKind kind, TensorId x, std::vector<int> d
 int wrap_dim(const Builder& b, int dim, int rank);
 /// Wraps each dim, and refuses anything but a permutation of `rank` dims.
 std::vector<int> wrap_permutation(const Builder& b, std::string_view what, std::vector<int> dims, int rank);
+/// Refuses factors of a matrix product whose dims to contract differ. `shapes` describes both, for the error.
+void unify_contracted_dims(Builder& b, TensorId left, TensorId right, std::string_view shapes);
 
 }  // namespace meshfuse::ops

@@ -19,9 +19,7 @@ void check_fp8_factors(Builder& b, TensorId left, TensorId right) {
   const std::string shapes = fmt::format("{} and {}", b.describe(b[left].shape), b.describe(b[right].shape));
   if (b[left].rank() < 2 || b[right].rank() != 2)
     b.refuse("needs operands of shapes [..., m, k] and [k, n], and got {}", shapes);
-  const Shape depths{b[left].shape.back(), b[right].shape[0]};
-  if (!b.unify(depths[0], depths[1]))
-    b.refuse("shapes {} differ in the dim to contract, whose extents are {}", shapes, b.describe(depths));
+  unify_contracted_dims(b, left, right, shapes);
 }
 
 /// The scale as a tensor of rank 0 if it has one element. Otherwise it must have the shape `by_line`, and
