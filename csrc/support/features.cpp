@@ -69,6 +69,11 @@ std::string names_with(bool value, const std::array<NamedSwitch<Switches>, Count
 
 }  // namespace
 
+std::vector<std::string_view> Features::names() {
+  const auto names = kFeatures | std::views::transform(&NamedSwitch<Features>::name);
+  return {names.begin(), names.end()};
+}
+
 Features Features::from_environment() {
   Features features;
   set_named("MESHFUSE_DISABLE", kFeatures, false, features);

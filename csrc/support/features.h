@@ -1,6 +1,8 @@
 #pragma once
 
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "support/target.h"
 
@@ -34,6 +36,8 @@ struct Features {
   };
   Forced forced;
 
+  /// All that MESHFUSE_DISABLE takes.
+  static std::vector<std::string_view> names();
   /// Refuses a name that it does not know.
   static Features from_environment();
   /// The target as planners may see it, without the abilities that are off.

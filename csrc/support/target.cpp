@@ -1,8 +1,28 @@
 #include "support/target.h"
 
+#include <fmt/format.h>
+
 #include "support/check.h"
 
 namespace meshfuse {
+namespace {
+
+struct KnownGpu {
+  int capability, multiprocessors, shared_kib;
+};
+constexpr std::array<KnownGpu, 11> kKnownGpus{{{75, 40, 64},
+                                               {80, 108, 163},
+                                               {86, 84, 99},
+                                               {87, 16, 163},
+                                               {89, 142, 99},
+                                               {90, 132, 227},
+                                               {100, 148, 227},
+                                               {103, 148, 227},
+                                               {110, 20, 227},
+                                               {120, 170, 99},
+                                               {121, 48, 99}}};
+
+}  // namespace
 
 Target Target::of(int compute_capability, int multiprocessors, int max_shared_bytes) {
   // Eight is the portable size, but a cluster must fit in one group of multiprocessors, and those of a small
@@ -19,27 +39,19 @@ Target Target::of(int compute_capability, int multiprocessors, int max_shared_by
 }
 
 Target Target::named(std::string_view arch) {
-  struct Known {
-    int capability, multiprocessors, shared_kib;
-  };
-  static constexpr std::array<Known, 11> kKnown{{{75, 40, 64},
-                                                 {80, 108, 163},
-                                                 {86, 84, 99},
-                                                 {87, 16, 163},
-                                                 {89, 142, 99},
-                                                 {90, 132, 227},
-                                                 {100, 148, 227},
-                                                 {103, 148, 227},
-                                                 {110, 20, 227},
-                                                 {120, 170, 99},
-                                                 {121, 48, 99}}};
-  std::string names;
-  for (const Known& known : kKnown) {
+  for (const KnownGpu& known : kKnownGpus) {
     const Target target = of(known.capability, known.multiprocessors, known.shared_kib * 1024);
     if (target.arch() == arch) return target;
-    names += " " + target.arch();
   }
-  fail("unknown architecture '{}'; the known ones are{}", arch, names);
+  fail("unknown architecture '{}'; the known ones are {}", arch, fmt::join(names(), " "));
+}
+
+std::vector<std::string> Target::names() {
+  std::vector<std::string> names;
+  names.reserve(kKnownGpus.size());
+  for (const KnownGpu& known : kKnownGpus)
+    names.push_back(Target{.compute_capability = known.capability}.arch());
+  return names;
 }
 
 }  // namespace meshfuse

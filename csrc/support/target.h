@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace meshfuse {
 
@@ -38,6 +39,8 @@ struct Target {
   static Target of(int compute_capability, int multiprocessors, int max_shared_bytes);
   /// The best-known GPU of an architecture such as "sm_90".
   static Target named(std::string_view arch);
+  /// All that `named` takes, oldest first.
+  static std::vector<std::string> names();
   std::string arch() const { return "sm_" + std::to_string(compute_capability); }
 };
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "harness/draws.h"
+#include "support/features.h"
 
 namespace meshfuse::fuzz {
 namespace {
@@ -31,7 +32,7 @@ std::string random_links(harness::Draws& draws) {
 std::string random_disabled(harness::Draws& draws) {
   const int percent = draws.one_of({10, 10, 50});
   std::vector<std::string> names;
-  for (const char* name : kDrawnFeatures) {
+  for (const std::string_view name : Features::names()) {
     if (draws.chance(percent)) names.emplace_back(name);
   }
   return fmt::format("{}", fmt::join(names, ","));
@@ -76,7 +77,8 @@ std::string random_conditions(std::uint64_t seed, Scale scale) {
   const auto add = [&](std::string_view name, const auto& value) {
     lines += fmt::format("# {}: {}\n", name, value);
   };
-  add("arch", draws.chance(30) ? "sm_90" : kDrawnArchitectures[draws.index(kDrawnArchitectures.size())]);
+  const std::vector<std::string> architectures = Target::names();
+  add("arch", draws.chance(30) ? "sm_90" : architectures[draws.index(architectures.size())]);
   add("order", draws.index(1000));
   if (draws.chance(30)) add("calls", 2);
   if (draws.chance(50)) add("budget", draws.one_of({0, 0, 256, 1024, 4096, 1 << 20}));

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -21,13 +20,6 @@
 //   # passes: apart      also runs the forward and backward passes in turn
 //   # call: on_demand    takes its memory block by block; `tuned` tries every launch configuration
 namespace meshfuse::fuzz {
-
-inline constexpr std::array kDrawnArchitectures{"sm_75",  "sm_80",  "sm_86",  "sm_87",  "sm_89", "sm_90",
-                                                "sm_100", "sm_103", "sm_110", "sm_120", "sm_121"};
-inline constexpr std::array kDrawnFeatures{
-    "overlap",         "reordering",      "grouping",    "batching",    "clusters",   "prefetch",
-    "tiles",           "folding",         "in_place",    "fp8_matmuls", "row_scales", "fused_collectives",
-    "chunked_matmuls", "fused_attention", "replay_order"};
 
 struct Conditions {
   harness::RunSettings run;

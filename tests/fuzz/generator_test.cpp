@@ -1,4 +1,4 @@
-// A new op, target or switch fails here until the generator draws it.
+// A new op fails here until the generator draws it.
 #include "fuzz/generator.h"
 
 #include <fmt/format.h>
@@ -9,7 +9,6 @@
 
 #include "fuzz/conditions.h"
 #include "harness/addends.h"
-#include "harness/scoped_variable.h"
 #include "meshfuse/program_text.h"
 #include "support/features.h"
 #include "text/builtins.h"
@@ -17,9 +16,8 @@
 namespace meshfuse::fuzz {
 namespace {
 
-using ::testing::EndsWith;
+using ::testing::HasSubstr;
 using ::testing::IsEmpty;
-using ::testing::ThrowsMessage;
 
 TEST(Generator, DrawsEveryOpAndMethod) {
   std::vector<std::string> missing;
@@ -40,13 +38,15 @@ TEST(Generator, DrawsEveryOpAndMethod) {
   EXPECT_THAT(missing, IsEmpty());
 }
 
-// A refusal lists all the names that there are.
-TEST(Generator, KnowsEveryTargetAndFeature) {
-  EXPECT_THAT([] { Target::named("?"); },
-              ThrowsMessage<Error>(EndsWith(fmt::format("are {}", fmt::join(kDrawnArchitectures, " ")))));
-  const ScopedVariable unknown("MESHFUSE_DISABLE", "?");
-  EXPECT_THAT([] { Features::from_environment(); },
-              ThrowsMessage<Error>(EndsWith(fmt::format("none of {}", fmt::join(kDrawnFeatures, ", ")))));
+TEST(Generator, DrawsEveryTargetAndFeature) {
+  std::string drawn;
+  for (std::uint64_t seed = 0; seed < 1000; ++seed) {
+    const Conditions conditions = conditions_of(random_conditions(seed, mixed_scale(seed)));
+    drawn += fmt::format(",{},{},", conditions.run.arch, conditions.disabled);
+  }
+  for (const std::string& name : Target::names()) EXPECT_THAT(drawn, HasSubstr("," + name + ","));
+  for (const std::string_view name : Features::names())
+    EXPECT_THAT(drawn, HasSubstr(fmt::format(",{},", name)));
 }
 
 TEST(Generator, EveryRankOfAPartialInputHasAnAddend) {
