@@ -7,25 +7,18 @@
 
 #include "cost/predict.h"
 #include "meshfuse/plan_description.h"
+#include "report/plan_phrases.h"
 #include "report/timeline.h"
 #include "report/units.h"
 
-// A plan for people: as text, and as a graph.
 namespace meshfuse {
 namespace {
 
 using report::bytes_text;
+using report::printable;
 using report::seconds_text;
-
-/// Control characters in a user's name could forge a line or drive the terminal.
-std::string printable(std::string text) {
-  std::ranges::replace_if(text, [](unsigned char c) { return c < ' ' || c == 0x7f; }, '?');
-  return text;
-}
-
-std::string type_text(const TensorDescription& tensor) {
-  return fmt::format("{}[{}]", name_of(tensor.dtype), fmt::join(tensor.shape, ", "));
-}
+using report::stream_text;
+using report::type_text;
 
 /// Those that have a name in the program, and those that a step mentions.
 std::vector<std::string> tensor_lines(const PlanDescription& plan) {
@@ -67,11 +60,6 @@ std::string part_text(const PlanDescription& plan, const CollectivePart& part) {
   const TensorDescription& result = plan.tensors[part.tensor];
   return fmt::format("{} to {}, receives {}", plan.tensors[result.operands[0]].sharding, result.sharding,
                      bytes_text(part.bytes_received));
-}
-
-std::string stream_text(const StepDescription& step) {
-  return fmt::format("on stream {}{}{}", step.stream, step.after.empty() ? "" : " after step ",
-                     fmt::join(step.after, ", "));
 }
 
 /// `is_timed` is for a plan that communicates. In any other, the steps simply follow each other.
@@ -144,19 +132,6 @@ std::string network_text(const LinkModel& links) {
           : fmt::format(", except where the {} given table(s) apply", links.collectives.size()));
 }
 
-std::string dot_label(std::initializer_list<std::string> lines) {
-  std::string label;
-  for (const std::string& line : lines) {
-    if (!label.empty()) label += "\\n";
-    for (const char c : printable(line)) {
-      if (c == '"' || c == '\\') label += '\\';
-      label += c;
-      if (c == '&') label += "amp;";
-    }
-  }
-  return "label=\"" + label + "\"";
-}
-
 }  // namespace
 
 std::string to_text(const PlanDescription& plan) {
@@ -184,32 +159,6 @@ std::string to_text(const PlanDescription& plan) {
                   links.matmul_flops / 1e12));
   if (plan.world_size > 1) add(network_text(links));
   return text;
-}
-
-std::string to_dot(const PlanDescription& plan) {
-  std::string text = "digraph plan {\n  node [shape=box];\n";
-  std::vector<bool> drawn(plan.tensors.size());
-  const auto draw = [&](size_t id, std::string_view indent) {
-    if (drawn[id]) return;  // a tensor that several kernels compute appears in the first
-    drawn[id] = true;
-    const TensorDescription& tensor = plan.tensors[id];
-    text += fmt::format("{}t{} [{}];\n", indent, id,
-                        dot_label({tensor.name + " = " + tensor.op, type_text(tensor), tensor.sharding}));
-  };
-  const bool has_streams =
-      std::ranges::any_of(plan.steps, [](const StepDescription& step) { return step.stream != 0; });
-  for (const StepDescription& step : plan.steps) {
-    text += fmt::format("  subgraph cluster_{} {{\n    {};\n    style={};\n", step.id,
-                        has_streams ? dot_label({step.label, stream_text(step)}) : dot_label({step.label}),
-                        step.bytes_received ? "dashed" : "solid");
-    for (const int id : step.computes) draw(id, "    ");
-    text += "  }\n";
-  }
-  for (size_t id = 0; id < plan.tensors.size(); ++id) {
-    draw(id, "  ");
-    for (const int operand : plan.tensors[id].operands) text += fmt::format("  t{} -> t{};\n", operand, id);
-  }
-  return text + "}\n";
 }
 
 }  // namespace meshfuse
