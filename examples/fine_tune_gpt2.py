@@ -3,7 +3,7 @@
 It trains the same model in eager PyTorch first, and fails if the two losses part. Without a GPU the kernels
 run on the emulator, which takes a minute or two.
 
-    pip install "transformers>=5.27"
+    pip install "transformers>=5.17"
     python examples/fine_tune_gpt2.py --steps 4
 """
 
@@ -26,7 +26,8 @@ def fine_tune(
 ) -> Iterator[float]:
     """Gives each step's loss. With a report, meshfuse compiles the step; without, it is eager."""
     model.train()
-    model.activation_checkpointing_enable()
+    # transformers 5.17 has only the second name, and 5.27 warns about it.
+    (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
     model.loss_type = "ForCausalLM"  # looking up the default logs a warning, which breaks the graph
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, foreach=True)
 
