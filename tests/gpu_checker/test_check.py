@@ -66,6 +66,24 @@ def test_copies_of_a_library_take_little_room_in_a_bundle(tmp_path):
     assert all(os.access(tmp_path / x, os.X_OK) and (tmp_path / x).read_bytes() == library for x in names)
 
 
+def test_a_bundle_holds_the_generated_files_of_the_package_and_no_links(tmp_path):
+    built, root = tmp_path / "build/python", tmp_path / "bundle"
+    (built / "meshfuse/bin").mkdir(parents=True)
+    (built / "meshfuse.dist-info").mkdir()
+    for name in [
+        "meshfuse/_core.pyi",
+        "meshfuse/_core.so",
+        "meshfuse/bin/meshfuse",
+        "meshfuse.dist-info/METADATA",
+    ]:
+        (built / name).touch()
+    (tmp_path / "source.py").touch()
+    (built / "meshfuse/__init__.py").symlink_to(tmp_path / "source.py")
+    bundle.copy_python_package(built.parent, root)
+    files = {path.name for path in root.rglob("*") if path.is_file() and not path.is_symlink()}
+    assert files == {"__init__.py", "_core.pyi", "METADATA"}
+
+
 def test_broken_parts_lose_no_other_figure(summary_of):
     def printing(_):
         return [Job("print", ["echo", "42"], 30)]

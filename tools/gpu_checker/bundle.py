@@ -160,18 +160,21 @@ def unpack_programs(root: Path) -> None:
         (root / _PACKED_PROGRAMS).unlink()
 
 
-def _copy_sources(checkout: Path, folder: Path, root: Path) -> None:
+def _copy_sources(checkout: Path, root: Path) -> None:
     copies = {name: checkout / name for name in SOURCES}
     copies |= {name: checkout / "tools" / name for name in ("gpu_check", "gpu_checker")}
-    copies["build/python/meshfuse"] = checkout / "python/meshfuse"
-    copies["build/python/meshfuse.dist-info"] = folder / "python/meshfuse.dist-info"
     for name, path in copies.items():
         if path.is_dir():
-            shutil.copytree(
-                path, root / name, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True
-            )
+            shutil.copytree(path, root / name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(path, root / name)
+
+
+def copy_python_package(folder: Path, root: Path) -> None:
+    """From the build, which adds generated files to it. Its machine code is packed with the programs."""
+    left_out = shutil.ignore_patterns("__pycache__", "bin", "*.so")
+    for name in ("meshfuse", "meshfuse.dist-info"):
+        shutil.copytree(folder / "python" / name, root / "build/python" / name, ignore=left_out)
 
 
 def _pack(root: Path, archive: Path) -> None:
@@ -203,7 +206,8 @@ def build(checkout: Path, archive: Path, definitions: list[str], interpreter: st
         root = Path(name)
         _copy_programs(checkout, folder, root, version)
         pack_programs(root)
-        _copy_sources(checkout, folder, root)
+        _copy_sources(checkout, root)
+        copy_python_package(folder, root)
         # PyTorch's samples of its ops import it, but PyTorch does not install it.
         expecttest = (pin for pin in pins if pin.startswith("expecttest"))
         _pip_install(python, "--no-deps", "--target", root / "build/python", *expecttest)
