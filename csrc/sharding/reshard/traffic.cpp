@@ -51,10 +51,33 @@ struct TwoPieces {
                                                        const layout::Sharding& to, size_t d) const {
     const layout::LocalDim needed(extent, to.mesh.get(), to.dims[d], to_coordinate);
     if (!in_both) return {needed.extent(), 0};
+    // Most dims of a move lose nothing, and a tiling is slow to set up.
+    if (from.dims[d].empty() || (from.mesh == to.mesh && layout::refines(to.dims[d], from.dims[d])))
+      return {needed.extent(), needed.extent()};
     if (!layout::DimTiling::exists(to, from, d)) return {needed.extent(), std::nullopt};
     return {needed.extent(), layout::DimTiling(needed, extent, to, from, d).cell(from_coordinate).extent};
   }
 };
+
+/// For each sampled device, how many elements of its new piece it does not have. Lazy, since the search asks
+/// about thousands of moves whether any device lacks anything, and the first usually does.
+auto lacking_by_device(layout::Shape extents, const layout::Sharding& from, const layout::Sharding& to,
+                       const Bindings& sizes) {
+  auto lacking_at = [extents = std::move(extents), source = layout::with_sizes(from, sizes),
+                     target = layout::with_sizes(to, sizes)](int64_t position) {
+    const TwoPieces pieces(source, target, position);
+    double needed = 1;
+    double held = pieces.in_both ? 1 : 0;
+    for (size_t d = 0; d < extents.size(); ++d) {
+      const auto [count, shared] = pieces.needed_and_held(extents[d], source, target, d);
+      needed *= static_cast<double>(count.value());
+      held *= static_cast<double>(
+          (shared ? *shared : count / layout::part_count(source.mesh.get(), source.dims[d])).value());
+    }
+    return needed - held;
+  };
+  return sampled_positions(*to.mesh) | std::views::transform(std::move(lacking_at));
+}
 
 /// The axes of one mesh along which data moves.
 Axes axes_crossed(const layout::Sharding& from, const layout::Sharding& to) {
@@ -109,7 +132,12 @@ double Traffic::largest_piece(const layout::Shape& shape, const layout::Sharding
   double largest = 0;
   for (const int64_t position : windowed ? sampled_positions(*sharding.mesh) : std::vector<int64_t>{0}) {
     const std::vector<Expr> coordinate = coordinate_at(*sharding.mesh, position);
-    largest = std::max(largest, elements(layout::local_layout(extents, concrete, {}, coordinate).extents()));
+    double held = 1;
+    for (size_t d = 0; d < extents.size(); ++d) {
+      const layout::LocalDim dim(extents[d], concrete.mesh.get(), concrete.dims[d], coordinate);
+      held *= static_cast<double>(dim.extent().value());
+    }
+    largest = std::max(largest, held);
   }
   return largest;
 }
@@ -121,23 +149,7 @@ Traffic::Matrix Traffic::largest_matrix(const layout::Shape& shape, const layout
 
 double Traffic::most_lacking(const layout::Shape& shape, const layout::Sharding& from,
                              const layout::Sharding& to) const {
-  const layout::Shape extents = nominal(shape);
-  const layout::Sharding source = layout::with_sizes(from, nominal_);
-  const layout::Sharding target = layout::with_sizes(to, nominal_);
-  double most = 0;
-  for (const int64_t position : sampled_positions(*to.mesh)) {
-    const TwoPieces pieces(source, target, position);
-    double needed = 1;
-    double held = pieces.in_both ? 1 : 0;
-    for (size_t d = 0; d < shape.size(); ++d) {
-      const auto [count, shared] = pieces.needed_and_held(extents[d], source, target, d);
-      needed *= static_cast<double>(count.value());
-      held *= static_cast<double>(
-          shared.value_or(count / layout::part_count(from.mesh.get(), from.dims[d])).value());
-    }
-    most = std::max(most, needed - held);
-  }
-  return most;
+  return std::ranges::max(lacking_by_device(nominal(shape), from, to, nominal_));
 }
 
 cost::Communication Traffic::communication(ir::CommunicationKind kind, const layout::Shape& shape,
@@ -181,7 +193,9 @@ bool Traffic::moves_nothing(const layout::Shape& shape, const layout::Sharding& 
   }
   if (from.mesh == to.mesh && (differing.empty() || product(shape) == 0)) return true;
   // Different cuts may give the same pieces. The estimate spares most pairs the exact test.
-  if (most_lacking(shape, from, to) > 0) return false;
+  if (std::ranges::any_of(lacking_by_device(nominal(shape), from, to, nominal_),
+                          [](double n) { return n > 0; }))
+    return false;
   // On one mesh only the axes that cut the differing dims matter, and not those that merely cut further.
   layout::Sharding outer = to;
   Axes relevant;

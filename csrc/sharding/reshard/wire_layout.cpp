@@ -18,15 +18,16 @@ bool is_undivided(const layout::Sharding& own, const layout::Sharding& other, si
 /// dim of more than one element is divided, and into ranges.
 bool order_suffices(const layout::Shape& shape, const layout::Sharding& own, const layout::Sharding& other,
                     std::span<const int> order) {
-  const layout::LocalLayout layout = layout::local_layout(shape, own);
   bool outermost = true;
   for (const int d : order) {
-    if (layout.dims[d].extent().range().max <= 1) continue;
+    const bool undivided = is_undivided(own, other, d);
+    if (undivided && !outermost) continue;  // whatever its extent, which is slow to work out
+    if (layout::LocalDim(shape[d], own.mesh.get(), own.dims[d], {}).extent().range().max <= 1) continue;
     const layout::Cuts theirs = layout::effective_cuts(other, d);
     const size_t shared = own.mesh == other.mesh ? layout::common_prefix(own.dims[d], theirs) : 0;
     const bool ranges =
         layout::gives_intervals(std::span(theirs).subspan(shared == own.dims[d].size() ? shared : 0));
-    if (!is_undivided(own, other, d) && !(outermost && ranges)) return false;
+    if (!undivided && !(outermost && ranges)) return false;
     outermost = false;
   }
   return true;
