@@ -24,6 +24,22 @@ bool is_only_a_view(const ir::Graph& graph, const ir::Tensor& tensor) {
          tensor.as<ir::Reshard>() != nullptr;
 }
 
+bool is_argmax_state(const ir::Tensor& tensor) {
+  const auto* reduce = tensor.as<ir::Reduce>();
+  return reduce != nullptr && reduce->kind == ir::ReduceKind::ArgMax;
+}
+
+/// Between two programs, the positions that an argmax found are kept in place of its state. The other half of
+/// the state is a key, which no user reads and which only the kernel that made it understands.
+bool can_be_kept(const Crossings& crossings, const ir::Tensor& tensor) {
+  const ir::Graph& graph = crossings.graph();
+  if (crossings.passes() == Crossings::Passes::Apart) {
+    if (is_argmax_state(tensor)) return false;
+    if (!tensor.operands.empty() && is_argmax_state(graph[tensor.operands[0]])) return true;
+  }
+  return !is_only_a_view(graph, tensor);
+}
+
 /// By tensor: whether a step of one pass needs it in memory, and cannot compute it on its way.
 std::vector<bool> needed_in_memory(const Crossings& crossings, bool by_backward) {
   const ir::Graph& graph = crossings.graph();
@@ -87,7 +103,7 @@ KeepOrRecompute::KeepOrRecompute(const Crossings& crossings, const sharding::Tra
     if (prices.recomputing != kNever) {
       for (const TensorId operand : tensor.operands)
         last_reader[operand] = std::max(last_reader[operand], last_reader[id]);
-      if (is_only_a_view(graph_, tensor)) prices.keeping = kNever;
+      if (!can_be_kept(crossings, tensor)) prices.keeping = kNever;
     }
     const bool is_in_memory = stored_by_forward[id] || forward_readers[id] > 1 || !ir::can_be_inlined(tensor);
     prices.keeping += (is_in_memory ? 1 : 2) * bytes_of(tensor) / links.memory_bandwidth;

@@ -124,6 +124,22 @@ TEST(SplitPasses, AnOutputThatTheGradientComputesTooStaysForward) {
   EXPECT_THAT(harness::run_passes(whole, passes), IsEmpty());
 }
 
+TEST(SplitPasses, SaveOnlyThePositionsOfAnArgmax) {
+  const Fusion whole = read_program(R"(
+    x = input(f32, [30, 4])
+    dy = input(f32, [1, 4])
+    y = gather(x, 0, argmax(x, 0, keepdim=True))
+    dx, = grad(y, [x], dy)
+    output(y)
+    output(dx))");
+  const ForwardAndBackward passes = split_passes(whole);
+  EXPECT_EQ(passes.saved_bytes, 4 * sizeof(std::int64_t));
+  EXPECT_THAT(harness::run_passes(whole, passes), IsEmpty());
+  const ForwardAndBackward frugal = split_passes(whole, {.saved_bytes = 0});
+  EXPECT_THAT(frugal.saved, IsEmpty());
+  EXPECT_THAT(harness::run_passes(whole, frugal), IsEmpty());
+}
+
 TEST(SplitPasses, RefuseWithTheCause) {
   EXPECT_THAT([] { split_passes(read_program("x = input(f32, [2])\ny = -x\noutput(y)")); },
               ThrowsMessage<Error>(HasSubstr("no backward pass")));
